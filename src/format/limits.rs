@@ -1,0 +1,10 @@
+//! Sizes past which a call is refused before it allocates. All lie well above real models.
+
+/// Experts that a router chooses from.
+pub(crate) const MAX_EXPERTS: usize = 2048;
+/// Experts that one token goes to.
+pub(crate) const MAX_TOP_K: usize = 64;
+/// Tokens in one call. Times `MAX_TOP_K` it is still a valid 32-bit row index.
+pub(crate) const MAX_TOKENS: usize = 1 << 24;
+/// Rows or columns of one weight.
+pub(crate) const MAX_FEATURES: usize = 1 << 24;

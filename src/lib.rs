@@ -2,6 +2,7 @@
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
 mod checkpoint;
+mod cpu;
 mod format;
 mod nn;
 pub mod ops;

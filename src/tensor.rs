@@ -145,7 +145,8 @@ fn checked_part(name: &str, part: Tensor, kind: ScaleType, codes: &Tensor) -> Re
     }
 }
 
-fn one_per_matrix(name: &str, scales: Tensor, leading: &[usize]) -> Result<Tensor> {
+/// `scales` shaped `[]`, or as the `leading` axes of a stack of matrices.
+pub(crate) fn one_per_matrix(name: &str, scales: Tensor, leading: &[usize]) -> Result<Tensor> {
     match scales.dims() {
         _ if scales.elem_count() == 1 => scales.reshape(()),
         dims if squeezed(dims) == squeezed(leading) => scales.reshape(leading),

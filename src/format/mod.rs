@@ -130,6 +130,11 @@ impl Format {
         }
     }
 
+    /// Whether one number scales a whole matrix, so that it can be calibrated or given.
+    pub(crate) fn has_tensor_scale(self) -> bool {
+        matches!(self, Self::Fp8Tensor | Self::Nvfp4)
+    }
+
     /// Rows and columns that share a scale; `usize::MAX` stands for the whole axis.
     pub(crate) fn block(self) -> (usize, usize) {
         match self {

@@ -1,0 +1,6 @@
+//! All integration tests, as one binary. Run it from the repository root.
+
+#[macro_use]
+mod support;
+
+mod ops;

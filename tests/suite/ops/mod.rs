@@ -1,0 +1,1 @@
+//! The ops against the F64 reference.

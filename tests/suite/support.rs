@@ -1,0 +1,132 @@
+//! What all tests share: devices, kernel variants, seeded inputs and comparisons on the CPU.
+#![allow(dead_code)]
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Device, Shape, Tensor};
+use candle_fp8::{Format, ops};
+use float8::F8E4M3;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rand_distr::StandardNormal;
+
+/// Makes `fn body(&Device) -> anyhow::Result<()>` the tests `body::cpu` and `body::cuda`.
+/// Attributes before the name, such as `#[ignore = "why"]`, go on both.
+macro_rules! on_every_device {
+    ($($(#[$attribute:meta])* $body:ident),+ $(,)?) => {$(
+        mod $body {
+            #[test]
+            $(#[$attribute])*
+            fn cpu() -> anyhow::Result<()> {
+                super::$body(&candle_core::Device::Cpu)
+            }
+
+            #[cfg(feature = "cuda")]
+            #[test]
+            $(#[$attribute])*
+            fn cuda() -> anyhow::Result<()> {
+                super::$body(&candle_core::Device::new_cuda(0)?)
+            }
+        }
+    )+};
+}
+
+pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+
+/// The six named formats.
+pub const FORMATS: [Format; 6] = [
+    Format::Fp8Tensor,
+    Format::Fp8Channel,
+    Format::FP8_BLOCK,
+    Format::Mxfp8,
+    Format::Nvfp4,
+    Format::Mxfp4,
+];
+
+/// Runs `body` under every kernel variant of `device`, and reports all that fail. A variant is
+/// forced on the calling thread only, and may decide the packing: build layers inside `body`.
+pub fn for_each_kernel(device: &Device, mut body: impl FnMut() -> Result<()>) -> Result<()> {
+    let mut cases = Cases::default();
+    for name in ops::kernel_variants(device)? {
+        cases.check(format!("kernel {name}"), || ops::with_kernel(name, &mut body));
+    }
+    cases.finish()
+}
+
+/// Runs a table of cases to its end, so that one run shows every failure.
+#[derive(Default)]
+#[must_use = "`finish` reports the failures"]
+pub struct Cases {
+    count: usize,
+    failures: Vec<String>,
+}
+
+impl Cases {
+    pub fn check(&mut self, label: impl ToString, case: impl FnOnce() -> Result<()>) {
+        self.count += 1;
+        if let Err(error) = case() {
+            self.failures.push(format!("{}: {error:#}", label.to_string()));
+        }
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let Self { count, failures } = self;
+        ensure!(count > 0, "the table has no cases");
+        ensure!(
+            failures.is_empty(),
+            "{} of {count} failed:\n{}",
+            failures.len(),
+            failures.join("\n")
+        );
+        Ok(())
+    }
+}
+
+/// Standard normal F32 values on the CPU.
+pub fn randn(shape: impl Into<Shape>, seed: u64) -> Result<Tensor> {
+    let (shape, mut rng) = (shape.into(), SmallRng::seed_from_u64(seed));
+    let values: Vec<f32> = (0..shape.elem_count()).map(|_| rng.sample(StandardNormal)).collect();
+    Ok(Tensor::from_vec(values, shape, &Device::Cpu)?)
+}
+
+/// The elements of a tensor on any device, in row-major order.
+pub fn values(tensor: &Tensor) -> Result<Vec<f64>> {
+    Ok(tensor.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?)
+}
+
+/// The bytes of a `U8` or `F8E4M3` tensor on any device.
+pub fn bytes(tensor: &Tensor) -> Result<Vec<u8>> {
+    let flat = tensor.to_device(&Device::Cpu)?.flatten_all()?;
+    Ok(match flat.dtype() {
+        DType::F8E4M3 => flat.to_vec1::<F8E4M3>()?.iter().map(F8E4M3::to_bits).collect(),
+        _ => flat.to_vec1()?,
+    })
+}
+
+/// A `U8` or `F8E4M3` tensor on the CPU that holds these bytes.
+pub fn from_bytes(bytes: &[u8], dtype: DType, dims: &[usize]) -> Result<Tensor> {
+    Ok(Tensor::from_raw_buffer(bytes, dtype, dims, &Device::Cpu)?)
+}
+
+/// `|found - expected| / |expected|` in the L2 norm; NaN if either holds a NaN.
+pub fn relative_error(found: &[f64], expected: &[f64]) -> f64 {
+    assert_eq!(found.len(), expected.len());
+    let distance: f64 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    let norm: f64 = expected.iter().map(|value| value * value).sum();
+    if distance == 0. { 0. } else { (distance / norm).sqrt() }
+}
+
+/// Equal shapes, and a relative L2 error under `bound`.
+pub fn ensure_close(found: &Tensor, expected: &Tensor, bound: f64) -> Result<()> {
+    ensure!(found.dims() == expected.dims(), "shape {:?}, not {:?}", found.dims(), expected.dims());
+    let error = relative_error(&values(found)?, &values(expected)?);
+    ensure!(error < bound, "relative error {error:.3e}, not under {bound:.1e}");
+    Ok(())
+}
+
+/// `result` is an error whose message holds all of `words`.
+pub fn ensure_refused<T>(result: candle_core::Result<T>, words: &[&str]) -> Result<()> {
+    let message =
+        result.err().with_context(|| format!("no error; expected {words:?}"))?.to_string();
+    ensure!(words.iter().all(|word| message.contains(word)), "`{message}` lacks one of {words:?}");
+    Ok(())
+}

@@ -4,6 +4,7 @@
 mod checkpoint;
 mod cpu;
 mod format;
+pub mod models;
 mod nn;
 pub mod ops;
 mod tensor;

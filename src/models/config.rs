@@ -1,0 +1,124 @@
+//! `config.json` of any family, read as transformers reads it, into one description.
+
+use super::attention::AttentionConfig;
+use super::family::Family;
+use super::feed_forward::FeedForwardConfig;
+use super::keys::Keys;
+use crate::checkpoint::Shard;
+use crate::format::limits::MAX_FEATURES;
+use crate::nn::MoeSplit;
+use candle_core::{Error, Result, bail};
+use std::path::Path;
+
+const MAX_LAYERS: usize = 4096;
+/// Angles are computed in F32, which holds every position up to here.
+const MAX_CONTEXT: usize = 1 << 24;
+
+/// The architecture of a [`Decoder`](super::Decoder), and the choices made when it loads.
+///
+/// An absent key takes transformers' default for the family, and a key that the family ignores
+/// there is ignored here.
+///
+/// ```
+/// use candle_fp8::models::DecoderConfig;
+///
+/// let config = DecoderConfig::from_json(r#"{"model_type": "mixtral", "num_hidden_layers": 2}"#)?;
+/// assert_eq!((config.layers(), config.vocab_size()), (2, 32000));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct DecoderConfig {
+    pub(super) vocab_size: usize,
+    pub(super) hidden_size: usize,
+    pub(super) layers: usize,
+    pub(super) context: usize,
+    pub(super) norm_eps: f64,
+    pub(super) tied: bool,
+    pub(super) multipliers: Multipliers,
+    pub(super) attention: AttentionConfig,
+    pub(super) feed_forward: FeedForwardConfig,
+    pub(super) quantized_head: bool,
+    pub(super) split: MoeSplit,
+}
+
+/// Granite's scalars; 1 in the other families.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Multipliers {
+    pub embedding: f64,
+    pub residual: f64,
+    pub logits: f64,
+}
+
+impl DecoderConfig {
+    /// Reads `config.json` in a checkpoint folder.
+    pub fn from_dir(dir: impl AsRef<Path>) -> Result<Self> {
+        let path = dir.as_ref().join("config.json");
+        let text = std::fs::read_to_string(&path).map_err(Error::from);
+        text.and_then(|text| Self::from_json(&text)).map_err(|error| error.with_path(path))
+    }
+
+    /// Reads the text of a `config.json`.
+    pub fn from_json(text: &str) -> Result<Self> {
+        let keys = match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+            Ok(value) => Keys::new("the config", value)?,
+            Err(error) => bail!("the config is not valid JSON: {error}"),
+        };
+        let family = Family::named(&keys.required::<String>("model_type")?)?;
+        let keys = family.fill_in_defaults(keys)?;
+
+        let granite = |key| match family {
+            Family::GraniteMoe => keys.optional_positive(key).map(|value| value.unwrap_or(1.)),
+            _ => Ok(1.),
+        };
+        let hidden_size = keys.size("hidden_size", MAX_FEATURES)?;
+        let layers = keys.size("num_hidden_layers", MAX_LAYERS)?;
+        Ok(Self {
+            vocab_size: keys.size("vocab_size", MAX_FEATURES)?,
+            hidden_size,
+            layers,
+            context: keys.size("max_position_embeddings", usize::MAX)?.min(MAX_CONTEXT),
+            norm_eps: keys.positive("rms_norm_eps")?,
+            tied: keys.flag("tie_word_embeddings")?,
+            multipliers: Multipliers {
+                embedding: granite("embedding_multiplier")?,
+                residual: granite("residual_multiplier")?,
+                logits: 1. / granite("logits_scaling")?,
+            },
+            attention: AttentionConfig::new(family, &keys, hidden_size, layers)?,
+            feed_forward: FeedForwardConfig::new(family, &keys, hidden_size, layers)?,
+            quantized_head: false,
+            split: MoeSplit::Width(Shard::WHOLE),
+        })
+    }
+
+    /// Quantizes a plain output layer to `fp8-channel` on load. By default it stays as it is stored.
+    pub fn with_quantized_head(self, quantized_head: bool) -> Self {
+        Self { quantized_head, ..self }
+    }
+
+    /// Loads one rank's share. Attention is split by heads and dense MLPs by width; `split` says
+    /// how experts are. Every rank has the whole embedding and output layer.
+    pub fn with_split(self, split: MoeSplit) -> Self {
+        Self { split, ..self }
+    }
+
+    /// Token ids are below this.
+    pub fn vocab_size(&self) -> usize {
+        self.vocab_size
+    }
+
+    /// The number of decoder layers.
+    pub fn layers(&self) -> usize {
+        self.layers
+    }
+
+    /// The most tokens that a sequence can hold: `max_position_embeddings`.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    pub(super) fn shard(&self) -> Shard {
+        let (MoeSplit::Width(shard) | MoeSplit::Experts(shard)) = self.split;
+        shard
+    }
+}

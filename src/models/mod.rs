@@ -1,0 +1,42 @@
+//! One compact decoder for Mixtral, DeepSeek-V2 and V3, Qwen3, Qwen3-MoE, Granite MoE and Llama.
+//!
+//! It runs a checkpoint end to end, one sequence at a time, and shows how the layers drop into a
+//! model: everything but the projections and the experts is stock candle.
+//!
+//! ```
+//! use candle_core::{DType, Device};
+//! use candle_fp8::Checkpoint;
+//! use candle_fp8::models::{Decoder, DecoderConfig};
+//!
+//! let dir = "tests/data/deepseek_v3-fp8-block";
+//! // SAFETY: nothing changes the files while they are mapped.
+//! let checkpoint = unsafe { Checkpoint::open(dir)? };
+//! let vb = checkpoint.var_builder(DType::F32, &Device::Cpu);
+//! let model = Decoder::load(&DecoderConfig::from_dir(dir)?, &checkpoint.quant_config(), vb)?;
+//!
+//! let mut sequence = model.sequence()?;
+//! let next = sequence.forward_last(&[1, 2, 3])?.argmax(0)?.to_scalar::<u32>()?;
+//! assert_eq!(sequence.forward(&[next])?.dims(), [1, model.config().vocab_size()]);
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+mod attention;
+mod config;
+mod decoder;
+mod embedding;
+mod family;
+mod feed_forward;
+mod keys;
+mod sequence;
+
+pub use config::DecoderConfig;
+pub use decoder::Decoder;
+pub use sequence::Sequence;
+
+use crate::checkpoint::QuantConfig;
+use candle_core::Result;
+use candle_nn::{RmsNorm, VarBuilder};
+
+fn rms_norm(size: usize, eps: f64, quant: &QuantConfig, vb: VarBuilder) -> Result<RmsNorm> {
+    Ok(RmsNorm::new(quant.get_plain(size, "weight", &vb)?, eps))
+}

@@ -1,0 +1,184 @@
+//! The GPU's cases: which there are, and how one is checked and timed.
+
+mod cliffs;
+mod data;
+#[cfg(feature = "cuda")]
+mod graph;
+mod linear;
+mod masked;
+mod moe;
+pub mod timer;
+
+use crate::Args;
+use crate::report::Report;
+use anyhow::{Result, ensure};
+use candle_core::{Device, Tensor};
+use data::Scheme;
+use std::collections::BTreeMap;
+
+const TOKENS: [usize; 4] = [1, 16, 128, 4096];
+const SWEEP_TOKENS: [usize; 21] =
+    [1, 2, 4, 7, 8, 16, 17, 32, 33, 64, 65, 128, 129, 256, 300, 512, 1000, 1024, 2048, 4096, 8192];
+
+/// Weights that are built once, and run at several loads.
+trait Workload {
+    fn case(&self, load: Load) -> Result<Case<'_>>;
+}
+
+#[derive(Clone, Copy)]
+struct Load {
+    /// For the masked layer, the mean count of rows.
+    tokens: usize,
+    /// Half of the tokens go to one expert.
+    skewed: bool,
+}
+
+struct Case<'a> {
+    /// Calls in one round. They differ in their weights or their routing, to keep L2 cold.
+    round: usize,
+    call: Box<dyn Fn(usize) -> candle_core::Result<Tensor> + 'a>,
+    /// Some rows of the first call's output, from F32 products by candle.
+    expected: Vec<(usize, Vec<f32>)>,
+    floor_us: f64,
+}
+
+#[derive(Clone, Copy)]
+enum Layer {
+    Linear { n: usize, k: usize },
+    Moe(moe::Model),
+    Masked,
+}
+
+struct Group {
+    name: String,
+    layer: Layer,
+    scheme: Scheme,
+    loads: Vec<Load>,
+}
+
+fn groups(args: &Args) -> Vec<Group> {
+    use Scheme::{Fp8Block, Fp8Channel, Mxfp8, Nvfp4, Nvfp4W4a4};
+    let linear = |(n, k)| Layer::Linear { n, k };
+    let mut groups = Vec::new();
+    let mut add = |prefix: &str, layers: &[Layer], schemes: &[Scheme], tokens: &[usize]| {
+        for (&layer, &scheme) in layers.iter().flat_map(|l| schemes.iter().map(move |s| (l, s))) {
+            let name = format!("{prefix}{}/{}", layer.name(), scheme.name());
+            let can_skew = !prefix.is_empty() && matches!(layer, Layer::Moe(_));
+            let loads = args.tokens_or(tokens).into_iter().flat_map(|tokens| {
+                let skews = can_skew && [16, 128, 1000, 4096].contains(&tokens);
+                [Load { tokens, skewed: false }]
+                    .into_iter()
+                    .chain(skews.then_some(Load { tokens, skewed: true }))
+            });
+            let loads = loads.filter(|load| args.wants(&load.name(&name))).collect();
+            groups.push(Group { name, layer, scheme, loads });
+        }
+    };
+
+    let every_format = [Fp8Block, Fp8Channel, Mxfp8, Nvfp4];
+    add("", &[(4096, 7168), (7168, 2048), (28672, 4096)].map(linear), &every_format, &TOKENS);
+    let models = [moe::MIXTRAL, moe::QWEN3, moe::DEEPSEEK_V3].map(Layer::Moe);
+    add("", &models, &[Fp8Block, Nvfp4], &TOKENS);
+    if args.regex.as_str().contains("masked") {
+        add("", &[Layer::Masked], &[Nvfp4, Nvfp4W4a4, Fp8Block], &[8, masked::ROWS]);
+    }
+    if args.regex.as_str().contains("sweep") {
+        let shapes = [(4096, 7168), (576, 7168), (2048, 10944)].map(linear);
+        add("sweep/", &shapes, &every_format, &SWEEP_TOKENS);
+        let models = [moe::MIXTRAL, moe::QWEN3, moe::DEEPSEEK_V3, moe::DEEPSEEK_V2_LITE];
+        add("sweep/", &models.map(Layer::Moe), &[Fp8Block, Nvfp4], &SWEEP_TOKENS);
+    }
+    groups.retain(|group| !group.loads.is_empty());
+    groups
+}
+
+pub fn run(args: &'static Args, device: &Device, report: &mut Report) -> Result<()> {
+    report.note("gpu", timer::device_name(device)?);
+    for group in groups(args) {
+        let workload = match group.layer.build(group.scheme, device) {
+            Ok(workload) => workload,
+            Err(error) => {
+                report.record(&group.name, Err(error));
+                continue;
+            }
+        };
+        let mut times: BTreeMap<String, Vec<(Load, f64)>> = BTreeMap::new();
+        for &load in &group.loads {
+            let name = load.name(&group.name);
+            let case = match workload.case(load) {
+                Ok(case) => case,
+                Err(error) => {
+                    report.record(&name, Err(error));
+                    continue;
+                }
+            };
+            args.for_each_kernel(|kernel| {
+                let figures = case.measure(group.scheme, device);
+                if let Ok(figures) = &figures {
+                    times.entry(kernel.into()).or_default().push((load, figures[0].1));
+                }
+                report.record(&format!("{name}{kernel}"), figures);
+            });
+        }
+        for (kernel, times) in times.iter().filter(|_| group.name.starts_with("sweep/")) {
+            println!("{}{kernel}: {}", group.name, cliffs::verdict(times));
+        }
+    }
+    Ok(())
+}
+
+impl Layer {
+    fn name(self) -> String {
+        match self {
+            Self::Linear { n, k } => format!("linear/{n}x{k}"),
+            Self::Moe(model) => format!("moe/{}", model.name),
+            Self::Masked => format!("masked/{}", masked::MODEL.name),
+        }
+    }
+
+    fn build(self, scheme: Scheme, device: &Device) -> Result<Box<dyn Workload>> {
+        Ok(match self {
+            Self::Linear { n, k } => Box::new(linear::Linear::new(n, k, scheme, device)?),
+            Self::Moe(model) => Box::new(moe::Moe::new(model, scheme, device)?),
+            Self::Masked => Box::new(masked::Masked::new(scheme, device)?),
+        })
+    }
+}
+
+impl Load {
+    fn name(self, group: &str) -> String {
+        format!("{group}/{}{}", self.tokens, if self.skewed { "/skewed" } else { "" })
+    }
+}
+
+impl Case<'_> {
+    /// The time of a call comes first.
+    fn measure(&self, scheme: Scheme, device: &Device) -> Result<Vec<(&'static str, f64)>> {
+        let error = self.check(scheme.tolerance())?;
+        let eager_us = timer::host_micros(device, self.round, &self.call)?;
+        let us = timer::device_micros(device, self.round, &self.call)?;
+        Ok(vec![("us", us), ("floor_us", self.floor_us), ("eager_us", eager_us), ("error", error)])
+    }
+
+    /// The largest relative L2 error of a sampled row.
+    fn check(&self, tolerance: f64) -> Result<f64> {
+        let output = (self.call)(0)?;
+        let output = output.flatten_to(output.rank() - 2)?;
+        let mut worst = 0f64;
+        for (row, expected) in &self.expected {
+            let actual = data::to_host(&output.get(*row)?)?;
+            let (mut wrong, mut whole) = (0., f64::MIN_POSITIVE);
+            for (&actual, &expected) in actual.iter().zip(expected) {
+                wrong += f64::from(actual - expected).powi(2);
+                whole += f64::from(expected).powi(2);
+            }
+            let error = (wrong / whole).sqrt();
+            ensure!(
+                error <= tolerance,
+                "row {row} is off by {error:.3e}; the bound is {tolerance}"
+            );
+            worst = worst.max(error);
+        }
+        Ok(worst)
+    }
+}

@@ -1,0 +1,77 @@
+//! Times whole layers: `cargo bench --bench layers -- [--json FILE] [REGEX]`.
+//!
+//! With a GPU it runs the cases of `benches/peers/README.md`, and otherwise the CPU's.
+
+mod cpu;
+mod gpu;
+mod report;
+
+use anyhow::Result;
+use candle_core::Device;
+use clap::Parser;
+use fancy_regex::Regex;
+use report::Report;
+use std::path::PathBuf;
+
+#[derive(Parser)]
+#[command(about = "Times whole layers, after checking the output of each")]
+struct Args {
+    /// Runs the cases whose names match. The `masked` and `sweep` groups run only when it names them
+    #[arg(default_value = "", value_parser = Regex::new, hide_default_value = true)]
+    regex: Regex,
+    /// Writes the results to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Forces a kernel variant. Given several times, it times each case once for each
+    #[arg(long, value_name = "NAME")]
+    kernel: Vec<String>,
+    /// Replaces the token counts
+    #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..))]
+    tokens: Vec<u32>,
+    /// Runs on the CPU even if there is a GPU
+    #[arg(long)]
+    cpu: bool,
+    /// Runs the GPU's cases on whichever device is in use
+    #[arg(long)]
+    gpu_cases: bool,
+    /// Passed by cargo
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+impl Args {
+    fn wants(&self, case: &str) -> bool {
+        self.regex.is_match(case).unwrap_or(false)
+    }
+
+    fn tokens_or(&self, usual: &[usize]) -> Vec<usize> {
+        let given: Vec<usize> = self.tokens.iter().map(|&tokens| tokens as usize).collect();
+        if given.is_empty() { usual.to_vec() } else { given }
+    }
+
+    /// Runs `body` under each kernel variant that was asked for. It gets the suffix that tells the
+    /// names of their results apart.
+    fn for_each_kernel(&'static self, mut body: impl FnMut(&str)) {
+        match self.kernel.as_slice() {
+            [] => body(""),
+            [name] => candle_fp8::ops::with_kernel(name, || body("")),
+            names => {
+                for name in names {
+                    candle_fp8::ops::with_kernel(name, || body(&format!("@{name}")));
+                }
+            }
+        }
+    }
+}
+
+fn main() -> Result<()> {
+    let args: &'static Args = Box::leak(Box::new(Args::parse()));
+    let device = if args.cpu { Device::Cpu } else { gpu::timer::device()? };
+    let mut report = Report::new(args.json.clone());
+    if device.is_cuda() || args.gpu_cases {
+        gpu::run(args, &device, &mut report)?;
+    } else {
+        cpu::run(args, &mut report)?;
+    }
+    report.finish()
+}

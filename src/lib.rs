@@ -10,12 +10,12 @@ pub mod ops;
 mod tensor;
 mod variant;
 
-pub use checkpoint::{ActivationPolicy, Checkpoint, QuantConfig, Shard, Weight};
+pub use checkpoint::{ActivationPolicy, Checkpoint, MlpWeights, QuantConfig, Shard, Weight};
 pub use format::{Format, Recipe, Routing, ScaleLayout, ScaleRounding, Scoring};
 #[cfg(feature = "nccl")]
 pub use nn::all_reduce;
 pub use nn::{
-    DenseMoe, Fp8Linear, Fp8SparseMoe, GatedMlp, LinearLayer, MaskedMoe, MlpWeights, MoeConfig,
-    MoeSplit, QuantLinear, Router, SparseMoe, SparseMoeLayer,
+    DenseMoe, Fp8Linear, Fp8SparseMoe, GatedMlp, LinearLayer, MaskedMoe, MoeConfig, MoeSplit,
+    QuantLinear, Router, SparseMoe, SparseMoeLayer,
 };
 pub use tensor::{Operand, ScaledTensor};

@@ -1,0 +1,164 @@
+//! A `VarBuilder` backend that knows how each tensor is stored.
+
+use super::dense::{layer_of, read_dense};
+use super::folder::{Header, tensor_files};
+use super::names::has_scale;
+use super::reader::{Reader, candle_dtype};
+use super::window::Request;
+use super::{QuantConfig, about};
+use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder};
+use memmap2::Mmap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// A checkpoint folder, mapped into memory.
+///
+/// Its [`VarBuilder`] gives this crate's layers the raw tensors, and only the share that they ask
+/// for. Anyone who asks for a quantized `weight` as BF16, F16 or F32 gets the scaled values, so a
+/// model that was written for unquantized checkpoints runs as it is.
+///
+/// ```no_run
+/// use candle_core::{DType, Device};
+/// use candle_fp8::Checkpoint;
+///
+/// // SAFETY: nothing changes the files while the program runs.
+/// let checkpoint = unsafe { Checkpoint::open("Qwen3-30B-A3B-FP8")? };
+/// let vb = checkpoint.var_builder(DType::BF16, &Device::Cpu);
+/// let q_proj = candle_nn::linear_no_bias(2048, 4096, vb.pp("model.layers.0.self_attn.q_proj"))?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    quant: QuantConfig,
+    files: Arc<[Mmap]>,
+}
+
+impl Checkpoint {
+    /// The safetensors files of a folder: those of its index, if it has one.
+    pub fn files(dir: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let files = tensor_files(dir.as_ref())?;
+        if files.is_empty() {
+            bail!(
+                "{} has no weights; expected model.safetensors or an index",
+                dir.as_ref().display()
+            )
+        }
+        Ok(files)
+    }
+
+    /// Opens and checks the folder.
+    ///
+    /// # Safety
+    ///
+    /// The files must not change while this value, or a `VarBuilder` made from it, is alive.
+    pub unsafe fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        let quant = QuantConfig::from_dir(&dir)?;
+        let map = |path: &PathBuf| {
+            // SAFETY: the caller promises that the file does not change.
+            let mapped = std::fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+            mapped.map_err(|error| about(path.display(), error))
+        };
+        Ok(Self { quant, files: Self::files(dir)?.iter().map(map).collect::<Result<_>>()? })
+    }
+
+    /// The same as [`QuantConfig::from_dir`].
+    pub fn quant_config(&self) -> QuantConfig {
+        self.quant.clone()
+    }
+
+    /// A `VarBuilder` over the checkpoint, with `dtype` and `device` as its defaults.
+    pub fn var_builder(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
+        VarBuilder::from_backend(Box::new(Backend(self.clone())), dtype, device.clone())
+    }
+}
+
+struct Backend(Checkpoint);
+
+impl Backend {
+    /// A packed weight also answers to `weight`.
+    fn header(&self, name: &str) -> Option<&Header> {
+        let headers = &self.0.quant.headers;
+        headers.get(name).or_else(|| headers.get(&format!("{name}_packed")))
+    }
+
+    fn answer(&self, header: &Header, request: Option<Request>) -> Result<Tensor> {
+        let dtype = match candle_dtype(header.dtype)? {
+            DType::F8E8M0 => DType::U8,
+            dtype => dtype,
+        };
+        let Some(bytes) =
+            self.0.files.get(header.file).and_then(|file| file.get(header.bytes.clone()))
+        else {
+            bail!("the file has changed; expected it to stay as it was opened")
+        };
+        let tensor = |bytes: &[u8], dims: &[usize]| {
+            Tensor::from_raw_buffer(bytes, dtype, dims, &Device::Cpu)
+        };
+        match request {
+            None => tensor(bytes, &header.dims),
+            Some(_) if bytes.is_empty() => {
+                bail!("the shape is {:?}; expected elements", header.dims)
+            }
+            Some(Request::Header) => {
+                tensor(&bytes[..dtype.size_in_bytes()], &[])?.broadcast_as(&*header.dims)
+            }
+            Some(Request::Window(window)) => {
+                match window.of_bytes(bytes, dtype.size_in_bytes()).as_deref() {
+                    Some([run]) => tensor(run, &[window.rows, window.cols]),
+                    Some(runs) => tensor(&runs.concat(), &[window.rows, window.cols]),
+                    None => bail!("{window:?} is outside the shape {:?}", header.dims),
+                }
+            }
+        }
+    }
+}
+
+impl SimpleBackend for Backend {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        _: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let tensor = self.get_unchecked(name, dtype, device)?;
+        if tensor.shape() != &shape {
+            bail!("{name}: the shape is {:?}; expected {:?}", tensor.dims(), shape.dims())
+        }
+        Ok(tensor)
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        if let Some((tensor, request)) = Request::parse(name)
+            && let Some(header) = self.0.quant.headers.get(tensor)
+        {
+            return self.answer(header, Some(request));
+        }
+        let header =
+            self.header(name).ok_or_else(|| Error::CannotFindTensor { path: name.into() }.bt())?;
+        let stored = candle_dtype(header.dtype).map_err(|error| about(name, error))?;
+        let reader = Reader::new(&self.0.quant, &self.0.var_builder(dtype, &Device::Cpu));
+        let wants_values = matches!(dtype, DType::BF16 | DType::F16 | DType::F32 | DType::F64);
+        let is_codes = matches!(stored, DType::F8E4M3 | DType::U8) && layer_of(name) != name;
+        let tensor = if wants_values && (is_codes || has_scale(&reader, layer_of(name))) {
+            let mut dims = header.dims.clone();
+            if let (DType::U8, Some(cols)) = (stored, dims.last_mut()) {
+                *cols = cols.saturating_mul(2);
+            }
+            read_dense(&reader, name, &dims, dtype)?
+        } else {
+            self.answer(header, None)?.to_dtype(dtype)?
+        };
+        tensor.to_device(device)
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        match Request::parse(name) {
+            Some((tensor, _)) => self.0.quant.headers.contains_key(tensor),
+            None => self.header(name).is_some(),
+        }
+    }
+}

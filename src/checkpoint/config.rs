@@ -1,0 +1,156 @@
+//! What a loader needs to know besides the tensors.
+
+use super::dense::read_dense;
+use super::folder::{Headers, is_listed, read_headers, tensor_files};
+use super::json::{Fields, read_json};
+use super::scheme::Scheme;
+use super::{ActivationPolicy, Reader, about, dialect};
+use crate::format::Format;
+use candle_core::{Result, Shape, Tensor, bail};
+use candle_nn::VarBuilder;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// A checkpoint's scheme, a format to quantize to on load, and an activation policy.
+///
+/// Prefer [`Self::from_dir`], which also learns each tensor's stored dtype. The type also
+/// deserializes from the value of `quantization_config`, and its default declares nothing; the
+/// loader then infers dtypes from values. Clones are cheap.
+///
+/// ```
+/// use candle_fp8::{ActivationPolicy, QuantConfig};
+///
+/// #[derive(serde::Deserialize)]
+/// struct Config {
+///     #[serde(default)]
+///     quantization_config: QuantConfig,
+/// }
+///
+/// let json = r#"{"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}"#;
+/// let config: Config = serde_json::from_str(json)?;
+/// let quant = config.quantization_config.with_policy(ActivationPolicy::Unquantized);
+/// assert!(quant.is_quantized());
+/// # Ok::<(), serde_json::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct QuantConfig {
+    pub(super) scheme: Arc<Scheme>,
+    pub(super) headers: Arc<Headers>,
+    pub(super) on_load: Option<Format>,
+    pub(crate) policy: ActivationPolicy,
+    warnings: Arc<AtomicUsize>,
+}
+
+impl QuantConfig {
+    /// Reads the scheme from `config.json`, `hf_quant_config.json` or `params.json`, and checks the
+    /// safetensors files against their headers.
+    pub fn from_dir(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref();
+        let scheme = Arc::new(find_scheme(dir)?);
+        let headers = Arc::new(read_headers(&tensor_files(dir)?)?);
+        Ok(Self { scheme, headers, ..Self::default() })
+    }
+
+    /// Quantizes BF16, F16 and F32 weights as they load. Routers, and weights that are stored
+    /// quantized, stay as they are.
+    ///
+    /// An output layer usually wants its own setting: `None`, or [`Format::Fp8Channel`].
+    pub fn with_quantize_on_load(self, format: impl Into<Option<Format>>) -> Self {
+        Self { on_load: format.into(), ..self }
+    }
+
+    /// Sets the activation policy.
+    pub fn with_policy(self, policy: ActivationPolicy) -> Self {
+        Self { policy, ..self }
+    }
+
+    /// Whether the checkpoint declares a quantization scheme.
+    pub fn is_quantized(&self) -> bool {
+        !self.scheme.rules.is_empty()
+    }
+
+    /// `vb.get(shape, name)` for norms, embeddings and whatever else is not one of these layers.
+    ///
+    /// Where `vb.get` would hand over raw FP8 codes as if they were values, this applies their
+    /// scales or, if there are none, fails.
+    pub fn get_plain(
+        &self,
+        shape: impl Into<Shape>,
+        name: &str,
+        vb: &VarBuilder,
+    ) -> Result<Tensor> {
+        let reader = Reader::new(self, vb);
+        read_dense(&reader, &reader.path(name), shape.into().dims(), vb.dtype())?
+            .to_device(vb.device())
+    }
+
+    /// A fault that many layers share would otherwise fill the log.
+    pub(super) fn warn(&self, message: fmt::Arguments<'_>) {
+        const MOST: usize = 16;
+        match self.warnings.fetch_add(1, Ordering::Relaxed) {
+            0..MOST => tracing::warn!("{message}"),
+            MOST => tracing::warn!(
+                "{message}; further warnings about this checkpoint are at debug level"
+            ),
+            _ => tracing::debug!("{message}"),
+        }
+    }
+}
+
+fn find_scheme(dir: &Path) -> Result<Scheme> {
+    let places: [(&str, fn(&Value) -> Option<&Value>); 3] = [
+        ("config.json", |config| {
+            let text = config.field("text_config").unwrap_or(config);
+            let places = [
+                (config, "quantization_config"),
+                (text, "quantization_config"),
+                (config, "compression_config"),
+            ];
+            let is_filled =
+                |value: &&Value| value.as_object().is_none_or(|fields| !fields.is_empty());
+            places.into_iter().find_map(|(parent, key)| parent.field(key).filter(is_filled))
+        }),
+        ("hf_quant_config.json", |config| Some(config)),
+        ("params.json", |params| {
+            params.field("quantization").or(params.field("quantization_config"))
+        }),
+    ];
+    let mut has_config = false;
+    for (file, locate) in places {
+        let path = dir.join(file);
+        if is_listed(&path) {
+            has_config = true;
+            if let Some(config) = locate(&read_json(&path)?) {
+                return dialect::parse(config).map_err(|error| about(path.display(), error));
+            }
+        }
+    }
+    if !has_config {
+        bail!("{} is missing; expected a checkpoint folder", dir.join("config.json").display())
+    }
+    Ok(Scheme::default())
+}
+
+impl<'de> Deserialize<'de> for QuantConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        let scheme =
+            dialect::parse(&Value::deserialize(deserializer)?).map_err(serde::de::Error::custom)?;
+        Ok(Self { scheme: Arc::new(scheme), ..Self::default() })
+    }
+}
+
+impl fmt::Debug for QuantConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rules: Vec<_> =
+            self.scheme.rules.iter().map(|rule| (rule.weights, rule.input)).collect();
+        f.debug_struct("QuantConfig")
+            .field("rules", &rules)
+            .field("quantize_on_load", &self.on_load)
+            .field("policy", &self.policy)
+            .finish_non_exhaustive()
+    }
+}

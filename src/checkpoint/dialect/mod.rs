@@ -1,0 +1,62 @@
+//! From each producer's `quantization_config` to a [`Scheme`].
+
+mod compressed_tensors;
+mod fp8;
+mod modelopt;
+
+use super::json::Fields;
+use super::scheme::Scheme;
+use crate::format::ScaleRounding;
+use candle_core::{Result, bail};
+use serde_json::Value;
+
+const METHODS: &str = "fp8, fbgemm_fp8, mxfp8, compressed-tensors or modelopt";
+
+/// Keys that give a dialect away when `quant_method` is absent.
+const TELLTALES: [(&str, &str); 10] = [
+    ("quant_algo", "modelopt"),
+    ("producer", "modelopt"),
+    ("config_groups", "compressed-tensors"),
+    ("qformat_weight", "mistral"),
+    ("activation_scale_ub", "fbgemm-fp8"),
+    ("activation_scheme", "fp8"),
+    ("weight_block_size", "fp8"),
+    ("load_in_4bit", "bitsandbytes"),
+    ("load_in_8bit", "bitsandbytes"),
+    ("bits", "integer weights"),
+];
+
+pub(super) fn parse(config: &Value) -> Result<Scheme> {
+    let is_empty = match config {
+        Value::Null => true,
+        Value::Object(fields) => fields.values().all(Value::is_null),
+        _ => bail!("the quantization config is {config}; expected an object"),
+    };
+    if is_empty {
+        return Ok(Scheme::default());
+    }
+    // `hf_quant_config.json` and Mistral's `params.json` have their settings one level down.
+    let settings = config.object("quantization")?.unwrap_or(config);
+    let telltale =
+        TELLTALES.iter().find(|(key, _)| settings.get(key).or(config.get(key)).is_some());
+    let Some(method) = config.text("quant_method")?.or(telltale.map(|(_, name)| (*name).into()))
+    else {
+        bail!("the quantization config has no `quant_method`; expected {METHODS}")
+    };
+    let (rules, rounding) = match method.replace('_', "-").as_str() {
+        "fp8" => (fp8::fp8(settings)?, ScaleRounding::Standard),
+        "mxfp8" => (fp8::mxfp8(settings)?, ScaleRounding::Standard),
+        "fbgemm-fp8" => (fp8::fbgemm(settings)?, ScaleRounding::Standard),
+        "mistral" => (fp8::mistral(settings)?, ScaleRounding::Standard),
+        "compressed-tensors" => {
+            let rounding = ScaleRounding::CompressedTensors;
+            (compressed_tensors::rules(settings, rounding)?, rounding)
+        }
+        name if name.starts_with("modelopt") => {
+            (modelopt::rules(settings)?, ScaleRounding::Standard)
+        }
+        _ => bail!("the quantization method `{method}` is not supported; expected {METHODS}"),
+    };
+    // A config may speak of the KV cache alone.
+    Ok(if rules.is_empty() { Scheme::undeclared(rounding) } else { Scheme { rules } })
+}

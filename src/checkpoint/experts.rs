@@ -1,0 +1,165 @@
+//! Where the weights of gated MLPs and experts are, and a rank's share of their width.
+
+use super::extent::Extent;
+use super::layer::{Cut, FoundLayer, StoredLayer};
+use super::{MlpWeights, Reader, Shard, about};
+use candle_core::{Result, bail};
+
+/// Gate, up and down. `{}` stands for an expert's index, and a name without it is a stack of all
+/// experts. Where gate and up have one name, the gate is its first half.
+pub(crate) type ExpertNames = [String; 3];
+
+const MLP_LAYOUTS: [[&str; 3]; 3] = [
+    ["gate_proj", "up_proj", "down_proj"],
+    ["w1", "w3", "w2"],
+    ["gate_up_proj", "gate_up_proj", "down_proj"],
+];
+const GRANITE_LAYOUT: [&str; 3] = ["input_linear", "input_linear", "output_linear"];
+
+/// The one layout whose gate is stored.
+fn detect(
+    reader: &Reader<'_>,
+    owner: &str,
+    layouts: Vec<ExpertNames>,
+    index: usize,
+) -> Result<ExpertNames> {
+    let gate = |[gate, ..]: &ExpertNames| gate.replace("{}", &index.to_string());
+    match layouts.iter().filter(|layout| reader.has_layer(&gate(layout))).collect::<Vec<_>>()[..] {
+        [layout] => Ok(layout.clone()),
+        [first, second, ..] => {
+            bail!("both {} and {} are stored; expected one of them", gate(first), gate(second))
+        }
+        [] => {
+            let gates: Vec<String> = layouts.iter().map(gate).collect();
+            bail!(
+                "{owner}: the checkpoint has no gate projection; expected the weight of one of {}",
+                gates.join(", ")
+            )
+        }
+    }
+}
+
+/// A gated MLP, or a stack of them.
+struct StoredMlp<'a> {
+    gate: StoredLayer<'a>,
+    /// `None` if it is the second half of `gate`.
+    up: Option<StoredLayer<'a>>,
+    down: StoredLayer<'a>,
+}
+
+impl<'a> StoredMlp<'a> {
+    /// `extent` is the gate's own.
+    fn open(reader: &Reader<'a>, [gate, up, down]: &ExpertNames, extent: Extent) -> Result<Self> {
+        let is_fused = gate == up;
+        let mut gate_extent =
+            Extent { rows: extent.rows.saturating_mul(1 + usize::from(is_fused)), ..extent };
+        let mut down_extent = Extent { rows: extent.cols, cols: extent.rows, ..extent };
+        let (gate, down) = (
+            FoundLayer::find(reader, gate, gate_extent)?,
+            FoundLayer::find(reader, down, down_extent)?,
+        );
+        // Llama 4 stores its stacks transposed. `[2I, H]` and `[H, I]` are never both square.
+        let both_fit = |is_transposed| {
+            [(&gate, gate_extent), (&down, down_extent)].iter().all(|(layer, extent)| {
+                Extent { is_transposed, ..*extent }.require_fit(&layer.values).is_ok()
+            })
+        };
+        let is_transposed =
+            is_fused && extent.matrices.is_some() && !both_fit(false) && both_fit(true);
+        (gate_extent.is_transposed, down_extent.is_transposed) = (is_transposed, is_transposed);
+        Ok(Self {
+            gate: gate.resolve(reader, gate_extent)?,
+            up: (!is_fused).then(|| StoredLayer::open(reader, up, extent)).transpose()?,
+            down: down.resolve(reader, down_extent)?,
+        })
+    }
+
+    fn read(&self, matrix: usize, shard: Shard) -> Result<MlpWeights> {
+        let Extent { rows: hidden, cols: width, .. } = self.down.extent;
+        // Nobody sees the width, so FP4 blocks, which cannot be divided, are dealt out whole.
+        let share = match self.down.column_unit() {
+            1 => shard.equal_part(width, 1, "columns"),
+            unit => shard.dealt_part(width, unit, "columns"),
+        };
+        let share = share.map_err(|error| about(&self.down.name, error))?;
+        let rows_from = |start| Cut {
+            matrix,
+            part: start..start + width,
+            rows: share.clone(),
+            cols: 0..hidden,
+        };
+        Ok(MlpWeights {
+            gate: self.gate.read(&rows_from(0))?,
+            up: match &self.up {
+                Some(up) => up.read(&rows_from(0))?,
+                None => self.gate.read(&rows_from(width))?,
+            },
+            down: self.down.read(&Cut {
+                matrix,
+                part: 0..hidden,
+                rows: 0..hidden,
+                cols: share.clone(),
+            })?,
+        })
+    }
+}
+
+fn layouts_under(reader: &Reader<'_>, start: &str) -> [ExpertNames; 3] {
+    MLP_LAYOUTS.map(|layout| layout.map(|name| reader.path(&format!("{start}{name}"))))
+}
+
+impl Reader<'_> {
+    /// Whether there is a gated MLP whose names begin with `start`.
+    pub(crate) fn has_mlp(&self, start: &str) -> bool {
+        layouts_under(self, start).iter().any(|[gate, ..]| self.has_layer(gate))
+    }
+
+    /// A share of the width of that MLP. `extent` is the gate's.
+    pub(crate) fn read_mlp(&self, start: &str, extent: Extent, shard: Shard) -> Result<MlpWeights> {
+        let names = detect(
+            self,
+            &self.path(start.trim_end_matches('.')),
+            layouts_under(self, start).into(),
+            0,
+        )?;
+        StoredMlp::open(self, &names, extent)?.read(0, shard)
+    }
+
+    /// A share of the width of the experts `held`, out of `count`. `extent` is one gate's.
+    pub(crate) fn read_experts(
+        &self,
+        names: Option<&ExpertNames>,
+        (held, count): (std::ops::Range<usize>, usize),
+        extent: Extent,
+        shard: Shard,
+    ) -> Result<Vec<MlpWeights>> {
+        let layouts = match names {
+            Some(names) => vec![names.each_ref().map(|name| self.path(name))],
+            None => {
+                let granite = GRANITE_LAYOUT.map(|name| self.path(name));
+                [
+                    &layouts_under(self, "experts.{}.")[..],
+                    &layouts_under(self, "experts."),
+                    &[granite],
+                ]
+                .concat()
+            }
+        };
+        let names = detect(self, &self.path(""), layouts, held.start)?;
+        match names.iter().filter(|name| name.contains("{}")).count() {
+            0 => {
+                let stack =
+                    StoredMlp::open(self, &names, Extent { matrices: Some(count), ..extent })?;
+                held.map(|expert| stack.read(expert, shard)).collect()
+            }
+            3 => {
+                let names_of = |expert: usize| {
+                    names.each_ref().map(|name| name.replace("{}", &expert.to_string()))
+                };
+                held.map(|expert| StoredMlp::open(self, &names_of(expert), extent)?.read(0, shard))
+                    .collect()
+            }
+            _ => bail!("the experts' names are {names:?}; expected `{{}}` in all or in none"),
+        }
+    }
+}

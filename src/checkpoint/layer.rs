@@ -1,0 +1,203 @@
+//! One stored layer, or a stack of them, from which a rank reads its share.
+
+use super::extent::Extent;
+use super::names::LayerNames;
+use super::quantized::Quantized;
+use super::reader::{Reader, Role, Stored};
+use super::scales::Scalars;
+use super::scheme::Input;
+use super::weight::{InputScheme, Weight};
+use super::{Shard, about};
+use crate::format::element::Element;
+use crate::ops;
+use crate::tensor::Operand;
+use candle_core::{DType, Result, Tensor, bail};
+use std::ops::Range;
+
+/// What to read of a stored layer.
+#[derive(Clone, Debug)]
+pub(super) struct Cut {
+    pub matrix: usize,
+    /// The rows that are a weight of their own, such as the gate of a fused gate and up.
+    pub part: Range<usize>,
+    /// Counted from the start of `part`.
+    pub rows: Range<usize>,
+    pub cols: Range<usize>,
+}
+
+/// The tensors of a layer, before their orientation is known.
+pub(super) struct FoundLayer<'a> {
+    name: String,
+    names: LayerNames,
+    pub values: Stored<'a>,
+}
+
+impl<'a> FoundLayer<'a> {
+    pub(super) fn find(reader: &Reader<'a>, name: &str, extent: Extent) -> Result<Self> {
+        extent.validate().map_err(|error| about(name, error))?;
+        let names = LayerNames::find(reader, name)?;
+        let elements = extent.matrices.unwrap_or(1).saturating_mul(extent.rows * extent.cols);
+        let role = match (&names.scale, names.is_packed()) {
+            (None, false) => Role::Values,
+            (_, is_packed) => Role::Codes { elements, is_packed },
+        };
+        Ok(Self { name: name.into(), values: reader.open(&names.weight, role)?, names })
+    }
+
+    pub(super) fn resolve(self, reader: &Reader<'a>, extent: Extent) -> Result<StoredLayer<'a>> {
+        let Self { name, names, values } = self;
+        let (values, input) = match &names.scale {
+            Some(scale) => {
+                let tensors = (values, reader.open(scale, Role::Scales)?);
+                let (weight, input) = Quantized::resolve(reader, &name, &names, tensors, extent)?;
+                (Values::Quantized(weight), input)
+            }
+            None if matches!(values.dtype, DType::F8E4M3 | DType::U8) => bail!(
+                "{}: the weight is quantized ({:?}) and has no scale; expected `weight_scale` or `weight_scale_inv`",
+                values.name,
+                values.dtype
+            ),
+            None => {
+                values.require_float()?;
+                extent.require_fit(&values)?;
+                (Values::Plain(values), Input::Unrounded)
+            }
+        };
+        let input_scale = match (input, &names.input_scale) {
+            (Input::Calibrated(_), Some(scale)) => {
+                Some(Scalars::read(&reader.open(scale, Role::Scales)?, extent)?)
+            }
+            _ => None,
+        };
+        let bias = match (&names.bias, extent.matrices) {
+            (Some(bias), Some(_)) => {
+                bail!("{bias}: stacked experts with a bias are not supported; expected none")
+            }
+            (bias, _) => bias.as_ref().map(|bias| reader.vector(bias, extent.rows)).transpose()?,
+        };
+        Ok(StoredLayer { reader: reader.clone(), name, extent, values, input, input_scale, bias })
+    }
+}
+
+enum Values<'a> {
+    Plain(Stored<'a>),
+    Quantized(Quantized<'a>),
+}
+
+pub(crate) struct StoredLayer<'a> {
+    reader: Reader<'a>,
+    pub(super) name: String,
+    pub(super) extent: Extent,
+    values: Values<'a>,
+    input: Input,
+    input_scale: Option<Scalars>,
+    bias: Option<Tensor>,
+}
+
+impl<'a> StoredLayer<'a> {
+    /// Checks the tensors of the layer with the full name `name`.
+    pub(crate) fn open(reader: &Reader<'a>, name: &str, extent: Extent) -> Result<Self> {
+        FoundLayer::find(reader, name, extent)?.resolve(reader, extent)
+    }
+
+    /// Cuts fall on multiples of this many columns. FP8 blocks can be divided and FP4 blocks cannot.
+    pub(super) fn column_unit(&self) -> usize {
+        let format = match &self.values {
+            Values::Plain(_) => self.reader.quant.on_load,
+            Values::Quantized(weight) => Some(weight.format),
+        };
+        format
+            .filter(|format| format.element() == Element::E2M1)
+            .map_or(1, |format| format.block().1)
+    }
+
+    /// A share of the rows of `part`.
+    pub(crate) fn read_outputs(&self, part: Range<usize>, shard: Shard) -> Result<Weight> {
+        let rows =
+            shard.equal_part(part.len(), 1, "outputs").map_err(|error| about(&self.name, error))?;
+        self.read(&Cut { matrix: 0, part, rows, cols: 0..self.extent.cols })
+    }
+
+    /// A share of the columns.
+    pub(crate) fn read_inputs(&self, shard: Shard) -> Result<Weight> {
+        let cols = shard.equal_part(self.extent.cols, self.column_unit(), "inputs");
+        let (rows, cols) = (0..self.extent.rows, cols.map_err(|error| about(&self.name, error))?);
+        self.read(&Cut { matrix: 0, part: rows.clone(), rows, cols })
+    }
+
+    pub(super) fn read(&self, cut: &Cut) -> Result<Weight> {
+        let name = match self.extent.matrices {
+            Some(_) => format!("{}[{}]", self.name, cut.matrix),
+            None => self.name.clone(),
+        };
+        let rows = cut.part.start + cut.rows.start..cut.part.start + cut.rows.end;
+        let plain = |stored, rows, cols| {
+            let values = self.extent.read(
+                stored,
+                cut.matrix,
+                (self.extent.rows, self.extent.cols),
+                rows,
+                cols,
+            )?;
+            if values.dtype() == DType::F64 { values.to_dtype(DType::F32) } else { Ok(values) }
+        };
+        let (values, input): (Operand, _) = match (&self.values, self.reader.quant.on_load) {
+            (Values::Quantized(weight), _) => {
+                (weight.read(cut.matrix, &rows, &cut.cols)?.into(), self.input_scheme(&name, cut)?)
+            }
+            (Values::Plain(stored), None) => {
+                let values = plain(stored, rows.clone(), cut.cols.clone())?;
+                (narrowed(values, self.reader.dtype)?.into(), InputScheme::Unrounded)
+            }
+            // The whole part is quantized before it is cut, so that shards hold the same values.
+            (Values::Plain(stored), Some(format)) => {
+                let part = plain(stored, cut.part.clone(), 0..self.extent.cols)?;
+                let part = ops::quantize(&part, format).map_err(|error| about(&name, error))?;
+                let extent = Extent::matrix(cut.part.len(), self.extent.cols);
+                let share = Quantized::from_tensor(&stored.name, &part, extent)?
+                    .read(0, &cut.rows, &cut.cols)?;
+                (share.into(), InputScheme::QuantizedOnLoad)
+            }
+        };
+        let bias = self.bias.as_ref().map(|bias| {
+            let bias = bias.narrow(0, rows.start, rows.len())?;
+            // Of the partial sums over shares of the columns, only the first holds the bias.
+            if cut.cols.start == 0 { Ok(bias) } else { bias.zeros_like() }
+        });
+        Ok(Weight { values, bias: bias.transpose()?, name: name.into(), input })
+    }
+
+    fn input_scheme(&self, name: &str, cut: &Cut) -> Result<InputScheme> {
+        let recipe = match self.input {
+            Input::Unrounded => return Ok(InputScheme::Unrounded),
+            Input::Dynamic(recipe) => return Ok(InputScheme::Dynamic(recipe)),
+            Input::Calibrated(recipe) => recipe,
+        };
+        let scale =
+            self.input_scale.as_ref().map(|scale| scale.get(self.extent, cut.matrix, &cut.part));
+        let scheme = scale.transpose()?.and_then(|scale| InputScheme::calibrated(recipe, scale));
+        Ok(scheme.unwrap_or_else(|| {
+            self.reader
+                .quant
+                .warn(format_args!("{name} has no usable input scale; its input is not rounded"));
+            InputScheme::Unrounded
+        }))
+    }
+}
+
+/// An F32 weight in the model's dtype, or in 16 bits where that loses nothing.
+fn narrowed(values: Tensor, model_dtype: DType) -> Result<Tensor> {
+    if values.dtype() != DType::F32 {
+        return Ok(values);
+    }
+    let exact = values.flatten_all()?.to_vec1::<f32>()?;
+    if exact.iter().all(|value| value.to_bits() & 0xffff == 0) {
+        values.to_dtype(DType::BF16)
+    } else if exact.iter().all(|&value| half::f16::from_f32(value).to_f32() == value) {
+        values.to_dtype(DType::F16)
+    } else if matches!(model_dtype, DType::BF16 | DType::F16) {
+        values.to_dtype(model_dtype)
+    } else {
+        Ok(values)
+    }
+}

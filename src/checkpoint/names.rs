@@ -1,0 +1,136 @@
+//! The names of a layer's tensors, in every dialect.
+
+use super::reader::{Reader, Role};
+use candle_core::{DType, Result, bail};
+
+/// `weight_scale_inv` multiplies like the others, in spite of its name.
+const SCALES: [&str; 5] =
+    ["weight_scale", "weight_scale_inv", "scale", "scale_inv", "qscale_weight"];
+const GLOBAL_SCALES: [&str; 2] = ["weight_scale_2", "weight_global_scale"];
+const INPUT_SCALES: [&str; 5] =
+    ["input_scale", "input_global_scale", "activation_scale", "act_scale", "qscale_act"];
+/// These serve a quantized KV cache, or repeat the config.
+const UNREAD_SCALES: [&str; 6] =
+    ["k_scale", "v_scale", "kv_scale", "q_scale", "output_scale", "input_scale_ub"];
+const ZERO_POINTS: [&str; 2] = ["weight_zero_point", "input_zero_point"];
+const UNSUPPORTED: [(&str, &str); 8] = [
+    ("qweight", "GPTQ and AWQ weights are"),
+    ("weight_g_idx", "reordered groups are"),
+    ("pre_quant_scale", "AWQ's input smoothing is"),
+    ("svdquant_lora_a", "SVDQuant is"),
+    ("scales", "integer weights and gpt-oss's MXFP4 are"),
+    ("weight.absmax", "bitsandbytes weights are"),
+    ("bitmask", "sparse weights are"),
+    ("input_scale_2", "Quark's NVFP4 is"),
+];
+
+/// The full names of the tensors that a layer has.
+pub(super) struct LayerNames {
+    pub weight: String,
+    pub scale: Option<String>,
+    pub global_scale: Option<String>,
+    pub input_scale: Option<String>,
+    pub bias: Option<String>,
+}
+
+/// compressed-tensors stores the reciprocals of its global scales.
+pub(super) fn divides(name: &str) -> bool {
+    name.ends_with("_global_scale")
+}
+
+/// A layer is a module, with `LAYER.weight` and `LAYER.weight_scale`, or a bare parameter, with
+/// `LAYER` and `LAYER_weight_scale`. Gives the weight's name and the start of the others.
+fn locate(reader: &Reader<'_>, layer: &str) -> Option<(String, String)> {
+    let module = if layer.is_empty() { String::new() } else { format!("{layer}.") };
+    ["weight_packed", "weight"]
+        .map(|name| (format!("{module}{name}"), module.clone()))
+        .into_iter()
+        .chain([(layer.to_owned(), format!("{layer}_"))])
+        .find(|(weight, _)| reader.contains(weight))
+}
+
+pub(super) fn has_scale(reader: &Reader<'_>, layer: &str) -> bool {
+    let any_scale =
+        |start: String| SCALES.iter().any(|scale| reader.contains(&format!("{start}{scale}")));
+    locate(reader, layer).is_some_and(|(_, start)| any_scale(start))
+}
+
+impl Reader<'_> {
+    /// Whether there is a layer of this full name, be it of a kind that is refused.
+    pub(crate) fn has_layer(&self, layer: &str) -> bool {
+        locate(self, layer).is_some() || self.contains(&format!("{layer}.qweight"))
+    }
+}
+
+impl LayerNames {
+    pub(super) fn find(reader: &Reader<'_>, layer: &str) -> Result<Self> {
+        let located = locate(reader, layer);
+        let start =
+            located.as_ref().map_or_else(|| format!("{layer}."), |(_, start)| start.clone());
+        if reader.contains("#") {
+            bail!(
+                "{layer}: the VarBuilder claims to hold every name; expected one over stored tensors"
+            )
+        }
+        for (suffix, what) in UNSUPPORTED {
+            if reader.contains(&format!("{start}{suffix}")) {
+                bail!(
+                    "{start}{suffix}: {what} not supported; expected FP8, MXFP8, NVFP4 or MXFP4 tensors"
+                )
+            }
+        }
+        let Some((weight, _)) = located else {
+            bail!("{start}weight: the checkpoint has no such tensor")
+        };
+        refuse_zero_points(reader, &start)?;
+        refuse_unknown_scales(reader, &start)?;
+        let one_of = |suffixes: &[&str]| {
+            let names = suffixes.iter().map(|suffix| format!("{start}{suffix}"));
+            match &names.filter(|name| reader.contains(name)).collect::<Vec<_>>()[..] {
+                [first, second, ..] => {
+                    bail!("both {first} and {second} are stored; expected one of them")
+                }
+                found => Ok(found.first().cloned()),
+            }
+        };
+        Ok(Self {
+            weight,
+            scale: one_of(&SCALES)?,
+            global_scale: one_of(&GLOBAL_SCALES)?,
+            input_scale: one_of(&INPUT_SCALES)?,
+            bias: one_of(&["bias"])?,
+        })
+    }
+
+    pub(super) fn is_packed(&self) -> bool {
+        self.weight.ends_with("weight_packed") || self.global_scale.is_some()
+    }
+}
+
+/// Some versions of llm-compressor store zero points that are all zero.
+fn refuse_zero_points(reader: &Reader<'_>, start: &str) -> Result<()> {
+    for name in ZERO_POINTS.map(|suffix| format!("{start}{suffix}")) {
+        if reader.contains(&name) {
+            let points = reader.open(&name, Role::Scales)?.whole()?.to_dtype(DType::F32)?;
+            if points.flatten_all()?.to_vec1::<f32>()?.iter().any(|&point| point != 0.) {
+                bail!("{name}: asymmetric quantization is not supported; expected zeros")
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A scale that nobody applies changes what the weight means. Only the headers can list them.
+fn refuse_unknown_scales(reader: &Reader<'_>, start: &str) -> Result<()> {
+    let known = [&SCALES[..], &GLOBAL_SCALES, &INPUT_SCALES, &UNREAD_SCALES].concat();
+    let names = reader.quant.headers.range(start.to_owned()..).map(|(name, _)| name);
+    for suffix in names.map_while(|name| name.strip_prefix(start)) {
+        if suffix.contains("scale") && !suffix.contains('.') && !known.contains(&suffix) {
+            bail!(
+                "{start}{suffix}: this kind of scale is unknown; expected one of {}",
+                known.join(", ")
+            )
+        }
+    }
+    Ok(())
+}

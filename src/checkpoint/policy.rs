@@ -1,0 +1,116 @@
+//! Whether layers round their input: a policy, applied to the schemes of some weights.
+
+use super::weight::{InputScheme, Weight};
+use crate::format::element::Element;
+use crate::format::{InputRounding, Slack};
+use candle_core::{Error, Result, bail};
+use std::fmt;
+use std::str::FromStr;
+
+/// Whether layers round their input. Parses from and prints as its lower-case name.
+///
+/// ```
+/// use candle_fp8::ActivationPolicy;
+///
+/// assert_eq!("unquantized".parse::<ActivationPolicy>()?, ActivationPolicy::Unquantized);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ActivationPolicy {
+    /// The fastest path that is at least as accurate as [`Self::Checkpoint`]. It adds no more error
+    /// than BF16 rounding to a weight-only checkpoint, and no more than FP8 in groups of 128 to
+    /// weights that are quantized on load.
+    #[default]
+    Auto,
+    /// Exactly as the checkpoint's scheme says, on every device.
+    Checkpoint,
+    /// Never: W8A16 and W4A16.
+    Unquantized,
+}
+
+impl ActivationPolicy {
+    const NAMED: [(&str, Self); 3] = [
+        ("auto", Self::Auto),
+        ("checkpoint", Self::Checkpoint),
+        ("unquantized", Self::Unquantized),
+    ];
+
+    /// The rounding of a product in which each of `groups` has its own rows of input, if one
+    /// rounding can serve them all.
+    pub(crate) fn rounding(self, groups: &[&Weight]) -> Option<InputRounding> {
+        let schemes = groups.iter().map(|weight| weight.input);
+        match self {
+            Self::Auto => schemes.map(slack).min_by_key(tolerance).map(InputRounding::Within),
+            Self::Checkpoint => as_the_checkpoint(&schemes.collect::<Vec<_>>()),
+            Self::Unquantized => Some(InputRounding::Never),
+        }
+    }
+
+    /// Whether two weights can multiply the same rounded input.
+    pub(crate) fn can_share_input(self, a: &Weight, b: &Weight) -> bool {
+        self != Self::Checkpoint || self.rounding(&[a]) == self.rounding(&[b])
+    }
+}
+
+fn slack(scheme: InputScheme) -> Slack {
+    const FINER_THAN_FP4: Slack = Slack::Fp8 { group: 128 };
+    match scheme {
+        InputScheme::Unrounded => Slack::Bf16,
+        InputScheme::QuantizedOnLoad => FINER_THAN_FP4,
+        InputScheme::Dynamic(recipe) | InputScheme::Calibrated(recipe, _) => {
+            match recipe.format.element() {
+                Element::E2M1 => FINER_THAN_FP4,
+                Element::E4M3 => Slack::Fp8 { group: recipe.format.block().1 },
+            }
+        }
+    }
+}
+
+fn tolerance(slack: &Slack) -> usize {
+    match slack {
+        Slack::Bf16 => 0,
+        Slack::Fp8 { group } => *group,
+    }
+}
+
+fn as_the_checkpoint(schemes: &[InputScheme]) -> Option<InputRounding> {
+    use InputScheme::{Calibrated, Dynamic, QuantizedOnLoad, Unrounded};
+    match schemes.iter().find(|scheme| matches!(scheme, Dynamic(_) | Calibrated(..))) {
+        Some(&Dynamic(recipe)) => schemes
+            .iter()
+            .all(|&other| other == Dynamic(recipe))
+            .then_some(InputRounding::Dynamic(recipe)),
+        Some(&Calibrated(recipe, _)) => {
+            let scales = schemes.iter().map(|scheme| match *scheme {
+                Calibrated(other, scale) if other == recipe => Some(Some(scale)),
+                Unrounded | QuantizedOnLoad => Some(None),
+                _ => None,
+            });
+            Some(InputRounding::Calibrated(recipe, scales.collect::<Option<_>>()?))
+        }
+        _ => Some(InputRounding::Never),
+    }
+}
+
+impl fmt::Display for ActivationPolicy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Self::NAMED
+            .iter()
+            .filter(|(_, policy)| policy == self)
+            .try_for_each(|(name, _)| f.pad(name))
+    }
+}
+
+impl FromStr for ActivationPolicy {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match Self::NAMED.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)) {
+            Some((_, policy)) => Ok(*policy),
+            None => bail!(
+                "unknown activation policy `{text}`; expected auto, checkpoint or unquantized"
+            ),
+        }
+    }
+}

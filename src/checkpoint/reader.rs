@@ -1,0 +1,170 @@
+//! Tensors as they are stored, on the CPU, from any `VarBuilder`.
+
+use super::window::{Request, Window, with_bytes};
+use super::{QuantConfig, about, guess};
+use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_nn::VarBuilder;
+use safetensors::Dtype;
+
+/// A `VarBuilder` and what is known about its checkpoint. Tensors go by their full names.
+#[derive(Clone)]
+pub(crate) struct Reader<'a> {
+    pub(super) quant: QuantConfig,
+    /// The dtype that the caller wants plain weights in.
+    pub(super) dtype: DType,
+    root: VarBuilder<'a>,
+    prefix: String,
+}
+
+/// What a tensor should be, which decides how to read it when its stored dtype is unknown.
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    Values,
+    /// The codes of a weight of so many elements.
+    Codes {
+        elements: usize,
+        is_packed: bool,
+    },
+    Scales,
+}
+
+impl<'a> Reader<'a> {
+    pub(crate) fn new(quant: &QuantConfig, vb: &VarBuilder<'a>) -> Self {
+        let root = vb.root().set_device(Device::Cpu);
+        Self { quant: quant.clone(), dtype: vb.dtype(), root, prefix: vb.prefix() }
+    }
+
+    /// For routers, which are neither quantized on load nor narrowed to the model's dtype.
+    pub(crate) fn exact(&self) -> Self {
+        let quant = self.quant.clone().with_quantize_on_load(None);
+        Self { quant, dtype: DType::F32, ..self.clone() }
+    }
+
+    /// The full name of `name` under the `VarBuilder`'s prefix.
+    pub(crate) fn path(&self, name: &str) -> String {
+        let dot = if self.prefix.is_empty() || name.is_empty() { "" } else { "." };
+        format!("{}{dot}{name}", self.prefix)
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.root.contains_tensor(name)
+    }
+
+    /// A whole tensor in F32, which must have the shape `[size]`.
+    pub(crate) fn vector(&self, name: &str, size: usize) -> Result<Tensor> {
+        let stored = self.open(name, Role::Values)?;
+        stored.require_dims(&[size])?;
+        stored.require_float()?;
+        stored.whole()?.to_dtype(DType::F32)
+    }
+
+    pub(super) fn open(&self, name: &str, role: Role) -> Result<Stored<'a>> {
+        if !self.contains(name) {
+            bail!("{name}: the checkpoint has no such tensor")
+        }
+        self.open_existing(name, role).map_err(|error| about(name, error))
+    }
+
+    fn open_existing(&self, name: &str, role: Role) -> Result<Stored<'a>> {
+        let get =
+            |name: &str, dtype| self.root.get_unchecked_dtype(name, dtype)?.to_device(&Device::Cpu);
+        let header = Request::Header.name(name);
+        if self.contains(&header) {
+            let header = get(&header, DType::U8)?;
+            let (dims, dtype) = (header.dims().to_vec(), header.dtype());
+            let data = Data::Mapped(self.root.clone());
+            return Ok(Stored { name: name.into(), dims, dtype, is_guess: false, data });
+        }
+        let known =
+            self.quant.headers.get(name).map(|header| candle_dtype(header.dtype)).transpose()?;
+        let get = |dtype| get(name, dtype);
+        let tensor = match (known, role) {
+            (Some(dtype), _) => get(dtype)?,
+            (None, Role::Values) => guess::values(&get, self.quant.is_quantized())?,
+            (None, Role::Codes { elements, is_packed }) => guess::codes(&get, elements, is_packed)?,
+            (None, Role::Scales) => guess::scales(&get)?,
+        };
+        let is_guess = known.is_none() && tensor.dtype() == DType::F32;
+        Ok(Stored { is_guess, ..Stored::loaded(name, tensor)? })
+    }
+}
+
+/// Refuses the dtypes that candle cannot read, by name.
+pub(super) fn candle_dtype(dtype: Dtype) -> Result<DType> {
+    match DType::try_from(dtype) {
+        Ok(DType::F4 | DType::F6E2M3 | DType::F6E3M2) | Err(_) => {
+            bail!(
+                "the dtype {dtype:?} is not supported; expected E4M3, FP4 packed in U8, BF16, F16 or F32"
+            )
+        }
+        supported => supported,
+    }
+}
+
+/// A tensor whose dtype and shape are known, and whose data may still be on disk. E8M0 counts as U8.
+#[derive(Clone)]
+pub(super) struct Stored<'a> {
+    pub name: String,
+    pub dims: Vec<usize>,
+    pub dtype: DType,
+    /// The values are exact, but the checkpoint may hold them in a narrower dtype than F32.
+    pub is_guess: bool,
+    data: Data<'a>,
+}
+
+#[derive(Clone)]
+enum Data<'a> {
+    Loaded(Tensor),
+    /// In the crate's own backend, which reads no more than it is asked for.
+    Mapped(VarBuilder<'a>),
+}
+
+impl Stored<'_> {
+    pub(super) fn loaded(name: &str, tensor: Tensor) -> Result<Self> {
+        let tensor = match tensor.dtype() {
+            DType::F8E8M0 => with_bytes(&tensor, |bytes| {
+                Tensor::from_slice(bytes, tensor.shape(), &Device::Cpu)
+            })??,
+            _ => tensor.detach().contiguous()?,
+        };
+        let (dims, dtype) = (tensor.dims().to_vec(), tensor.dtype());
+        Ok(Self { name: name.into(), dims, dtype, is_guess: false, data: Data::Loaded(tensor) })
+    }
+
+    pub(super) fn elem_count(&self) -> usize {
+        self.dims.iter().product()
+    }
+
+    pub(super) fn read(&self, window: Window) -> Result<Tensor> {
+        let tensor = match &self.data {
+            Data::Loaded(tensor) => window.of(tensor),
+            Data::Mapped(root) => root
+                .get_unchecked_dtype(&Request::Window(window).name(&self.name), self.dtype)
+                .and_then(|tensor| tensor.to_device(&Device::Cpu)),
+        };
+        tensor.map_err(|error| about(&self.name, error))
+    }
+
+    pub(super) fn whole(&self) -> Result<Tensor> {
+        let count = self.elem_count();
+        self.read(Window::new(0, (1, count), 0..1, 0..count))?.reshape(self.dims.as_slice())
+    }
+
+    pub(super) fn require_dims(&self, expected: &[usize]) -> Result<()> {
+        if self.dims != expected {
+            bail!("{}: the shape is {:?}; expected {expected:?}", self.name, self.dims)
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_float(&self) -> bool {
+        matches!(self.dtype, DType::BF16 | DType::F16 | DType::F32 | DType::F64)
+    }
+
+    pub(super) fn require_float(&self) -> Result<()> {
+        if !self.is_float() {
+            bail!("{}: the dtype is {:?}; expected BF16, F16 or F32", self.name, self.dtype)
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! What a layer is built from, once dialects are left behind.
+
+use super::about;
+use crate::format::{Format, Recipe};
+use crate::tensor::Operand;
+use candle_core::{Result, Tensor, bail};
+use std::sync::Arc;
+
+/// What the maker of a weight meant to happen to its input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum InputScheme {
+    Unrounded,
+    QuantizedOnLoad,
+    Dynamic(Recipe),
+    Calibrated(Recipe, f32),
+}
+
+impl InputScheme {
+    /// Experts that calibration never reached carry 0, infinite or subnormal scales.
+    pub(super) fn calibrated(recipe: Recipe, scale: f32) -> Option<Self> {
+        let is_usable = scale > 0. && scale.is_normal() && scale.recip().is_normal();
+        is_usable.then_some(Self::Calibrated(recipe, scale))
+    }
+}
+
+/// A weight `[N, K]` and the scheme of its input. A bare tensor converts to a weight-only one.
+///
+/// The scheme says what [`ActivationPolicy::Checkpoint`](crate::ActivationPolicy::Checkpoint) does,
+/// and how much error [`ActivationPolicy::Auto`](crate::ActivationPolicy::Auto) may add.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// use candle_fp8::{Format, Weight, ops};
+///
+/// let values = Tensor::randn(0f32, 0.02, (64, 256), &Device::Cpu)?;
+/// let per_row = ops::quantize(&values, Format::Fp8Channel)?;
+/// let w8a8 = Weight::new(per_row).with_dynamic_input(Format::Fp8Channel);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Weight {
+    pub(crate) values: Operand,
+    /// F32 `[N]`, on the CPU.
+    pub(crate) bias: Option<Tensor>,
+    /// For errors: the layer's path in its checkpoint.
+    pub(crate) name: Arc<str>,
+    pub(super) input: InputScheme,
+}
+
+impl Weight {
+    /// A weight whose input is not quantized.
+    pub fn new(values: impl Into<Operand>) -> Self {
+        Self {
+            values: values.into(),
+            bias: None,
+            name: "weight".into(),
+            input: InputScheme::Unrounded,
+        }
+    }
+
+    /// The input is quantized with scales from the data. Its blocks are one row high, whatever
+    /// the height of the recipe's.
+    pub fn with_dynamic_input(self, recipe: impl Into<Recipe>) -> Self {
+        let mut recipe = recipe.into();
+        if let Format::Fp8Block { rows, .. } = &mut recipe.format {
+            *rows = 1;
+        }
+        Self { input: InputScheme::Dynamic(recipe), ..self }
+    }
+
+    /// The input is quantized to `Fp8Tensor` with this scale, or to `Nvfp4` with this global scale.
+    /// The scale multiplies when decoding. One that is not a positive, normal number leaves the
+    /// input unrounded, with a warning.
+    pub fn with_calibrated_input(self, recipe: impl Into<Recipe>, scale: f32) -> Self {
+        let input = InputScheme::calibrated(recipe.into(), scale).unwrap_or_else(|| {
+            tracing::warn!("{}: the input scale is {scale:e}; the input is not rounded", self.name);
+            InputScheme::Unrounded
+        });
+        Self { input, ..self }
+    }
+
+    /// Rows and columns, if the weight can be part of a layer.
+    pub(crate) fn checked_dims(&self) -> Result<(usize, usize)> {
+        let check = || {
+            let &[rows, cols] = self.values.dims() else {
+                bail!("has shape {:?}; expected [outputs, inputs]", self.values.dims())
+            };
+            if self.values.elements().track_op() {
+                bail!(
+                    "is a variable, and these layers have no gradient; expected a detached tensor"
+                )
+            }
+            if let InputScheme::Dynamic(recipe) | InputScheme::Calibrated(recipe, _) = self.input {
+                recipe.validate()?;
+            }
+            match self.input {
+                InputScheme::Calibrated(Recipe { format, .. }, _)
+                    if !matches!(format, Format::Fp8Tensor | Format::Nvfp4) =>
+                {
+                    bail!("has a calibrated {format} input; expected fp8-tensor or nvfp4")
+                }
+                _ => Ok((rows, cols)),
+            }
+        };
+        check().map_err(|error| about(&self.name, error))
+    }
+}
+
+impl<T: Into<Operand>> From<T> for Weight {
+    fn from(values: T) -> Self {
+        Self::new(values)
+    }
+}
+
+/// The three weights of a gated MLP or an expert.
+#[derive(Clone, Debug)]
+pub struct MlpWeights {
+    pub(crate) gate: Weight,
+    pub(crate) up: Weight,
+    pub(crate) down: Weight,
+}
+
+impl MlpWeights {
+    /// `gate` and `up` are `[width, hidden]` and `down` is `[hidden, width]`.
+    pub fn new(gate: impl Into<Weight>, up: impl Into<Weight>, down: impl Into<Weight>) -> Self {
+        Self { gate: gate.into(), up: up.into(), down: down.into() }
+    }
+
+    pub(crate) fn all(&self) -> [&Weight; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+
+    /// The width and the hidden size, if the three weights agree on them.
+    pub(crate) fn checked_dims(&self) -> Result<(usize, usize)> {
+        let [gate, up, down] = self.all().map(Weight::checked_dims);
+        let (gate, up, down) = (gate?, up?, down?);
+        if up != gate || down != (gate.1, gate.0) {
+            bail!(
+                "gate, up and down are {gate:?}, {up:?} and {down:?}; \
+                 expected (width, hidden), the same, and (hidden, width)"
+            )
+        }
+        Ok(gate)
+    }
+}

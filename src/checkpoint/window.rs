@@ -1,0 +1,97 @@
+//! Rectangles of stored tensors, and how a loader asks the crate's own backend for them.
+//!
+//! A `VarBuilder` hides its backend and casts whatever it hands out, so the two talk through tensor
+//! names: `NAME#header` gives one element, broadcast to the stored dtype and shape, and
+//! `NAME#offset,stride,rows,cols` gives that window as it is stored. No other backend has such names.
+
+use candle_core::{CpuStorage, Result, Storage, Tensor, bail};
+use std::ops::Range;
+
+/// `rows` runs of `cols` elements, `stride` apart, from element `offset` of a flattened tensor.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Window {
+    pub offset: usize,
+    pub stride: usize,
+    pub rows: usize,
+    pub cols: usize,
+}
+
+impl Window {
+    /// A rectangle of matrix `index` in a stack of matrices of `size`.
+    pub(super) fn new(
+        index: usize,
+        size: (usize, usize),
+        rows: Range<usize>,
+        cols: Range<usize>,
+    ) -> Self {
+        let offset = (index * size.0 + rows.start) * size.1 + cols.start;
+        Self { offset, stride: size.1, rows: rows.len(), cols: cols.len() }
+    }
+
+    /// The window as `[rows, cols]`, copied only if its runs do not touch.
+    pub(super) fn of(self, tensor: &Tensor) -> Result<Tensor> {
+        let first_col = self.offset.checked_rem(self.stride).unwrap_or(0);
+        let whole_rows =
+            tensor.flatten_all()?.narrow(0, self.offset - first_col, self.rows * self.stride)?;
+        whole_rows.reshape((self.rows, self.stride))?.narrow(1, first_col, self.cols)?.contiguous()
+    }
+
+    /// The same from the bytes of a tensor; `None` if the window is not inside it.
+    pub(super) fn of_bytes(self, bytes: &[u8], element_size: usize) -> Option<Vec<&[u8]>> {
+        let is_one_run = self.cols == self.stride;
+        let (runs, length) = if is_one_run {
+            (1, self.rows.checked_mul(self.cols)?)
+        } else {
+            (self.rows, self.cols)
+        };
+        let run = |index: usize| {
+            let start = index.checked_mul(self.stride)?.checked_add(self.offset)?;
+            bytes.get(start.checked_mul(element_size)?..)?.get(..length.checked_mul(element_size)?)
+        };
+        if self.cols > self.stride {
+            return None;
+        }
+        (0..runs).map(run).collect()
+    }
+}
+
+pub(super) enum Request {
+    Header,
+    Window(Window),
+}
+
+impl Request {
+    pub(super) fn name(&self, tensor: &str) -> String {
+        match self {
+            Self::Header => format!("{tensor}#header"),
+            Self::Window(Window { offset, stride, rows, cols }) => {
+                format!("{tensor}#{offset},{stride},{rows},{cols}")
+            }
+        }
+    }
+
+    pub(super) fn parse(name: &str) -> Option<(&str, Self)> {
+        let (tensor, request) = name.rsplit_once('#')?;
+        if request == "header" {
+            return Some((tensor, Self::Header));
+        }
+        let numbers: Vec<usize> =
+            request.split(',').map(|number| number.parse().ok()).collect::<Option<_>>()?;
+        let [offset, stride, rows, cols] = numbers[..] else { return None };
+        Some((tensor, Self::Window(Window { offset, stride, rows, cols })))
+    }
+}
+
+/// Lends the bytes of a contiguous CPU tensor of an 8-bit dtype; candle has no bit cast.
+pub(super) fn with_bytes<T>(tensor: &Tensor, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
+    let (storage, layout) = tensor.storage_and_layout();
+    let bytes: &[u8] = match &*storage {
+        Storage::Cpu(CpuStorage::U8(bytes) | CpuStorage::F8E8M0(bytes)) => bytes,
+        Storage::Cpu(CpuStorage::F8E4M3(codes)) => bytemuck::cast_slice(codes),
+        _ => bail!("a tensor is {:?}; expected 8-bit elements on the CPU", tensor.dtype()),
+    };
+    match layout.contiguous_offsets() {
+        Some((start, end)) => Ok(read(&bytes[start..end])),
+        None => bail!("a tensor of 8-bit elements is strided; expected a contiguous one"),
+    }
+}

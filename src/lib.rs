@@ -10,7 +10,9 @@ pub mod ops;
 mod tensor;
 mod variant;
 
-pub use checkpoint::{ActivationPolicy, Checkpoint, MlpWeights, QuantConfig, Shard, Weight};
+pub use checkpoint::{
+    ActivationPolicy, Checkpoint, MlpWeights, PackedExperts, QuantConfig, Shard, Weight,
+};
 pub use format::{Format, Recipe, Routing, ScaleLayout, ScaleRounding, Scoring};
 #[cfg(feature = "nccl")]
 pub use nn::all_reduce;

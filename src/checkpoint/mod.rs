@@ -14,6 +14,7 @@ mod guess;
 mod json;
 mod layer;
 mod names;
+mod packed;
 mod policy;
 mod quantized;
 mod reader;
@@ -28,6 +29,8 @@ pub use config::QuantConfig;
 pub(crate) use experts::ExpertNames;
 pub(crate) use extent::Extent;
 pub(crate) use layer::StoredLayer;
+pub use packed::PackedExperts;
+pub(crate) use packed::{experts_first, nvfp4_stack};
 pub use policy::ActivationPolicy;
 pub(crate) use reader::Reader;
 pub use shard::Shard;
@@ -38,5 +41,5 @@ use std::fmt::Display;
 
 /// Puts the name of a file, tensor or layer in front of an error.
 pub(crate) fn about(subject: impl Display, error: impl Display) -> Error {
-    Error::msg(format!("{subject}: {error}"))
+    Error::Msg(format!("{subject}: {error}"))
 }

@@ -79,6 +79,14 @@ impl Weight {
         Self { input, ..self }
     }
 
+    /// The global scale of an input that is calibrated for NVFP4.
+    pub(crate) fn nvfp4_input_scale(&self) -> Option<f32> {
+        match self.input {
+            InputScheme::Calibrated(recipe, scale) if recipe.format == Format::Nvfp4 => Some(scale),
+            _ => None,
+        }
+    }
+
     /// Rows and columns, if the weight can be part of a layer.
     pub(crate) fn checked_dims(&self) -> Result<(usize, usize)> {
         let check = || {

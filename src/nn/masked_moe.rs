@@ -1,9 +1,13 @@
 //! The MoE layer of expert-parallel serving, whose tokens arrive sorted by expert.
 
 use super::{MoeConfig, pack};
-use crate::checkpoint::{ActivationPolicy, MlpWeights, QuantConfig, Reader, about};
+use crate::checkpoint::{
+    ActivationPolicy, MlpWeights, PackedExperts, QuantConfig, Reader, about, experts_first,
+    nvfp4_stack,
+};
+use crate::format::ScaleLayout;
 use crate::ops::{Experts, Overlap};
-use crate::tensor::Operand;
+use crate::tensor::{Operand, ScaledTensor};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::{Activation, VarBuilder};
 
@@ -28,6 +32,8 @@ use candle_nn::{Activation, VarBuilder};
 #[derive(Clone, Debug)]
 pub struct MaskedMoe {
     experts: Experts,
+    /// F32 `[experts]`, if the input of every expert is calibrated for NVFP4.
+    input_scales: Option<Tensor>,
     span: tracing::Span,
 }
 
@@ -39,10 +45,25 @@ impl MaskedMoe {
         policy: ActivationPolicy,
         device: &Device,
     ) -> Result<Self> {
-        match pack::grouped(experts, activation, policy, device)? {
-            Ok(experts) => Ok(Self { experts, span: tracing::trace_span!("masked-moe") }),
+        let scales: Option<Vec<f32>> =
+            experts.iter().map(|expert| expert.gate.nvfp4_input_scale()).collect();
+        let experts = match pack::grouped(experts, activation, policy, device)? {
+            Ok(experts) => experts,
             Err(reason) => bail!("{reason}; expected experts that can share one grouped product"),
-        }
+        };
+        let input_scales = scales.map(|scales| Tensor::new(scales, device)).transpose()?;
+        Ok(Self { experts, input_scales, span: tracing::trace_span!("masked-moe") })
+    }
+
+    /// A SiLU layer from FlashInfer's arguments: `gate_up` is `[E, 2I, H]` with the gate first, and
+    /// `down` is `[E, H, I]`. [`ActivationPolicy::Checkpoint`] rounds to NVFP4 as FlashInfer does.
+    pub fn from_packed(
+        gate_up: &PackedExperts,
+        down: &PackedExperts,
+        policy: ActivationPolicy,
+        device: &Device,
+    ) -> Result<Self> {
+        Self::new(&PackedExperts::unpack(gate_up, down)?, Activation::Silu, policy, device)
     }
 
     /// Loads this rank's routed experts of the MoE layer at `vb`, without router or shared experts.
@@ -70,6 +91,34 @@ impl MaskedMoe {
     ) -> Result<Tensor> {
         let _entered = self.span.enter();
         self.experts.forward_masked(&x.into(), counts, dtype, overlap)
+    }
+
+    /// The input for tokens that arrive in NVFP4 under this layer's own global scales: `codes`
+    /// U8 `[experts, m, hidden / 2]`, and F8E4M3 `block_scales` in `layout`.
+    pub fn packed_input(
+        &self,
+        codes: &Tensor,
+        block_scales: &Tensor,
+        layout: ScaleLayout,
+    ) -> Result<ScaledTensor> {
+        let Some(global_scales) = self.input_scales.clone() else {
+            bail!(
+                "an expert has no NVFP4 input scale; expected a `ScaledTensor`, which brings its own"
+            )
+        };
+        nvfp4_stack(codes, block_scales, layout, global_scales)
+    }
+
+    /// [`Self::packed_input`] for FastDeploy's views: `codes [m, hidden / 2, experts]`, with plain
+    /// scales `[m, hidden / 16, experts]` or swizzled ones `[32, 4, rm, 4, rk, experts]`. Views of
+    /// memory that has the experts first are not copied to be reordered.
+    pub fn expert_last_input(&self, codes: &Tensor, block_scales: &Tensor) -> Result<ScaledTensor> {
+        let layout = if block_scales.rank() == 3 {
+            ScaleLayout::RowMajor
+        } else {
+            ScaleLayout::Swizzled128x4
+        };
+        self.packed_input(&experts_first(codes)?, &experts_first(block_scales)?, layout)
     }
 
     /// Bytes that the weights take on the device.

@@ -3,5 +3,6 @@
 #[macro_use]
 mod support;
 
+mod layers;
 mod ops;
 mod reference;

@@ -1,0 +1,7 @@
+//! The layers, built from tensors, under every activation policy and kernel variant.
+
+mod linear;
+mod masked;
+pub mod model;
+mod moe;
+mod safety;

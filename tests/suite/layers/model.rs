@@ -1,0 +1,294 @@
+//! Random weights with their F64 twins, and what each activation policy may do to a result.
+
+use crate::reference::{self, matmul};
+use crate::support::{randn, relative_error, values};
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use candle_fp8::{
+    ActivationPolicy, Format, MlpWeights, Operand, QuantLinear, Recipe, Router, Routing,
+    ScaleRounding, Weight, ops,
+};
+use candle_nn::Activation;
+
+pub const POLICIES: [ActivationPolicy; 3] =
+    [ActivationPolicy::Unquantized, ActivationPolicy::Checkpoint, ActivationPolicy::Auto];
+
+#[derive(Clone, Copy, Debug)]
+pub enum Stored {
+    Plain(DType),
+    Scaled(Format),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Input {
+    Unrounded,
+    Dynamic(Recipe),
+    Calibrated(Recipe, f32),
+}
+
+/// The format of a weight and of its input.
+#[derive(Clone, Copy, Debug)]
+pub struct Scheme(pub &'static str, pub Stored, pub Input);
+
+const fn dynamic(name: &'static str, weights: Format, input: Recipe) -> Scheme {
+    Scheme(name, Stored::Scaled(weights), Input::Dynamic(input))
+}
+
+const fn calibrated(
+    name: &'static str,
+    format: Format,
+    rounding: ScaleRounding,
+    scale: f32,
+) -> Scheme {
+    Scheme(
+        name,
+        Stored::Scaled(format),
+        Input::Calibrated(Recipe::new(format).with_rounding(rounding), scale),
+    )
+}
+
+const fn groups(cols: usize) -> Recipe {
+    Recipe::new(Format::Fp8Block { rows: 1, cols })
+}
+
+pub const BLOCK: Scheme = dynamic("fp8-block", Format::FP8_BLOCK, groups(128));
+pub const CHANNEL: Scheme =
+    dynamic("fp8-channel", Format::Fp8Channel, Recipe::new(Format::Fp8Channel));
+pub const STATIC: Scheme =
+    calibrated("fp8-static", Format::Fp8Tensor, ScaleRounding::Standard, 0.03);
+pub const PER_TENSOR: Scheme =
+    dynamic("fp8-tensor", Format::Fp8Tensor, Recipe::new(Format::Fp8Tensor));
+pub const MXFP8: Scheme = dynamic("mxfp8", Format::Mxfp8, Recipe::new(Format::Mxfp8));
+pub const NVFP4: Scheme = calibrated("nvfp4", Format::Nvfp4, ScaleRounding::Standard, 0.005);
+pub const MXFP4: Scheme = dynamic(
+    "mxfp4",
+    Format::Mxfp4,
+    Recipe::new(Format::Mxfp4).with_rounding(ScaleRounding::CompressedTensors),
+);
+pub const BF16: Scheme = Scheme("bf16", Stored::Plain(DType::BF16), Input::Unrounded);
+
+/// One scheme for each family of kernels.
+pub const MAIN_SCHEMES: [Scheme; 5] = [BLOCK, CHANNEL, MXFP8, NVFP4, BF16];
+
+pub const SCHEMES: [Scheme; 17] = [
+    BLOCK,
+    CHANNEL,
+    STATIC,
+    PER_TENSOR,
+    MXFP8,
+    NVFP4,
+    MXFP4,
+    BF16,
+    dynamic("ue8m0", Format::FP8_BLOCK, groups(128).with_rounding(ScaleRounding::RoundUp)),
+    dynamic("fbgemm", Format::Fp8Channel, Recipe::new(Format::Fp8Channel).with_amax_bound(3.)),
+    dynamic("fp8-block-64x32", Format::Fp8Block { rows: 64, cols: 32 }, groups(32)),
+    dynamic("mxfp4 with fp8 groups", Format::Mxfp4, groups(128)),
+    calibrated(
+        "nvfp4 of compressed-tensors",
+        Format::Nvfp4,
+        ScaleRounding::CompressedTensors,
+        0.005,
+    ),
+    Scheme("fp8-block, weights only", Stored::Scaled(Format::FP8_BLOCK), Input::Unrounded),
+    Scheme("nvfp4, weights only", Stored::Scaled(Format::Nvfp4), Input::Unrounded),
+    Scheme("f16", Stored::Plain(DType::F16), Input::Unrounded),
+    Scheme("f32", Stored::Plain(DType::F32), Input::Unrounded),
+];
+
+impl Scheme {
+    /// The same with a calibrated scale that is `factor` times as large.
+    pub fn recalibrated(self, factor: f32) -> Self {
+        match self.2 {
+            Input::Calibrated(recipe, scale) => {
+                Self(self.0, self.1, Input::Calibrated(recipe, scale * factor))
+            }
+            _ => self,
+        }
+    }
+}
+
+/// Random F32 `[rows, cols]` near `size`, larger in some blocks than in others.
+pub fn patchy(rows: usize, cols: usize, size: f32, seed: u64) -> Result<Tensor> {
+    let mut all = randn(rows * cols, seed)?.to_vec1::<f32>()?;
+    for (index, value) in all.iter_mut().enumerate() {
+        let (row, col) = (index / cols, index % cols);
+        *value *= size
+            * (2 + (row + row / 128 + col / 16 + col / 128 * 2 + seed as usize) % 5) as f32
+            / 4.;
+    }
+    Ok(Tensor::from_vec(all, (rows, cols), &Device::Cpu)?)
+}
+
+pub fn tokens(count: usize, cols: usize, dtype: DType) -> Result<Tensor> {
+    Ok(patchy(count, cols, 1., count as u64)?.to_dtype(dtype)?)
+}
+
+#[derive(Clone)]
+pub struct Matrix {
+    pub operand: Operand,
+    pub input: Input,
+    values: Vec<f64>,
+}
+
+impl Matrix {
+    /// Keeps the size of its input, within a factor that depends on the seed.
+    pub fn random(
+        Scheme(_, stored, input): Scheme,
+        rows: usize,
+        cols: usize,
+        seed: u64,
+    ) -> Result<Self> {
+        let plain = patchy(rows, cols, (2 + seed % 4) as f32 / 4. / (cols as f32).sqrt(), seed)?;
+        match stored {
+            Stored::Plain(dtype) => Self::new(plain.to_dtype(dtype)?, input),
+            Stored::Scaled(format) => Self::new(ops::quantize(&plain, format)?, input),
+        }
+    }
+
+    pub fn new(operand: impl Into<Operand>, input: Input) -> Result<Self> {
+        let operand = operand.into();
+        Ok(Self { values: reference::dequantize(&operand)?, operand, input })
+    }
+
+    pub fn weight(&self) -> Weight {
+        let weight = Weight::new(&self.operand);
+        match self.input {
+            Input::Unrounded => weight,
+            Input::Dynamic(recipe) => weight.with_dynamic_input(recipe),
+            Input::Calibrated(recipe, scale) => weight.with_calibrated_input(recipe, scale),
+        }
+    }
+
+    pub fn cols(&self) -> usize {
+        self.operand.dims()[1]
+    }
+
+    /// The product with rows of `x`, which the CPU's quantizer first rounds if `rounds`.
+    pub fn apply(&self, x: &[f64], rounds: bool) -> Result<Vec<f64>> {
+        let shape = (x.len() / self.cols(), self.cols());
+        let single = || Tensor::from_slice(x, shape, &Device::Cpu)?.to_dtype(DType::F32);
+        let rounded = match self.input {
+            _ if !rounds || x.is_empty() => x.to_vec(),
+            Input::Unrounded => x.to_vec(),
+            Input::Dynamic(recipe) => reference::dequantize(ops::quantize(&single()?, recipe)?)?,
+            Input::Calibrated(recipe, scale) => {
+                let scale = Tensor::new(scale, &Device::Cpu)?;
+                reference::dequantize(ops::quantize_with_scale(&single()?, recipe, &scale)?)?
+            }
+        };
+        Ok(matmul(&rounded, &self.values, self.cols()))
+    }
+}
+
+#[derive(Clone)]
+pub struct Expert {
+    pub gate: Matrix,
+    pub up: Matrix,
+    pub down: Matrix,
+}
+
+impl Expert {
+    /// Experts of different `index` also differ in their calibrated scales.
+    pub fn random(scheme: Scheme, hidden: usize, width: usize, index: usize) -> Result<Self> {
+        let (seed, factor) = (3 * index as u64, 1. + (index % 5) as f32 / 7.);
+        Ok(Self {
+            gate: Matrix::random(scheme.recalibrated(factor), width, hidden, seed)?,
+            up: Matrix::random(scheme.recalibrated(factor), width, hidden, seed + 1)?,
+            down: Matrix::random(scheme.recalibrated(factor * 2.3), hidden, width, seed + 2)?,
+        })
+    }
+
+    pub fn many(scheme: Scheme, count: usize, hidden: usize, width: usize) -> Result<Vec<Self>> {
+        (0..count).map(|index| Self::random(scheme, hidden, width, index)).collect()
+    }
+
+    pub fn weights(&self) -> MlpWeights {
+        MlpWeights::new(self.gate.weight(), self.up.weight(), self.down.weight())
+    }
+
+    /// `rounds` is for the input and for what goes into `down`.
+    pub fn apply(&self, x: &[f64], activation: Activation, rounds: [bool; 2]) -> Result<Vec<f64>> {
+        let gate = Tensor::new(self.gate.apply(x, rounds[0])?, &Device::Cpu)?.apply(&activation)?;
+        let inner: Vec<f64> = values(&gate)?
+            .iter()
+            .zip(self.up.apply(x, rounds[0])?)
+            .map(|(gate, up)| gate * up)
+            .collect();
+        self.down.apply(&inner, rounds[1])
+    }
+}
+
+pub fn weights_of(experts: &[Expert]) -> Vec<MlpWeights> {
+    experts.iter().map(Expert::weights).collect()
+}
+
+pub fn random_router(
+    experts: usize,
+    hidden: usize,
+    routing: Routing,
+    bias: Option<&Tensor>,
+    device: &Device,
+) -> Result<Router> {
+    let gate = Matrix::random(BF16, experts, hidden, 99)?.weight();
+    Ok(Router::new(
+        QuantLinear::new(gate, None, ActivationPolicy::Unquantized, device)?,
+        routing,
+        bias,
+    )?)
+}
+
+/// The relative L2 error of one product with unrounded input, as `docs/numerics.md` states it.
+pub fn product_bound(device: &Device, dtype: DType) -> f64 {
+    match dtype {
+        DType::BF16 => 5e-3,
+        DType::F16 => 1e-3,
+        _ if device.is_cpu() => 1e-5,
+        _ => 5e-5,
+    }
+}
+
+/// A layer's output in F64, without and with the checkpoint's rounding.
+pub struct Expected {
+    exact: Vec<f64>,
+    rounded: Vec<f64>,
+    /// How many products lie behind one another.
+    depth: f64,
+}
+
+impl Expected {
+    pub fn new(depth: u8, output: impl Fn(bool) -> Result<Vec<f64>>) -> Result<Self> {
+        Ok(Self { exact: output(false)?, rounded: output(true)?, depth: depth.into() })
+    }
+
+    pub fn judge(&self, found: &Tensor, policy: ActivationPolicy) -> Result<()> {
+        let (device, dtype, found) = (found.device(), found.dtype(), values(found)?);
+        ensure!(
+            found.len() == self.exact.len(),
+            "{} values, not {}",
+            found.len(),
+            self.exact.len()
+        );
+        let arithmetic = self.depth * product_bound(device, dtype);
+        let gap = relative_error(&self.rounded, &self.exact);
+        let (target, bound) = match policy {
+            ActivationPolicy::Checkpoint if gap > 0. => {
+                let fp8_sums = if device.is_cpu() { 0. } else { 2e-3 };
+                // A small error in the first product makes some inputs of the second round the
+                // other way. Leaving either rounding out costs more than half of the gap.
+                let flips = if device.is_cpu() && dtype == DType::F32 { 0.1 } else { 0.5 };
+                (&self.rounded, arithmetic.max(fp8_sums) + (self.depth - 1.) * flips * gap)
+            }
+            ActivationPolicy::Auto => (&self.exact, self.depth * 5e-3 + 1.5 * gap),
+            _ => (&self.exact, arithmetic),
+        };
+        let error = relative_error(&found, target);
+        let distance = |&index: &usize| (found[index] - target[index]).abs();
+        let worst = (0..found.len()).max_by(|a, b| distance(a).total_cmp(&distance(b)));
+        let worst = worst.map(|index| (index, found[index], target[index]));
+        ensure!(
+            error < bound,
+            "error {error:.2e} over {bound:.1e} (gap {gap:.1e}); worst {worst:.4?}"
+        );
+        Ok(())
+    }
+}

@@ -67,7 +67,7 @@ fn sparse_layers(family: Family, keys: &Keys, layers: usize) -> Result<Vec<bool>
             let has_experts = keys.required::<usize>(family.experts_key(keys))? > 0;
             let step = keys.size("decoder_sparse_step", usize::MAX)?;
             let dense: Vec<usize> = keys.optional("mlp_only_layers")?.unwrap_or_default();
-            let is_sparse = |layer: usize| (layer + 1) % step == 0 && !dense.contains(&layer);
+            let is_sparse = |layer: usize| (layer + 1).is_multiple_of(step) && !dense.contains(&layer);
             (0..layers).map(|layer| has_experts && is_sparse(layer)).collect()
         }
     })

@@ -21,6 +21,7 @@ mod reader;
 mod scales;
 mod scheme;
 mod shard;
+mod table;
 mod weight;
 mod window;
 
@@ -34,6 +35,7 @@ pub(crate) use packed::{experts_first, nvfp4_stack};
 pub use policy::ActivationPolicy;
 pub(crate) use reader::Reader;
 pub use shard::Shard;
+pub(crate) use table::Table;
 pub use weight::{MlpWeights, Weight};
 
 use candle_core::Error;

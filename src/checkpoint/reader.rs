@@ -131,6 +131,10 @@ impl Stored<'_> {
         Ok(Self { name: name.into(), dims, dtype, is_guess: false, data: Data::Loaded(tensor) })
     }
 
+    pub(super) fn is_mapped(&self) -> bool {
+        matches!(self.data, Data::Mapped(_))
+    }
+
     pub(super) fn elem_count(&self) -> usize {
         self.dims.iter().product()
     }

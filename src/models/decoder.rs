@@ -2,11 +2,10 @@
 
 use super::attention::Attention;
 use super::config::DecoderConfig;
-use super::embedding::Embedding;
 use super::feed_forward::FeedForward;
 use super::rms_norm;
 use super::sequence::Sequence;
-use crate::checkpoint::QuantConfig;
+use crate::checkpoint::{QuantConfig, Reader, Table};
 use crate::format::Format;
 use crate::nn::QuantLinear;
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -16,7 +15,7 @@ use candle_nn::{RmsNorm, VarBuilder};
 #[derive(Clone, Debug)]
 pub struct Decoder {
     pub(super) config: DecoderConfig,
-    pub(super) embedding: Embedding,
+    pub(super) embedding: Table,
     pub(super) layers: Vec<Layer>,
     pub(super) norm: RmsNorm,
     pub(super) head: QuantLinear,
@@ -34,7 +33,14 @@ pub(super) struct Layer {
 
 impl Decoder {
     /// Loads the model at the root of `vb`, whose dtype is that of the activations.
-    pub fn load(config: &DecoderConfig, quant: &QuantConfig, vb: VarBuilder) -> Result<Self> {
+    ///
+    /// The decoder keeps the `VarBuilder` of a [`Checkpoint`](crate::Checkpoint), and reads the
+    /// embeddings of its tokens from the mapped file.
+    pub fn load(
+        config: &DecoderConfig,
+        quant: &QuantConfig,
+        vb: VarBuilder<'static>,
+    ) -> Result<Self> {
         Self::load_with_progress(config, quant, vb, || ())
     }
 
@@ -42,7 +48,7 @@ impl Decoder {
     pub fn load_with_progress(
         config: &DecoderConfig,
         quant: &QuantConfig,
-        vb: VarBuilder,
+        vb: VarBuilder<'static>,
         mut layer_done: impl FnMut(),
     ) -> Result<Self> {
         let (dtype, device) = (vb.dtype(), vb.device().clone());
@@ -53,7 +59,7 @@ impl Decoder {
         let head = load_head(config, quant, &vb)?;
         let vb = vb.pp("model");
         let shape = (config.vocab_size, config.hidden_size);
-        let embedding = Embedding::load(shape, quant, vb.pp("embed_tokens"))?;
+        let embedding = Table::open(&Reader::new(quant, &vb.pp("embed_tokens")), shape)?;
         let norm = rms_norm(config.hidden_size, config.norm_eps, quant, vb.pp("norm"))?;
         let load_layer = |index| {
             Layer::load(config, index, quant, vb.pp("layers").pp(index)).inspect(|_| layer_done())
@@ -86,10 +92,18 @@ impl Decoder {
 
     /// Bytes of memory that the matrices take. An embedding that is read from its file takes none.
     pub fn weight_bytes(&self) -> usize {
+        self.embedding.bytes_in_memory() + self.bytes_with(FeedForward::weight_bytes)
+    }
+
+    /// Bytes of weights that one token is multiplied by, which bounds the speed of decoding.
+    pub fn weight_bytes_per_token(&self) -> usize {
+        self.bytes_with(FeedForward::weight_bytes_per_token)
+    }
+
+    fn bytes_with(&self, feed_forward: fn(&FeedForward) -> usize) -> usize {
         let bytes =
-            |layer: &Layer| layer.attention.weight_bytes() + layer.feed_forward.weight_bytes();
-        let layers: usize = self.layers.iter().map(bytes).sum();
-        self.embedding.weight_bytes() + layers + self.head.weight_bytes()
+            |layer: &Layer| layer.attention.weight_bytes() + feed_forward(&layer.feed_forward);
+        self.layers.iter().map(bytes).sum::<usize>() + self.head.weight_bytes()
     }
 }
 

@@ -67,7 +67,8 @@ fn sparse_layers(family: Family, keys: &Keys, layers: usize) -> Result<Vec<bool>
             let has_experts = keys.required::<usize>(family.experts_key(keys))? > 0;
             let step = keys.size("decoder_sparse_step", usize::MAX)?;
             let dense: Vec<usize> = keys.optional("mlp_only_layers")?.unwrap_or_default();
-            let is_sparse = |layer: usize| (layer + 1).is_multiple_of(step) && !dense.contains(&layer);
+            let is_sparse =
+                |layer: usize| (layer + 1).is_multiple_of(step) && !dense.contains(&layer);
             (0..layers).map(|layer| has_experts && is_sparse(layer)).collect()
         }
     })
@@ -152,6 +153,13 @@ impl FeedForward {
         let name = if vb.contains_tensor("mlp.gate.weight") { "mlp" } else { moe_name };
         let moe = SparseMoe::load(&moe.clone().with_split(model.split), quant, vb.pp(name))?;
         Ok(Self::Sparse(moe.into()))
+    }
+
+    pub(super) fn weight_bytes_per_token(&self) -> usize {
+        match self {
+            Self::Dense(mlp) => mlp.weight_bytes(),
+            Self::Sparse(moe) => moe.weight_bytes_per_token(),
+        }
     }
 
     pub(super) fn weight_bytes(&self) -> usize {

@@ -23,7 +23,6 @@
 mod attention;
 mod config;
 mod decoder;
-mod embedding;
 mod family;
 mod feed_forward;
 mod keys;

@@ -100,6 +100,12 @@ impl<const FP8_ONLY: bool> SparseMoeLayer<FP8_ONLY> {
             }
     }
 
+    /// [`Self::weight_bytes`] without the experts that a token does not go to.
+    pub(crate) fn weight_bytes_per_token(&self) -> usize {
+        let (always, router) = (self.parts.weight_bytes(), &self.parts.router);
+        always + (self.weight_bytes() - always) * router.routing.top_k / router.gate.out_dim
+    }
+
     fn run(&self, x: &Tensor, logits: Option<&Tensor>) -> Result<Tensor> {
         let MoeParts { router, first, .. } = &self.parts;
         self.parts.forward(x, logits, |logits| match &self.experts {

@@ -1,0 +1,49 @@
+//! A matrix of which a caller reads a few rows at a time.
+
+use super::dense::{layer_of, read_dense};
+use super::names::has_scale;
+use super::reader::{Reader, Role, Stored};
+use super::window::Window;
+use candle_core::{Result, Tensor};
+use std::fmt;
+
+/// An embedding table on the host. With the crate's own backend it stays in the mapped file, so a
+/// tied output layer is the only copy in memory.
+#[derive(Clone)]
+pub(crate) struct Table {
+    stored: Stored<'static>,
+    size: (usize, usize),
+}
+
+impl Table {
+    /// The `weight` at the reader's prefix. A quantized one is expanded.
+    pub(crate) fn open(reader: &Reader<'static>, size: (usize, usize)) -> Result<Self> {
+        let (name, dims) = (reader.path("weight"), [size.0, size.1]);
+        let stored = if has_scale(reader, layer_of(&name)) {
+            Stored::loaded(&name, read_dense(reader, &name, &dims, reader.dtype)?)?
+        } else {
+            reader.open(&name, Role::Values)?
+        };
+        stored.require_float()?;
+        stored.require_dims(&dims)?;
+        Ok(Self { stored, size })
+    }
+
+    /// The rows `ids`, which must be inside the table, in their stored dtype.
+    pub(crate) fn rows(&self, ids: &[u32]) -> Result<Tensor> {
+        let row =
+            |id: usize| self.stored.read(Window::new(0, self.size, id..id + 1, 0..self.size.1));
+        Tensor::cat(&ids.iter().map(|&id| row(id as usize)).collect::<Result<Vec<_>>>()?, 0)
+    }
+
+    pub(crate) fn bytes_in_memory(&self) -> usize {
+        let Self { stored, .. } = self;
+        if stored.is_mapped() { 0 } else { stored.elem_count() * stored.dtype.size_in_bytes() }
+    }
+}
+
+impl fmt::Debug for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Table").field(&self.stored.name).field(&self.size).finish()
+    }
+}

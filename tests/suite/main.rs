@@ -3,6 +3,9 @@
 #[macro_use]
 mod support;
 
+#[cfg(feature = "cuda")]
+mod graphs;
 mod layers;
+mod models;
 mod ops;
 mod reference;

@@ -1,0 +1,116 @@
+//! Every layer can be captured in a CUDA graph, and replayed with new inputs and new routing.
+
+#[path = "../../benches/layers/gpu/graph.rs"]
+mod graph;
+
+use crate::support::{Cases, FORMATS, randn, values};
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Module, Tensor};
+use candle_fp8::ActivationPolicy::{self, Auto, Checkpoint, Unquantized};
+use candle_fp8::{
+    DenseMoe, Format, GatedMlp, MaskedMoe, MlpWeights, QuantLinear, Router, Routing, SparseMoe,
+    Weight, ops,
+};
+use candle_nn::Activation::Silu;
+
+const HIDDEN: usize = 256;
+const WIDTH: usize = 128;
+const EXPERTS: usize = 6;
+
+fn weight(format: Format, shape: (usize, usize), seed: u64) -> Result<Weight> {
+    let weight = Weight::new(ops::quantize(&(randn(shape, seed)? * 0.06)?, format)?);
+    Ok(match format {
+        Format::Fp8Block { cols, .. } => {
+            weight.with_dynamic_input(Format::Fp8Block { rows: 1, cols })
+        }
+        Format::Nvfp4 => weight.with_calibrated_input(format, 0.005),
+        _ => weight.with_dynamic_input(format),
+    })
+}
+
+fn experts(format: Format) -> Result<Vec<MlpWeights>> {
+    let expert = |seed: u64| {
+        let wide = |part| weight(format, (WIDTH, HIDDEN), 3 * seed + part);
+        Ok(MlpWeights::new(wide(0)?, wide(1)?, weight(format, (HIDDEN, WIDTH), 3 * seed + 2)?))
+    };
+    (0..EXPERTS as u64).map(expert).collect()
+}
+
+fn input(dims: &[usize], seed: u64, device: &Device) -> Result<Tensor> {
+    Ok(randn(dims, seed)?.to_dtype(DType::BF16)?.to_device(device)?)
+}
+
+/// Captures `layer` on the first set of inputs. Replays on two more must give the bits of eager calls.
+fn check_replays(
+    inputs: impl Fn(u64) -> Result<Vec<Tensor>>,
+    layer: impl Fn(&[Tensor]) -> candle_core::Result<Tensor>,
+) -> Result<()> {
+    let slots = inputs(0)?;
+    let device = slots[0].device();
+    // candle uploads the strides of a view, which a graph can take only from this cache.
+    let strides = device.as_cuda_device()?.enable_cuda_graph_htod_cache();
+    let output = layer(&slots)?.zeros_like()?;
+    let graph = graph::capture(device, || output.slice_set(&layer(&slots)?, 0, 0))?;
+    drop(strides);
+    for seed in 1..=2 {
+        let fresh = inputs(seed)?;
+        slots.iter().zip(&fresh).try_for_each(|(slot, new)| slot.slice_set(new, 0, 0))?;
+        graph.launch()?;
+        let (replayed, eager) = (values(&output)?, values(&layer(&fresh)?)?);
+        ensure!(eager.iter().any(|&value| value != 0.), "the output is all zeros");
+        ensure!(replayed == eager, "replay {seed} differs from an eager call");
+    }
+    Ok(())
+}
+
+fn check_layers(
+    format: Format,
+    policy: ActivationPolicy,
+    device: &Device,
+    cases: &mut Cases,
+) -> Result<()> {
+    let experts = experts(format)?;
+    let gate = QuantLinear::new(input(&[EXPERTS, HIDDEN], 7, device)?, None, policy, device)?;
+    let router = Router::new(gate, Routing::top_k(2).with_renormalize(true), None)?;
+    let bias = input(&[WIDTH], 8, device)?;
+    let linear =
+        QuantLinear::new(weight(format, (WIDTH, HIDDEN), 9)?, Some(&bias), policy, device)?;
+    let mlp = GatedMlp::new(&experts[0], Silu, policy, device)?;
+    let sparse =
+        SparseMoe::new(router.clone(), &experts, Silu, policy)?.with_shared_expert(mlp.clone());
+    let dense = DenseMoe::new(router, &experts, Silu, policy)?;
+    let masked = MaskedMoe::new(&experts, Silu, policy, device)?;
+
+    let layers: [(&str, &dyn Module); 4] =
+        [("linear", &linear), ("MLP", &mlp), ("sparse MoE", &sparse), ("dense MoE", &dense)];
+    for tokens in [1, 16, 300] {
+        let label = |name| format!("{name}, {format}, {policy}, {tokens} tokens");
+        for (name, layer) in layers {
+            let inputs = |seed| Ok(vec![input(&[tokens, HIDDEN], seed, device)?]);
+            cases.check(label(name), || check_replays(inputs, |x| layer.forward(&x[0])));
+        }
+        let inputs = |seed| {
+            let count = |expert| ((expert * 101 + seed as usize * 37) % (tokens + 1)) as u32;
+            let counts = Tensor::from_iter((0..EXPERTS).map(count), device)?;
+            Ok(vec![input(&[EXPERTS, tokens, HIDDEN], seed, device)?, counts])
+        };
+        let layer = |x: &[Tensor]| masked.forward(&x[0], &x[1], DType::BF16);
+        cases.check(label("masked MoE"), || check_replays(inputs, layer));
+    }
+    Ok(())
+}
+
+mod replays_equal_eager_calls {
+    use super::*;
+
+    #[test]
+    fn cuda() -> Result<()> {
+        let (device, mut cases) = (graph::capturable_device()?, Cases::default());
+        for format in FORMATS {
+            for policy in [Auto, Checkpoint, Unquantized] {
+                check_layers(format, policy, &device, &mut cases)?;
+            }
+        }
+        cases.finish()
+    }
+}

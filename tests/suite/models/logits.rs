@@ -1,0 +1,117 @@
+use super::{Folder, for_each_folder};
+use crate::support::{for_each_kernel, relative_error, values};
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use candle_fp8::ActivationPolicy::{Auto, Checkpoint, Unquantized};
+use candle_fp8::models::Decoder;
+
+const F32_BOUND: f64 = 1e-4;
+const HALF_BOUND: f64 = 0.04;
+
+on_every_device!(
+    unrounded_activations_give_the_logits,
+    half_precision_stays_close,
+    rounding_costs_no_more_than_the_scheme_does,
+    decoding_agrees_with_one_pass,
+    long_prompts_agree_however_they_are_cut,
+    a_quantized_head_is_smaller_and_close,
+);
+
+fn unrounded_activations_give_the_logits(device: &Device) -> Result<()> {
+    for_each_folder(|folder| {
+        let stock = folder.load(DType::F32, Unquantized, device)?;
+        folder.compare("F32 unquantized", &folder.one_pass(&stock)?, &folder.logits, F32_BOUND)?;
+        let own = folder.load_exact(&folder.config()?, device)?;
+        folder.compare("F32 by the backend", &folder.one_pass(&own)?, &folder.logits, F32_BOUND)
+    })
+}
+
+/// Only the CPU's sums are exact enough for every activation to round as it did in torch.
+#[test]
+fn rounded_activations_give_the_logits_of_the_scheme() -> Result<()> {
+    for_each_folder(|folder| {
+        let found = folder.one_pass(&folder.load(DType::F32, Checkpoint, &Device::Cpu)?)?;
+        let expected = folder.rounded.as_ref().unwrap_or(&folder.logits);
+        folder.compare("F32 checkpoint", &found, expected, 1e-3)
+    })
+}
+
+fn half_precision_stays_close(device: &Device) -> Result<()> {
+    let check = |dtype: DType| {
+        for_each_folder(|folder| {
+            let found = folder.one_pass(&folder.load(dtype, Unquantized, device)?)?;
+            folder.compare(&format!("{dtype:?} unquantized"), &found, &folder.logits, HALF_BOUND)
+        })
+    };
+    check(DType::F16)?;
+    for_each_kernel(device, || check(DType::BF16))
+}
+
+/// In each device's usual dtype. In BF16, activations round another way than they did in torch, so
+/// a token close to a routing tie can change experts, and that alone can exceed the bound.
+fn rounding_costs_no_more_than_the_scheme_does(device: &Device) -> Result<()> {
+    let dtype = device.bf16_default_to_f32();
+    let check = |folder: &Folder| {
+        let bound = match &folder.rounded {
+            Some(rounded) => 1.5 * relative_error(&values(rounded)?, &values(&folder.logits)?),
+            None => HALF_BOUND,
+        };
+        [Checkpoint, Auto].into_iter().try_for_each(|policy| {
+            let found = folder.one_pass(&folder.load(dtype, policy, device)?)?;
+            folder.compare(
+                &format!("{dtype:?} {policy}, from unrounded"),
+                &found,
+                &folder.logits,
+                bound,
+            )
+        })
+    };
+    for_each_kernel(device, || for_each_folder(check))
+}
+
+/// The logits of `tokens` when they arrive `step` at a time.
+fn in_steps(model: &Decoder, tokens: &[u32], step: usize) -> Result<Tensor> {
+    let mut sequence = model.sequence()?;
+    let parts = tokens.chunks(step).map(|part| sequence.forward(part));
+    Ok(Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)?)
+}
+
+fn decoding_agrees_with_one_pass(device: &Device) -> Result<()> {
+    for_each_folder(|folder| {
+        for (dtype, bound) in [(DType::F32, F32_BOUND), (DType::BF16, HALF_BOUND)] {
+            let model = folder.load(dtype, Unquantized, device)?;
+            let whole = folder.one_pass(&model)?;
+            let decoded = in_steps(&model, &folder.tokens, 1)?;
+            folder.compare(&format!("{dtype:?} token by token"), &decoded, &whole, bound)?;
+            let last = model.sequence()?.forward_last(&folder.tokens)?;
+            let expected = whole.get(folder.tokens.len() - 1)?;
+            folder.compare(&format!("{dtype:?} last token"), &last, &expected, bound)?;
+        }
+        Ok(())
+    })
+}
+
+/// The prompt spans several blocks of queries and outgrows the cache. The model has one layer with
+/// a window and one without, and no router whose ties could flip.
+fn long_prompts_agree_however_they_are_cut(device: &Device) -> Result<()> {
+    let folder = Folder::shipped("qwen3-bf16")?;
+    let model = folder.load(DType::F32, Unquantized, device)?;
+    let tokens: Vec<u32> = (0..650).map(|i| i * i % 127).collect();
+    let decoded = in_steps(&model, &tokens, 1)?;
+    [3, 100, 513, 650].into_iter().try_for_each(|step| {
+        let found = in_steps(&model, &tokens, step)?;
+        folder.compare(&format!("{step} tokens a pass"), &found, &decoded, F32_BOUND)
+    })
+}
+
+fn a_quantized_head_is_smaller_and_close(device: &Device) -> Result<()> {
+    for name in ["mixtral-fp8-static", "qwen3-bf16"] {
+        let folder = Folder::shipped(name)?;
+        let plain = folder.load_exact(&folder.config()?, device)?;
+        let model = folder.load_exact(&folder.config()?.with_quantized_head(true), device)?;
+        ensure!(model.weight_bytes() < plain.weight_bytes(), "{name}: the head kept its size");
+        // Rounding normally distributed weights to E4M3 moves a product by 0.027.
+        folder.compare("fp8-channel head", &folder.one_pass(&model)?, &folder.logits, 0.04)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,169 @@
+//! Bad configs and bad prompts.
+
+use super::Folder;
+use crate::support::{Cases, ensure_close, ensure_refused};
+use anyhow::{Context, Result, ensure};
+use candle_core::{Device, Error};
+use candle_fp8::models::DecoderConfig;
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use serde_json::{Map, Value, json};
+
+const DEEPSEEK: &str = "deepseek_v3-fp8-block";
+const MIXTRAL: &str = "mixtral-fp8-static";
+const QWEN3: &str = "qwen3-bf16";
+
+fn keys(folder: &Folder) -> Result<Map<String, Value>> {
+    Ok(serde_json::from_slice(&std::fs::read(folder.dir.join("config.json"))?)?)
+}
+
+fn edited(folder: &Folder, changes: Value) -> Result<DecoderConfig> {
+    let mut config = keys(folder)?;
+    config.extend(changes.as_object().context("not an object")?.clone());
+    Ok(DecoderConfig::from_json(&Value::from(config).to_string())?)
+}
+
+#[test]
+fn impossible_and_unknown_configs_are_refused_by_name() -> Result<()> {
+    let mut cases = Cases::default();
+    for (name, changes, word) in [
+        (MIXTRAL, json!({"model_type": "gpt_oss"}), "gpt_oss"),
+        (MIXTRAL, json!({"model_type": null}), "model_type"),
+        (MIXTRAL, json!({"rope_scaling": {"type": "longrope"}}), "longrope"),
+        (MIXTRAL, json!({"rope_parameters": {"rope_type": "mrope"}}), "mrope"),
+        (MIXTRAL, json!({"rope_scaling": {"type": "linear"}}), "factor"),
+        (MIXTRAL, json!({"rope_theta": 0}), "rope_theta"),
+        (MIXTRAL, json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        (MIXTRAL, json!({"hidden_act": "quick_gelu"}), "quick_gelu"),
+        (MIXTRAL, json!({"num_experts_per_tok": 5}), "num_experts_per_tok"),
+        (MIXTRAL, json!({"num_local_experts": 1u64 << 40}), "num_local_experts"),
+        (MIXTRAL, json!({"num_hidden_layers": 1u64 << 40}), "num_hidden_layers"),
+        (MIXTRAL, json!({"num_hidden_layers": 3}), "model.layers.2"),
+        (MIXTRAL, json!({"num_hidden_layers": 0}), "num_hidden_layers"),
+        (MIXTRAL, json!({"hidden_size": -256}), "hidden_size"),
+        (MIXTRAL, json!({"hidden_size": 1 << 24, "vocab_size": 1 << 24}), "lm_head"),
+        (MIXTRAL, json!({"vocab_size": "128"}), "vocab_size"),
+        (MIXTRAL, json!({"num_attention_heads": 0}), "num_attention_heads"),
+        (MIXTRAL, json!({"num_key_value_heads": 3}), "num_key_value_heads"),
+        (MIXTRAL, json!({"head_dim": 31}), "even"),
+        (MIXTRAL, json!({"sliding_window": 0}), "sliding_window"),
+        (MIXTRAL, json!({"rms_norm_eps": -1}), "rms_norm_eps"),
+        (DEEPSEEK, json!({"n_group": 3}), "3 groups"),
+        (DEEPSEEK, json!({"topk_group": 5}), "topk_group"),
+        (DEEPSEEK, json!({"topk_group": 1}), "top-k"),
+        (DEEPSEEK, json!({"n_shared_experts": u64::MAX}), "n_shared_experts"),
+        (DEEPSEEK, json!({"scoring_func": "softmax"}), "scoring_func"),
+        (DEEPSEEK, json!({"attention_bias": true}), "q_a_proj.bias"),
+        (QWEN3, json!({"attention_bias": false}), "q_proj.bias"),
+        (QWEN3, json!({"layer_types": ["full_attention"]}), "layer_types"),
+        (QWEN3, json!({"layer_types": ["full_attention", "linear_attention"]}), "linear_attention"),
+        (QWEN3, json!({"tie_word_embeddings": false}), "lm_head"),
+    ] {
+        cases.check(changes.to_string(), || {
+            let folder = Folder::shipped(name)?;
+            let model = edited(&folder, changes).and_then(|c| folder.load_exact(&c, &Device::Cpu));
+            ensure_refused(model.map_err(Error::msg), &[word])
+        });
+    }
+    cases.finish()
+}
+
+#[test]
+fn a_broken_config_file_is_named() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    ensure_refused(DecoderConfig::from_dir(&dir), &["config.json"])?;
+    std::fs::write(dir.path().join("config.json"), r#"{"model_type": "#)?;
+    ensure_refused(DecoderConfig::from_dir(&dir), &["config.json", "JSON"])?;
+    std::fs::write(dir.path().join("config.json"), "\u{feff}{\"model_type\": \"llama\"}")?;
+    ensure!(DecoderConfig::from_dir(&dir)?.layers() == 32);
+    Ok(())
+}
+
+#[test]
+fn other_spellings_of_a_config_give_the_same_logits() -> Result<()> {
+    let yarn =
+        json!({"rope_type": "yarn", "rope_theta": 1e4, "original_max_position_embeddings": 256});
+    let mut cases = Cases::default();
+    for (name, changes) in [
+        (MIXTRAL, json!({"rope_theta": 5, "rope_parameters": {"rope_theta": 1e6}})),
+        (MIXTRAL, json!({"rope_scaling": {"type": "dynamic", "factor": 2}})),
+        (MIXTRAL, json!({"sliding_window": 24, "max_position_embeddings": u64::MAX})),
+        (MIXTRAL, json!({"tie_word_embeddings": true, "logits_scaling": 8})),
+        (QWEN3, json!({"rope_scaling": null, "rope_parameters": yarn})),
+        (
+            QWEN3,
+            json!({"max_window_layers": 0, "layer_types": ["full_attention", "sliding_attention"]}),
+        ),
+    ] {
+        cases.check(changes.to_string(), || {
+            let folder = Folder::shipped(name)?;
+            let model = folder.load_exact(&edited(&folder, changes)?, &Device::Cpu)?;
+            ensure_close(&folder.one_pass(&model)?, &folder.logits, 1e-4)
+        });
+    }
+    cases.finish()
+}
+
+#[test]
+fn a_bad_prompt_is_refused_and_changes_nothing() -> Result<()> {
+    let folder = Folder::shipped(MIXTRAL)?;
+    let config = edited(&folder, json!({"max_position_embeddings": 24}))?;
+    let model = folder.load_exact(&config, &Device::Cpu)?;
+    let mut sequence = model.sequence()?;
+    ensure_refused(sequence.forward(&[]), &["no tokens"])?;
+    ensure_refused(sequence.forward(&[1, 128]), &["128", "vocabulary"])?;
+    ensure_refused(sequence.forward(&[u32::MAX]), &["vocabulary"])?;
+    ensure_refused(sequence.forward(&[1; 25]), &["25 tokens", "max_position_embeddings"])?;
+    ensure_close(&sequence.forward(&folder.tokens)?, &folder.logits, 1e-4)?;
+    ensure_refused(sequence.forward_last(&[1]), &["25 tokens"])
+}
+
+/// A config with odd values is refused or runs: it never panics, hangs or exhausts memory.
+#[test]
+fn mutated_configs_are_refused_or_run() -> Result<()> {
+    let odd = json!([
+        null,
+        true,
+        false,
+        0,
+        1,
+        2,
+        3,
+        64,
+        -1,
+        0.5,
+        1e-50,
+        1e300,
+        1 << 24,
+        u64::MAX,
+        "",
+        [],
+        [0],
+        {}
+    ]);
+    let odd = odd.as_array().context("not a list")?;
+    let (mut rng, mut ran, mut refused) = (SmallRng::seed_from_u64(0), 0, 0);
+    for name in [QWEN3, "qwen3_moe-fp8-stacked", "deepseek_v2-bf16", "deepseek_v3-fp8-ue8m0"] {
+        let folder = Folder::shipped(name)?;
+        let clean = keys(&folder)?;
+        let mut paths: Vec<String> = clean.keys().map(|key| format!("/{key}")).collect();
+        let rope = clean.get("rope_scaling").and_then(Value::as_object);
+        paths.extend(rope.into_iter().flatten().map(|(key, _)| format!("/rope_scaling/{key}")));
+        for _ in 0..400 {
+            let mut config = Value::from(clean.clone());
+            for _ in 0..rng.random_range(1..=2) {
+                if let Some(value) = config.pointer_mut(paths.choose(&mut rng).context("no key")?) {
+                    *value = odd.choose(&mut rng).context("no value")?.clone();
+                }
+            }
+            let model = edited(&folder, config).and_then(|c| folder.load_exact(&c, &Device::Cpu));
+            match model.and_then(|model| Ok(model.sequence()?.forward(&[0, 1, 2])?)) {
+                Ok(_) => ran += 1,
+                Err(_) => refused += 1,
+            }
+        }
+    }
+    ensure!(ran > 100 && refused > 100, "{ran} ran and {refused} were refused");
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! What the examples share: the options that pick a model, and loading it.
+#![allow(dead_code)]
+
+pub mod hub;
+
+use anyhow::Result;
+use candle_core::{DType, Device};
+use candle_fp8::models::{Decoder, DecoderConfig};
+use candle_fp8::{ActivationPolicy, Checkpoint, Format};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use tokenizers::Tokenizer;
+
+pub const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+
+#[derive(clap::Args, Clone)]
+pub struct ModelArgs {
+    /// A checkpoint folder, or a model id on the Hugging Face Hub
+    #[arg(long)]
+    pub model: Option<String>,
+    /// Quantizes plain weights on load: none, fp8-tensor, fp8-channel, fp8-block, mxfp8, nvfp4 or mxfp4
+    #[arg(long, value_name = "none|FORMAT")]
+    pub quantize: Option<Quantize>,
+    /// Quantizes the output layer to fp8-channel on load
+    #[arg(long)]
+    pub quantize_head: bool,
+    /// The dtype of activations [default: f32 on the CPU, bf16 on a GPU]
+    #[arg(long, value_enum)]
+    pub dtype: Option<Precision>,
+    /// Whether layers round their input
+    #[arg(long, value_name = "auto|checkpoint|unquantized", default_value = "auto")]
+    pub activations: ActivationPolicy,
+    /// Runs on the CPU even if there is a GPU
+    #[arg(long)]
+    pub cpu: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Precision {
+    F32,
+    F16,
+    Bf16,
+}
+
+/// A format, or `none`.
+#[derive(Clone, Copy)]
+pub struct Quantize(pub Option<Format>);
+
+impl FromStr for Quantize {
+    type Err = candle_core::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(Self((!text.eq_ignore_ascii_case("none")).then(|| text.parse()).transpose()?))
+    }
+}
+
+impl ModelArgs {
+    /// The folder of `--model` or else of `default`, downloaded if need be.
+    pub fn folder(&self, default: &str) -> Result<PathBuf> {
+        hub::folder(self.model.as_deref().unwrap_or(default))
+    }
+
+    pub fn device(&self) -> Device {
+        let device = if self.cpu { Ok(Device::Cpu) } else { Device::cuda_if_available(0) };
+        device.unwrap_or_else(|error| {
+            eprintln!("No GPU, so the CPU runs: {error}");
+            Device::Cpu
+        })
+    }
+
+    pub fn dtype(&self, device: &Device) -> DType {
+        match self.dtype {
+            Some(Precision::F32) => DType::F32,
+            Some(Precision::F16) => DType::F16,
+            Some(Precision::Bf16) => DType::BF16,
+            None => device.bf16_default_to_f32(),
+        }
+    }
+
+    pub fn config(&self, dir: &Path) -> Result<DecoderConfig> {
+        Ok(DecoderConfig::from_dir(dir)?.with_quantized_head(self.quantize_head))
+    }
+
+    /// Without `--quantize`, a checkpoint that is not yet quantized becomes `default_format`.
+    pub fn load(
+        &self,
+        dir: &Path,
+        config: &DecoderConfig,
+        default_format: Option<Format>,
+        device: &Device,
+    ) -> Result<Decoder> {
+        let checkpoint = open(dir)?;
+        let quant = checkpoint.quant_config().with_policy(self.activations);
+        let default_format = default_format.filter(|_| !quant.is_quantized());
+        let format = self.quantize.map_or(default_format, |Quantize(format)| format);
+        if let Some(format) = format.filter(|_| quant.is_quantized()) {
+            eprintln!(
+                "The checkpoint is already quantized; only its plain layers become {format}."
+            );
+        }
+        let quant = quant.with_quantize_on_load(format);
+        let vb = checkpoint.var_builder(self.dtype(device), device);
+        let bar = progress_bar(config.layers() as u64, "Loading {wide_bar} {pos}/{len} layers")?;
+        Ok(Decoder::load_with_progress(config, &quant, vb, || bar.inc(1))?)
+    }
+}
+
+pub fn open(dir: &Path) -> Result<Checkpoint> {
+    // SAFETY: the examples only read checkpoints, and nothing else should write to one in use.
+    Ok(unsafe { Checkpoint::open(dir)? })
+}
+
+/// A checkpoint that ships in the repository.
+pub fn shipped(name: &str) -> String {
+    let here = format!("tests/data/{name}");
+    if Path::new(&here).is_dir() { here } else { format!("{}/{here}", env!("CARGO_MANIFEST_DIR")) }
+}
+
+pub fn tokenizer(dir: &Path) -> Result<Tokenizer> {
+    let path = dir.join("tokenizer.json");
+    Tokenizer::from_file(&path).map_err(|error| anyhow::anyhow!("{}: {error}", path.display()))
+}
+
+pub fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
+    Ok(tokenizer.encode(text, true).map_err(anyhow::Error::msg)?.get_ids().to_vec())
+}
+
+pub fn progress_bar(length: u64, template: &str) -> Result<ProgressBar> {
+    let bar = ProgressBar::new(length).with_style(ProgressStyle::with_template(template)?);
+    Ok(bar.with_finish(ProgressFinish::AndClear))
+}
+
+pub fn mebibytes(bytes: usize) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}
+
+/// Prints the crate's warnings, and the kernel path that it picks.
+pub fn show_log() {
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    log.without_time().init();
+}

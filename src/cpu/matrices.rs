@@ -1,8 +1,10 @@
 //! Borrowed operands of any type, read a row at a time as F32.
 
+use super::kernel::Kernel;
 use super::threads;
-use crate::format::element::{Element, decode_e4m3, decode_e8m0};
+use crate::format::element::{Element, decode_e2m1, decode_e4m3, decode_e8m0};
 use crate::format::{Format, ScaleType};
+use bytemuck::cast_slice;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
@@ -45,27 +47,59 @@ impl<'a> Matrices<'a> {
         self.count * self.rows
     }
 
+    /// The elements of a row as they are stored.
+    pub(super) fn row_bytes(&self, row: usize) -> &'a [u8] {
+        let all: &[u8] = match self.values {
+            Values::F32(values) => cast_slice(values),
+            Values::F16(values) => cast_slice(values),
+            Values::Bf16(values) => cast_slice(values),
+            Values::Scaled(scaled) => scaled.codes,
+        };
+        let len = all.len() / self.total_rows();
+        &all[row * len..][..len]
+    }
+
+    /// One matrix of the stack.
+    pub(super) fn get(&self, matrix: usize) -> Self {
+        fn share<T>(all: &[T], matrix: usize, count: usize) -> &[T] {
+            &all[all.len() / count * matrix..][..all.len() / count]
+        }
+        let values = match self.values {
+            Values::F32(values) => Values::F32(share(values, matrix, self.count)),
+            Values::F16(values) => Values::F16(share(values, matrix, self.count)),
+            Values::Bf16(values) => Values::Bf16(share(values, matrix, self.count)),
+            Values::Scaled(all) => Values::Scaled(Scaled {
+                codes: share(all.codes, matrix, self.count),
+                scales: if all.has_one_scale() {
+                    all.scales
+                } else {
+                    share(all.scales, matrix, self.count)
+                },
+                global: &all.global[matrix.min(all.global.len() - 1)..][..1],
+                ..all
+            }),
+        };
+        Self { count: 1, values, ..*self }
+    }
+
     #[inline(always)]
     pub(super) fn read_row(&self, row: usize, out: &mut [f32]) {
         let range = row * self.cols..(row + 1) * self.cols;
         match self.values {
             Values::F32(values) => out.copy_from_slice(&values[range]),
             Values::F16(values) => values[range].convert_to_f32_slice(out),
-            Values::Bf16(values) => values[range].convert_to_f32_slice(out),
+            Values::Bf16(values) => {
+                for (out, value) in out.iter_mut().zip(&values[range]) {
+                    *out = f32::from_bits(u32::from(value.to_bits()) << 16);
+                }
+            }
             Values::Scaled(scaled) => {
-                let element = scaled.format.element();
-                let codes = &scaled.codes[range.start / element.per_byte()..];
-                let width = scaled.format.block().1.min(self.cols);
-                let (first_scale, global) =
-                    (self.first_scale(&scaled, row), self.global(&scaled, row));
-                for (block, out) in out.chunks_mut(width).enumerate() {
-                    let scale = scaled.scale(first_scale + block) * global;
-                    for (col, out) in (block * width..).zip(out) {
-                        let code = match element {
-                            Element::E4M3 => codes[col],
-                            Element::E2M1 => codes[col / 2] >> (col % 2 * 4),
-                        };
-                        *out = element.decode(code) * scale;
+                decode_row(scaled.format.element(), self.row_bytes(row), out);
+                let (first, global) = (self.first_scale(&scaled, row), self.global(&scaled, row));
+                for (block, out) in (first..).zip(out.chunks_mut(scaled.format.block().1)) {
+                    let scale = scaled.scale(block) * global;
+                    for value in out {
+                        *value *= scale;
                     }
                 }
             }
@@ -74,7 +108,7 @@ impl<'a> Matrices<'a> {
 
     /// The index of the scale of the first block of `row`.
     pub(super) fn first_scale(&self, scaled: &Scaled, row: usize) -> usize {
-        if scaled.format == Format::Fp8Tensor && scaled.scales.len() == size_of::<f32>() {
+        if scaled.has_one_scale() {
             return 0;
         }
         let (grid_rows, grid_cols) = scaled.format.scale_grid(self.rows, self.cols);
@@ -86,12 +120,33 @@ impl<'a> Matrices<'a> {
     }
 }
 
-/// The entry for `matrix` of a list that has one number, or one for each matrix.
-pub(super) fn of_matrix(numbers: &[f32], matrix: usize) -> f32 {
-    numbers[matrix.min(numbers.len() - 1)]
+/// The entry for `matrix` of a list that has one entry, or one for each matrix.
+pub(super) fn of_matrix<T: Copy>(entries: &[T], matrix: usize) -> T {
+    entries[matrix.min(entries.len() - 1)]
+}
+
+#[inline(always)]
+fn decode_row(element: Element, codes: &[u8], out: &mut [f32]) {
+    match element {
+        Element::E4M3 => {
+            for (out, &code) in out.iter_mut().zip(codes) {
+                *out = decode_e4m3(code);
+            }
+        }
+        Element::E2M1 => {
+            for (out, &codes) in out.as_chunks_mut().0.iter_mut().zip(codes) {
+                *out = [decode_e2m1(codes), decode_e2m1(codes >> 4)];
+            }
+        }
+    }
 }
 
 impl Scaled<'_> {
+    /// Whether all matrices of a stack share one scale.
+    fn has_one_scale(&self) -> bool {
+        self.format == Format::Fp8Tensor && self.scales.len() == size_of::<f32>()
+    }
+
     #[inline(always)]
     pub(super) fn scale(&self, index: usize) -> f32 {
         match self.format.scale_type() {
@@ -104,8 +159,10 @@ impl Scaled<'_> {
 
 pub(crate) fn dequantize(x: &Matrices) -> Vec<f32> {
     let mut out = vec![0.; x.total_rows() * x.cols];
-    let steps = out.len();
-    threads::for_each(out.chunks_mut(x.cols).enumerate(), steps, |(row, out)| x.read_row(row, out));
+    let (kernel, cycles) = (Kernel::current(), out.len());
+    threads::for_each(out.chunks_mut(x.cols).enumerate(), cycles, |(row, out)| {
+        with_simd!(kernel, |_| x.read_row(row, out));
+    });
     out
 }
 

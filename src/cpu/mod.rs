@@ -1,17 +1,29 @@
 //! The CPU kernels: slices in, slices out. Callers have checked every size.
+//!
+//! `docs/cpu.md` explains the design.
 
-mod layers;
+#[macro_use]
+mod kernel;
+
+mod decode;
+mod experts;
+mod gate;
+mod input;
+mod linear;
 mod matrices;
+mod product;
 mod quantize;
 mod route;
+mod scratch;
+mod simd;
+mod stream;
 mod threads;
+mod tile;
+mod weights;
 
-pub(crate) use layers::{Experts, Linear, masked_matmul};
+pub(crate) use experts::{Experts, masked_matmul};
+pub(crate) use kernel::kernel_names;
+pub(crate) use linear::Linear;
 pub(crate) use matrices::{Matrices, Scaled, Values, dequantize, narrow};
 pub(crate) use quantize::Quantizer;
 pub(crate) use route::{Routes, route};
-
-/// The kernels that this machine can run, best first.
-pub(crate) fn kernel_names() -> Vec<&'static str> {
-    vec!["portable"]
-}

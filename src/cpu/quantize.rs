@@ -1,10 +1,14 @@
 //! Values to codes and scales, and the rounding of activations, which goes there and back.
 
+use super::kernel::Kernel;
 use super::matrices::{Matrices, Values, of_matrix};
-use super::threads;
+use super::scratch::Scratch;
+use super::{gate, threads};
 use crate::format::element::Element;
 use crate::format::{BlockScale, Format, Gate, GlobalScale, Recipe, magnitude_bits};
 use half::{bf16, f16};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 pub(crate) struct Quantizer<'a> {
     pub recipe: Recipe,
@@ -59,7 +63,9 @@ impl Scaler {
         let element = self.recipe.format.element();
         for block in row.chunks_mut(self.recipe.format.block().1) {
             let scale = self.block_scale(amax(block)).divisor;
-            block.iter_mut().for_each(|x| *x = element.decode(element.encode(*x, scale)) * scale);
+            for value in block {
+                *value = element.decode(element.encode(*value, scale)) * scale;
+            }
         }
     }
 }
@@ -67,87 +73,138 @@ impl Scaler {
 /// The largest magnitude, or NaN if there is one.
 #[inline(always)]
 pub(super) fn amax(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().fold(0, |max, &value| max.max(magnitude_bits(value))))
+    let mut max = 0;
+    for &value in values {
+        max = magnitude_bits(value).max(max);
+    }
+    f32::from_bits(max)
+}
+
+/// [`amax`] over the rows that `read` gives.
+pub(super) fn largest_magnitude(
+    rows: Range<usize>,
+    cols: usize,
+    read: impl Fn(usize, &mut [f32]) + Sync,
+) -> f32 {
+    let (kernel, max) = (Kernel::current(), AtomicU32::new(0));
+    threads::for_each(rows.clone(), rows.len() * cols / 4, |row| {
+        let mut values = Scratch::new(cols);
+        read(row, &mut values);
+        max.fetch_max(with_simd!(kernel, |_| amax(&values)).to_bits(), Ordering::Relaxed);
+    });
+    f32::from_bits(max.into_inner())
+}
+
+/// Rows that share their scales, or one row.
+struct Band<'a> {
+    first_row: usize,
+    codes: &'a mut [u8],
+    scales: &'a mut [BlockScale],
 }
 
 impl Quantizer<'_> {
     pub(crate) fn run(&self, x: &Matrices) -> Quantized {
-        let format = self.recipe.format;
-        let cols = if self.silu_mul { x.cols / 2 } else { x.cols };
+        let (kernel, format) = (Kernel::current(), self.recipe.format);
+        let cols = self.cols(x);
         let row_bytes = cols / format.element().per_byte();
         // The one block of `Fp8Tensor` has its scale beforehand, so its rows need not go together.
         let height = if format == Format::Fp8Tensor { 1 } else { format.block().0.min(x.rows) };
-        let width = format.block().1.min(cols);
-        let (bands, blocks) = (x.rows.div_ceil(height), cols.div_ceil(width));
-        let dynamic =
-            self.given_scale.is_none().then(|| Scaler::dynamic(self.recipe, || tensor_amax(x)));
+        let (bands, blocks) = (x.rows.div_ceil(height), cols.div_ceil(format.block().1));
+        let scalers: Vec<_> = match self.given_scale {
+            Some(scales) => scales.iter().map(|&scale| Scaler::given(self.recipe, scale)).collect(),
+            None => vec![Scaler::dynamic(self.recipe, || {
+                let read = |row, out: &mut [f32]| with_simd!(kernel, |_| x.read_row(row, out));
+                largest_magnitude(0..x.total_rows(), x.cols, read)
+            })],
+        };
 
         let mut codes = vec![0; x.total_rows() * row_bytes];
         let mut scales = vec![BlockScale { divisor: 0., code: 0 }; x.count * bands * blocks];
         let tasks =
             codes.chunks_mut(x.rows * row_bytes).flat_map(|m| m.chunks_mut(height * row_bytes));
         let tasks = tasks.zip(scales.chunks_mut(blocks)).enumerate();
-        threads::for_each(tasks, x.total_rows() * x.cols, |(index, (codes, scales))| {
+        threads::for_each(tasks, x.total_rows() * cols, |(index, (codes, scales))| {
             let (matrix, row) = (index / bands, index % bands * height);
-            if self.counts.is_some_and(|counts| row >= counts[matrix]) {
-                return;
-            }
-            let given =
-                || Scaler::given(self.recipe, of_matrix(self.given_scale.unwrap_or(&[1.]), matrix));
-            let scaler = dynamic.unwrap_or_else(given);
-            let mut values = vec![0.; x.cols];
-            let mut maxima = vec![0; blocks];
-            let rows = (matrix * x.rows + row..).take(codes.len() / row_bytes);
-            for row in rows.clone() {
-                self.read_row(x, row, &mut values);
-                for (max, block) in maxima.iter_mut().zip(values[..cols].chunks(width)) {
-                    *max = amax(block).to_bits().max(*max);
-                }
-            }
-            for (scale, max) in scales.iter_mut().zip(maxima) {
-                *scale = scaler.block_scale(f32::from_bits(max));
-            }
-            for (row, codes) in rows.zip(codes.chunks_mut(row_bytes)) {
-                self.read_row(x, row, &mut values);
-                let element = format.element();
-                for (col, &value) in values[..cols].iter().enumerate() {
-                    let code = element.encode(value, scales[col / width].divisor);
-                    match element {
-                        Element::E4M3 => codes[col] = code,
-                        Element::E2M1 => codes[col / 2] |= code << (col % 2 * 4),
-                    }
+            if self.counts.is_none_or(|counts| row < counts[matrix]) {
+                let band = Band { first_row: matrix * x.rows + row, codes, scales };
+                let scaler = of_matrix(&scalers, matrix);
+                // Loops over blocks this short are only vectorized when their length is a constant.
+                match format.block().1.min(cols) {
+                    16 => with_simd!(kernel, |_| self.encode(x, band, scaler, 16)),
+                    32 => with_simd!(kernel, |_| self.encode(x, band, scaler, 32)),
+                    width => with_simd!(kernel, |_| self.encode(x, band, scaler, width)),
                 }
             }
         });
         if format == Format::Fp8Tensor {
             scales.truncate(1);
         }
-        Quantized { codes, scales, global_scale: dynamic.map_or(1., |s| s.tensor.multiplier) }
+        Quantized { codes, scales, global_scale: scalers[0].tensor.multiplier }
+    }
+
+    fn cols(&self, x: &Matrices) -> usize {
+        if self.silu_mul { x.cols / 2 } else { x.cols }
     }
 
     #[inline(always)]
-    fn read_row(&self, x: &Matrices, row: usize, out: &mut [f32]) {
-        x.read_row(row, out);
-        if self.silu_mul {
-            let (gates, ups) = out.split_at_mut(x.cols / 2);
-            for (gate, up) in gates.iter_mut().zip(ups) {
-                let product = Gate::Silu.apply(*gate) * *up;
-                *gate = match x.values {
-                    Values::F16(_) => f16::from_f32(product).to_f32(),
-                    Values::Bf16(_) => bf16::from_f32(product).to_f32(),
-                    _ => product,
-                };
+    fn encode(&self, x: &Matrices, band: Band, scaler: Scaler, width: usize) {
+        let (element, cols) = (self.recipe.format.element(), self.cols(x));
+        let row_bytes = cols / element.per_byte();
+        let rows = band.first_row..band.first_row + band.codes.len() / row_bytes;
+        let padded = band.scales.len() * width;
+        let mut scratch = Scratch::new(padded + x.cols.max(padded));
+        let (divisors, values) = scratch.split_at_mut(padded);
+
+        // Until all rows are read, the divisor of a scale holds its block's largest magnitude.
+        for row in rows.clone().rev() {
+            self.read_row(x, row, values);
+            for (scale, block) in band.scales.iter_mut().zip(values.chunks_exact(width)) {
+                scale.divisor = amax(&[scale.divisor, amax(block)]);
             }
         }
+        for (scale, divisors) in band.scales.iter_mut().zip(divisors.chunks_exact_mut(width)) {
+            *scale = scaler.block_scale(scale.divisor);
+            divisors.fill(scale.divisor);
+        }
+        for (row, codes) in rows.zip(band.codes.chunks_mut(row_bytes)) {
+            if row != band.first_row {
+                self.read_row(x, row, values);
+            }
+            encode_row(element, values, divisors, codes);
+        }
+    }
+
+    /// Fills the rest of `out` with zeros.
+    #[inline(always)]
+    fn read_row(&self, x: &Matrices, row: usize, out: &mut [f32]) {
+        x.read_row(row, &mut out[..x.cols]);
+        let (values, rest) = out.split_at_mut(self.cols(x));
+        if self.silu_mul {
+            gate::multiply(Gate::Silu, values, rest);
+            match x.values {
+                Values::F16(_) => values.iter_mut().for_each(|v| *v = f16::from_f32(*v).to_f32()),
+                Values::Bf16(_) => values.iter_mut().for_each(|v| *v = bf16::from_f32(*v).to_f32()),
+                _ => {}
+            }
+        }
+        rest.fill(0.);
     }
 }
 
-fn tensor_amax(x: &Matrices) -> f32 {
-    let mut maxima = vec![0.; x.total_rows()];
-    threads::for_each(maxima.iter_mut().enumerate(), x.total_rows() * x.cols, |(row, max)| {
-        let mut values = vec![0.; x.cols];
-        x.read_row(row, &mut values);
-        *max = amax(&values);
-    });
-    amax(&maxima)
+#[inline(always)]
+fn encode_row(element: Element, values: &[f32], divisors: &[f32], codes: &mut [u8]) {
+    match element {
+        Element::E4M3 => {
+            for ((code, &value), &divisor) in codes.iter_mut().zip(values).zip(divisors) {
+                *code = Element::E4M3.encode(value, divisor);
+            }
+        }
+        Element::E2M1 => {
+            let pairs = values.as_chunks().0.iter().zip(divisors.as_chunks().0);
+            for (code, (&[low, high], &[divisor, _])) in codes.iter_mut().zip(pairs) {
+                *code =
+                    Element::E2M1.encode(low, divisor) | Element::E2M1.encode(high, divisor) << 4;
+            }
+        }
+    }
 }

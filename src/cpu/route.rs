@@ -6,6 +6,8 @@ use crate::format::{Gate, Routing, Scoring};
 
 /// `top_k` entries for each token, best first.
 pub(crate) struct Routes {
+    /// How many experts there were to choose from.
+    pub experts: usize,
     pub top_k: usize,
     pub ids: Vec<u32>,
     pub weights: Vec<f32>,
@@ -31,7 +33,7 @@ pub(crate) fn route(logits: &Matrices, routing: &Routing, bias: Option<&[f32]>) 
         let divisor = if routing.renormalize && sum > 0. { sum } else { 1. };
         weights.iter_mut().for_each(|weight| *weight = *weight / divisor * routing.scaling_factor);
     });
-    Routes { top_k, ids, weights }
+    Routes { experts: logits.cols, top_k, ids, weights }
 }
 
 fn score(logits: &mut [f32], scoring: Scoring) {

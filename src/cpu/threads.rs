@@ -1,20 +1,43 @@
 //! Parallel loops on candle's spinning pool, whose hand-off is far cheaper than rayon's.
 
+use candle_core::utils::barrier_pool;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// Below this many elementary steps, waking other threads costs more than it saves.
-const WORTH_SHARING: usize = 1 << 16;
+/// Below this many cycles or so, waking other threads costs more than it saves.
+const WORTH_SHARING: usize = 1 << 15;
 
-/// Calls `body` on every task. `steps` estimates the work of all of them. Must not be nested.
-pub(super) fn for_each<T>(
-    tasks: impl Iterator<Item = T> + Send,
-    steps: usize,
+pub(super) fn count() -> usize {
+    barrier_pool().n_workers() + 1
+}
+
+/// Calls `body` on every task. Threads take tasks as they become free, which balances uneven ones.
+/// `cycles` is a rough estimate for all of them together. Must not be nested.
+pub(super) fn for_each<T: Send>(
+    tasks: impl Iterator<Item = T>,
+    cycles: usize,
     body: impl Fn(T) + Sync,
 ) {
-    if steps < WORTH_SHARING {
+    if cycles < WORTH_SHARING {
         return tasks.for_each(body);
     }
-    let tasks = Mutex::new(tasks);
-    let next = || tasks.lock().ok()?.next();
-    candle_core::utils::barrier_pool().execute(|_| std::iter::from_fn(next).for_each(&body));
+    let tasks: Vec<_> = tasks.map(|task| Mutex::new(Some(task))).collect();
+    share(tasks.len(), &|index| {
+        tasks[index].lock().into_iter().flat_map(|mut t| t.take()).for_each(&body)
+    });
+}
+
+fn share(tasks: usize, run: &(dyn Fn(usize) + Sync)) {
+    if tasks == 1 {
+        return run(0);
+    }
+    // Tiny tasks go in batches, so that the threads do not fight over the counter.
+    let batch = (tasks / (64 * count())).max(1);
+    let next = AtomicUsize::new(0);
+    barrier_pool().execute(|_| {
+        let starts = std::iter::repeat_with(|| next.fetch_add(batch, Ordering::Relaxed));
+        for start in starts.take_while(|&start| start < tasks) {
+            (start..tasks.min(start + batch)).for_each(run);
+        }
+    });
 }

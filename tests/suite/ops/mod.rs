@@ -3,6 +3,7 @@
 mod codes;
 mod conformance;
 mod convert;
+mod integers;
 mod masked;
 mod matmul;
 mod properties;

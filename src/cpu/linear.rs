@@ -1,0 +1,40 @@
+//! A linear layer: a grouped product with one group.
+
+use super::input::Source;
+use super::kernel::Kernel;
+use super::matrices::Matrices;
+use super::product::{Group, Product};
+use super::weights::Weights;
+use crate::format::InputRounding;
+
+#[derive(Debug)]
+pub(crate) struct Linear {
+    weights: Weights,
+    bias: Option<Vec<f32>>,
+    rounding: InputRounding,
+}
+
+impl Linear {
+    /// The outputs of `parts` lie side by side.
+    pub(crate) fn new(parts: &[Matrices], bias: Option<Vec<f32>>, rounding: InputRounding) -> Self {
+        Self { weights: Weights::pack(parts, parts.len()), bias, rounding }
+    }
+
+    pub(crate) fn forward(&self, x: &Matrices) -> Vec<f32> {
+        let tokens = x.total_rows();
+        let product = Product {
+            kernel: Kernel::current(),
+            weights: &self.weights,
+            bias: self.bias.as_deref(),
+            rounding: &self.rounding,
+            group_size: tokens,
+        };
+        let mut out = vec![0.; tokens * self.weights.layout.rows];
+        product.run(Source::Rows(x), &[Group { matrix: 0, tokens: 0..tokens }], &mut out);
+        out
+    }
+
+    pub(crate) fn weight_bytes(&self) -> usize {
+        self.weights.bytes()
+    }
+}

@@ -1,0 +1,220 @@
+//! A grouped product: the choice of method, and its split into tasks for one parallel region.
+
+use super::input::{Input, Source, split_evenly};
+use super::kernel::Kernel;
+use super::scratch::Scratch;
+use super::simd::{LANES, Line};
+use super::weights::{Encoding, Layout, Panel, Weights};
+use super::{stream, threads, tile};
+use crate::format::{InputRounding, Slack};
+use bytemuck::cast_ref;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+/// Panels that a kernel takes together.
+pub(super) const STRIP: usize = 4;
+
+/// F32: one token's sums for the rows of a strip.
+pub(super) type Sums = [Line; STRIP];
+
+/// Consecutive tokens that meet the same matrix. A linear layer has one group.
+#[derive(Clone)]
+pub(super) struct Group {
+    pub matrix: usize,
+    pub tokens: Range<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Method {
+    pub is_tiled: bool,
+    pub is_integer: bool,
+}
+
+impl Method {
+    /// Up to here, decoding again for each token costs less than decoding into the cache.
+    const MOST_STREAMED: usize = 3;
+    /// From here, faster products pay for turning weights into integers.
+    const FEWEST_INTEGER: usize = 10;
+
+    fn new(kernel: Kernel, layout: &Layout, rounding: &InputRounding, tokens: usize) -> Self {
+        let is_tiled = tokens > Self::MOST_STREAMED;
+        let integers_pay = match is_tiled {
+            true => kernel.has_fast_integers && tokens >= Self::FEWEST_INTEGER,
+            false => layout.encoding == Encoding::E2M1,
+        };
+        let may_round = matches!(rounding, InputRounding::Within(Slack::Fp8 { .. }));
+        Self { is_tiled, is_integer: may_round && integers_pay }
+    }
+
+    pub(super) fn tiles(self, group: &Group) -> impl Iterator<Item = Range<usize>> + Clone + use<> {
+        split_evenly(group.tokens.clone(), if self.is_tiled { tile::TILE_TOKENS } else { 1 })
+    }
+}
+
+/// Up to [`STRIP`] panels. Past `len` the last one repeats, and its sums are dropped.
+pub(super) struct Strip<'a> {
+    pub kernel: Kernel,
+    pub layout: &'a Layout,
+    pub panels: [Panel<'a>; STRIP],
+    pub len: usize,
+    /// Where each panel is in its matrix.
+    indices: [usize; STRIP],
+}
+
+pub(super) struct Product<'a> {
+    pub kernel: Kernel,
+    pub weights: &'a Weights,
+    pub bias: Option<&'a [f32]>,
+    pub rounding: &'a InputRounding,
+    /// The usual size of a group, which decides the method. Callers work it out from sizes alone,
+    /// so that no token's result depends on the values of another.
+    pub group_size: usize,
+}
+
+impl Product<'_> {
+    /// Fills `out` with a row for each token. `groups` cover the tokens in order.
+    pub(super) fn run(&self, source: Source, groups: &[Group], out: &mut [f32]) {
+        let layout = &self.weights.layout;
+        let method = Method::new(self.kernel, layout, self.rounding, self.group_size);
+        let input = Input::prepare(self.kernel, method, layout, source, self.rounding, groups);
+        let cycles = out.len() * layout.cols / 8;
+        let out = Output::new(out, layout.rows);
+        if method.is_tiled {
+            self.run_tiled(method, &input, groups, &out, cycles);
+        } else {
+            self.run_streamed(method, &input, groups, &out, cycles);
+        }
+    }
+
+    fn run_streamed(
+        &self,
+        method: Method,
+        input: &Input,
+        groups: &[Group],
+        out: &Output,
+        cycles: usize,
+    ) {
+        let panels = self.weights.layout.panels();
+        // Tasks shrink as the work runs out: long runs of memory first, and an even finish.
+        let mut left = groups.len() * panels;
+        let mut tasks = Vec::new();
+        for group in groups {
+            let mut first = 0;
+            while first < panels {
+                let len =
+                    left.div_ceil(2 * threads::count()).next_multiple_of(STRIP).min(panels - first);
+                tasks.push((group, first..first + len));
+                (first, left) = (first + len, left - len);
+            }
+        }
+        threads::for_each(tasks.into_iter(), cycles, |(group, panels)| {
+            // Each place in the strip walks its own quarter: four streams fetch faster than one.
+            let stride = panels.len().div_ceil(STRIP);
+            for first in panels.start..panels.start + stride {
+                let strip = self.strip(group, (first..panels.end).step_by(stride));
+                for token in method.tiles(group) {
+                    let sums = stream::multiply(&strip, input.tile(&token), method.is_integer);
+                    // SAFETY: no other task has these panels of this group.
+                    unsafe { self.store(&strip, token.start, &[sums], out) };
+                }
+            }
+        });
+    }
+
+    fn run_tiled(
+        &self,
+        method: Method,
+        input: &Input,
+        groups: &[Group],
+        out: &Output,
+        cycles: usize,
+    ) {
+        /// Enough to make decoding cheap, and few enough that their sums stay in the cache.
+        const MOST_TILES: usize = 64;
+        let panels = self.weights.layout.panels();
+        let tiles: Vec<Vec<_>> = groups.iter().map(|group| method.tiles(group).collect()).collect();
+        // Narrow weights have too few strips to go round, so their tokens are split further.
+        let work = tiles.iter().map(Vec::len).sum::<usize>() * panels.div_ceil(STRIP);
+        let most = work.div_ceil(2 * threads::count()).clamp(1, MOST_TILES);
+        let mut blocks = Vec::new();
+        for (group, tiles) in groups.iter().zip(&tiles) {
+            blocks.extend(split_evenly(0..tiles.len(), most).map(|block| (group, &tiles[block])));
+        }
+        blocks.sort_by_key(|(_, tiles)| std::cmp::Reverse(tiles.len()));
+        let tasks = blocks
+            .iter()
+            .flat_map(|block| (0..panels).step_by(STRIP).map(move |first| (block, first)));
+        threads::for_each(tasks, cycles, |(&(group, tiles), first)| {
+            let strip = self.strip(group, first..panels.min(first + STRIP));
+            let mut sums =
+                Scratch::new(tiles.iter().map(Range::len).sum::<usize>() * STRIP * LANES);
+            sums.fill(0.);
+            let sums = bytemuck::cast_slice_mut(&mut sums);
+            tile::multiply(&strip, input, tiles, method.is_integer, sums);
+            // SAFETY: no other task has these panels for these tokens.
+            unsafe { self.store(&strip, tiles[0].start, sums, out) };
+        });
+    }
+
+    fn strip(&self, group: &Group, mut panels: impl ExactSizeIterator<Item = usize>) -> Strip<'_> {
+        let (len, mut last) = (panels.len(), 0);
+        let indices = [(); STRIP].map(|()| {
+            last = panels.next().unwrap_or(last);
+            last
+        });
+        let panels = indices.map(|index| self.weights.panel(group.matrix, index));
+        Strip { kernel: self.kernel, layout: &self.weights.layout, panels, len, indices }
+    }
+
+    /// Applies the rows' factors and the bias to the sums of tokens `first..`.
+    ///
+    /// # Safety
+    /// No other thread may store these panels for these tokens.
+    unsafe fn store(&self, strip: &Strip, first: usize, sums: &[Sums], out: &Output) {
+        for (p, (panel, index)) in
+            strip.panels.iter().zip(strip.indices).enumerate().take(strip.len)
+        {
+            let rows = index * LANES..out.width.min((index + 1) * LANES);
+            let factors: &[f32; LANES] = cast_ref(panel.factors);
+            let mut biases = [0.; LANES];
+            self.bias.inspect(|bias| biases[..rows.len()].copy_from_slice(&bias[rows.clone()]));
+            for (token, sums) in (first..).zip(sums) {
+                let sums: &[f32; LANES] = cast_ref(&sums[p]);
+                let values = std::array::from_fn(|lane| sums[lane] * factors[lane] + biases[lane]);
+                // SAFETY: the caller has these outputs to itself.
+                unsafe { out.write(token, rows.clone(), values) };
+            }
+        }
+    }
+}
+
+/// A matrix that threads write to at once. Their shares are not contiguous, so no slice can say it.
+struct Output<'a> {
+    start: *mut f32,
+    len: usize,
+    width: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: the only access is `write`, whose callers keep to their own elements.
+unsafe impl Sync for Output<'_> {}
+
+impl<'a> Output<'a> {
+    fn new(values: &'a mut [f32], width: usize) -> Self {
+        Self { start: values.as_mut_ptr(), len: values.len(), width, borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other thread may write these elements.
+    #[inline(always)]
+    unsafe fn write(&self, row: usize, cols: Range<usize>, values: [f32; LANES]) {
+        let first = row * self.width + cols.start;
+        assert!(first + cols.len() <= self.len);
+        // SAFETY: the range is within the borrowed slice, and the caller has it to itself.
+        let out = unsafe { std::slice::from_raw_parts_mut(self.start.add(first), cols.len()) };
+        match out.first_chunk_mut() {
+            Some(whole) => *whole = values,
+            None => out.copy_from_slice(&values[..cols.len()]),
+        }
+    }
+}

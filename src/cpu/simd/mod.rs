@@ -1,0 +1,96 @@
+//! The few vector operations that the kernels are written in, on each instruction set.
+//!
+//! Code that uses them must be inlined into [`Simd::enable`], or each becomes a function call. That
+//! is why kernels are `#[inline(always)]` and use plain loops where an iterator adapter would do.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+
+#[cfg(target_arch = "aarch64")]
+pub(super) use neon::Neon;
+pub(super) use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(super) use {avx2::Avx2, avx512::Avx512};
+
+pub(super) const LANES: usize = 16;
+
+/// A vector in memory: one cache line.
+pub(super) type Line = [u32; LANES];
+
+/// A value of this type proves that the CPU has the instructions.
+pub(super) trait Simd: Copy {
+    /// 16 lanes of 32 bits, in as many registers as that takes. Each operation says how it reads them.
+    type Vector: Copy;
+
+    /// Vectors across a register tile, given that it is six tokens high.
+    const TILE_VECTORS: usize;
+
+    /// Runs `body` compiled for these instructions. Mark it `#[inline(always)]`.
+    fn enable<T>(self, body: impl FnOnce() -> T) -> T;
+
+    fn splat(self, bits: u32) -> Self::Vector;
+
+    fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    fn shift_left(self, a: Self::Vector, bits: usize) -> Self::Vector;
+
+    /// Shifts zeros in.
+    fn shift_right(self, a: Self::Vector, bits: usize) -> Self::Vector;
+
+    /// Of U32 lanes.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// Of F32 lanes.
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// `a * b + sum`, of F32 lanes.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+
+    /// Adds the two products of a lane's I16 halves to its I32 sum.
+    fn dot_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+
+    fn i32_to_f32(self, a: Self::Vector) -> Self::Vector;
+
+    /// The low and the high half of each lane, from F16 to F32.
+    fn f16_to_f32(self, a: Self::Vector) -> [Self::Vector; 2];
+
+    /// The low and the high byte of each half, sign-extended to I16 and shifted left by up to 7
+    /// bits. The bits shifted in are arbitrary.
+    fn i8_to_i16(self, a: Self::Vector, shift: usize) -> [Self::Vector; 2];
+
+    /// Replaces each byte, which must be under 16, by its entry in `table`.
+    fn look_up(self, table: [i8; 16], a: Self::Vector) -> Self::Vector;
+
+    fn load(self, line: &Line) -> Self::Vector;
+
+    fn to_line(self, a: Self::Vector) -> Line;
+
+    #[inline(always)]
+    fn splat_f32(self, value: f32) -> Self::Vector {
+        self.splat(value.to_bits())
+    }
+
+    #[inline(always)]
+    fn mask(self, a: Self::Vector, bits: u32) -> Self::Vector {
+        self.and(a, self.splat(bits))
+    }
+}
+
+/// Asks for the line that lies `lines` past the start of `slice`, which may be past its end.
+#[inline(always)]
+pub(super) fn prefetch<T>(slice: &[T], lines: usize) {
+    let address = slice.as_ptr().cast::<Line>().wrapping_add(lines);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, and it faults on no address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
+}

@@ -1,0 +1,144 @@
+//! NEON: four registers a vector.
+
+use super::{Line, Simd};
+use bytemuck::cast;
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::cpu) struct Neon(());
+
+impl Neon {
+    pub(in crate::cpu) fn detect() -> Option<Self> {
+        std::arch::is_aarch64_feature_detected!("neon").then_some(Self(()))
+    }
+}
+
+/// Evaluates `$body` for each register of the named vectors, read as whichever type it takes.
+macro_rules! each {
+    ($($vector:ident),* => $body:expr) => {
+        // SAFETY: only `Neon`'s methods use this, and its value proves the instructions.
+        unsafe {
+            [
+                { $(let $vector = cast($vector[0]);)* cast($body) },
+                { $(let $vector = cast($vector[1]);)* cast($body) },
+                { $(let $vector = cast($vector[2]);)* cast($body) },
+                { $(let $vector = cast($vector[3]);)* cast($body) },
+            ]
+        }
+    };
+}
+
+/// The intrinsic asks for half-precision arithmetic, which this instruction does not need.
+#[inline(always)]
+fn widen_f16(halves: uint16x4_t) -> float32x4_t {
+    let singles;
+    // SAFETY: every NEON CPU has the instruction, and it touches only these two registers.
+    unsafe {
+        asm!(
+            "fcvtl {0:v}.4s, {1:v}.4h",
+            lateout(vreg) singles,
+            in(vreg) halves,
+            options(pure, nomem, nostack),
+        );
+    }
+    singles
+}
+
+impl Simd for Neon {
+    type Vector = [uint32x4_t; 4];
+
+    const TILE_VECTORS: usize = 1;
+
+    #[inline(always)]
+    fn enable<T>(self, body: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "neon")]
+        #[inline(never)]
+        fn run<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
+        // SAFETY: `detect` found this feature.
+        unsafe { run(body) }
+    }
+
+    #[inline(always)]
+    fn splat(self, bits: u32) -> Self::Vector {
+        each!(=> vdupq_n_u32(bits))
+    }
+
+    #[inline(always)]
+    fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        each!(a, b => vandq_u32(a, b))
+    }
+
+    #[inline(always)]
+    fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        each!(a, b => vorrq_u32(a, b))
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: Self::Vector, bits: usize) -> Self::Vector {
+        each!(a => vshlq_u32(a, vdupq_n_s32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn shift_right(self, a: Self::Vector, bits: usize) -> Self::Vector {
+        each!(a => vshlq_u32(a, vdupq_n_s32(-(bits as i32))))
+    }
+
+    #[inline(always)]
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        each!(a, b => vmaxq_u32(a, b))
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        each!(a, b => vmulq_f32(a, b))
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
+        each!(a, b, sum => vfmaq_f32(sum, a, b))
+    }
+
+    #[inline(always)]
+    fn dot_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
+        each!(a, b, sum => {
+            let low = vmull_s16(vget_low_s16(a), vget_low_s16(b));
+            vaddq_s32(vpaddq_s32(low, vmull_high_s16(a, b)), sum)
+        })
+    }
+
+    #[inline(always)]
+    fn i32_to_f32(self, a: Self::Vector) -> Self::Vector {
+        each!(a => vcvtq_f32_s32(a))
+    }
+
+    #[inline(always)]
+    fn f16_to_f32(self, a: Self::Vector) -> [Self::Vector; 2] {
+        [each!(a => widen_f16(vmovn_u32(a))), each!(a => widen_f16(vshrn_n_u32::<16>(a)))]
+    }
+
+    #[inline(always)]
+    fn i8_to_i16(self, a: Self::Vector, shift: usize) -> [Self::Vector; 2] {
+        [
+            each!(a => vshlq_s16(vshlq_n_s16::<8>(a), vdupq_n_s16(shift as i16 - 8))),
+            each!(a => vshlq_s16(a, vdupq_n_s16(shift as i16 - 8))),
+        ]
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [i8; 16], a: Self::Vector) -> Self::Vector {
+        each!(a => vqtbl1q_s8(cast(table), a))
+    }
+
+    #[inline(always)]
+    fn load(self, line: &Line) -> Self::Vector {
+        cast(*line)
+    }
+
+    #[inline(always)]
+    fn to_line(self, a: Self::Vector) -> Line {
+        cast(a)
+    }
+}

@@ -1,0 +1,85 @@
+//! The products that the `auto` policy opens up, where the CPU multiplies 16-bit integers.
+
+use super::{GROUP_128, ensure_near, ensure_same, quantized, uneven};
+use crate::reference;
+use crate::support::{Cases, FORMATS, for_each_kernel, values};
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use candle_fp8::{ActivationPolicy, Format, QuantLinear, ScaledTensor, Weight, ops};
+
+const BOUND: f64 = 1e-3;
+
+fn forward(x: &Tensor, weight: &ScaledTensor) -> Result<Vec<f64>> {
+    let weight = Weight::new(weight).with_dynamic_input(GROUP_128);
+    values(&x.apply(&QuantLinear::new(weight, None, ActivationPolicy::Auto, &Device::Cpu)?)?)
+}
+
+fn check(x: &Tensor, weight: &ScaledTensor) -> Result<()> {
+    let expected = reference::matmul(&values(x)?, &reference::dequantize(weight)?, x.dim(1)?);
+    for_each_kernel(&Device::Cpu, || {
+        ensure_near(&forward(x, weight)?, &expected, weight.dims()[0], BOUND)
+    })
+}
+
+#[test]
+fn they_are_far_finer_than_fp8() -> Result<()> {
+    let mut cases = Cases::default();
+    let odd_blocks = [(3, 5), (32, 48)].map(|(rows, cols)| Format::Fp8Block { rows, cols });
+    for format in FORMATS.into_iter().chain(odd_blocks) {
+        for [tokens, rows, cols] in
+            [[1, 150, 1030], [3, 16, 6], [13, 70, 128], [25, 33, 266], [400, 20, 50]]
+        {
+            cases.check(format!("[{tokens}, {cols}] x {format} [{rows}, {cols}]"), || {
+                check(
+                    &uneven(&[tokens, cols], DType::F32, 1)?,
+                    &quantized(&[rows, cols], format, 2, &Device::Cpu)?,
+                )
+            });
+        }
+    }
+    cases.finish()
+}
+
+/// Equal values all become the largest integer, which gives the largest sum that a chunk can have.
+#[test]
+fn no_sum_overflows_at_any_magnitude() -> Result<()> {
+    let mut cases = Cases::default();
+    for format in FORMATS {
+        for (tokens, input, weight) in [
+            (1, 1f32, 1f32),
+            (20, 1., -1.),
+            (20, 0., 1.),
+            (20, 1., 0.),
+            (1, -1e25, 1e-20),
+            (20, 1e-25, 1e20),
+        ] {
+            cases.check(format!("{tokens} tokens of {input:e} x {format} of {weight:e}"), || {
+                let weight =
+                    ops::quantize(&Tensor::full(weight, (16, 256), &Device::Cpu)?, format)?;
+                check(&Tensor::full(input, (tokens, 256), &Device::Cpu)?, &weight)
+            });
+        }
+    }
+    cases.finish()
+}
+
+#[test]
+fn bad_values_stay_in_their_token() -> Result<()> {
+    let weight = quantized(&[40, 200], Format::Nvfp4, 1, &Device::Cpu)?;
+    for (tokens, bad) in
+        [(2, f32::INFINITY), (2, f32::NAN), (20, f32::NEG_INFINITY), (20, f32::NAN)]
+    {
+        let clean = uneven(&[tokens, 200], DType::F32, 2)?;
+        let spoiled =
+            clean.slice_assign(&[0..1, 199..200], &Tensor::new(&[[bad]], &Device::Cpu)?)?;
+        for_each_kernel(&Device::Cpu, || {
+            let (found, expected) = (forward(&spoiled, &weight)?, forward(&clean, &weight)?);
+            ensure!(
+                !found[..40].iter().any(|value| value.is_finite()),
+                "{bad} gave a finite output"
+            );
+            ensure_same("outputs of other tokens", &found[40..], &expected[40..])
+        })?;
+    }
+    Ok(())
+}

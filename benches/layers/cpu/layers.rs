@@ -1,0 +1,123 @@
+//! The layers under test and candle's own, each in enough copies that no cache holds the next one.
+
+use super::{COLD_BYTES, best_seconds};
+use anyhow::{Result, ensure};
+use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
+use candle_core::{DType, Device, Module, Tensor};
+use candle_fp8::{
+    ActivationPolicy, DenseMoe, Format, MlpWeights, QuantLinear, Router, Routing, SparseMoe,
+    Weight, ops,
+};
+use candle_nn::Activation;
+
+/// A weight format, or BF16 if there is none, and what is done to activations.
+#[derive(Clone, Copy)]
+pub struct Scheme(pub Option<Format>, pub ActivationPolicy);
+
+impl Scheme {
+    pub fn name(self) -> String {
+        match self {
+            Self(None, _) => "bf16".into(),
+            Self(Some(format), ActivationPolicy::Auto) => format.to_string(),
+            Self(Some(format), _) => format!("{format}-unquantized"),
+        }
+    }
+
+    /// The weight as quantizing on load makes it, and its values in F32.
+    fn weight(self, values: &Tensor) -> Result<(Weight, Tensor)> {
+        let Some(format) = self.0 else {
+            let values = values.to_dtype(DType::BF16)?;
+            return Ok((Weight::new(&values), values.to_dtype(DType::F32)?));
+        };
+        let scaled = ops::quantize(values, format)?;
+        let weight =
+            Weight::new(&scaled).with_dynamic_input(Format::Fp8Block { rows: 1, cols: 128 });
+        Ok((weight, ops::dequantize(&scaled, DType::F32)?))
+    }
+}
+
+pub fn random(rows: usize, cols: usize) -> Result<Tensor> {
+    let bound = (3. / cols as f32).sqrt();
+    // Two uniform numbers multiplied have many small values, as trained weights do.
+    let uniform = |bound: f32| Tensor::rand(-bound, bound, (rows, cols), &Device::Cpu);
+    Ok((uniform(bound)? * uniform(2.)?)?)
+}
+
+pub struct Layer {
+    copies: Vec<Box<dyn Module>>,
+    reference: Option<Box<dyn Module>>,
+    cols: usize,
+    /// Of the weights of one copy.
+    pub bytes: usize,
+}
+
+impl Layer {
+    fn new<M: Module + 'static>(
+        cols: usize,
+        build: impl Fn() -> Result<(M, usize)>,
+    ) -> Result<Self> {
+        let mut layer = Self { copies: Vec::new(), reference: None, cols, bytes: 0 };
+        while layer.copies.len() * layer.bytes < COLD_BYTES {
+            let (copy, bytes) = build()?;
+            layer.copies.push(Box::new(copy));
+            layer.bytes = bytes;
+        }
+        Ok(layer)
+    }
+
+    pub fn candle_f32(values: &Tensor) -> Result<Self> {
+        let build = || Ok((candle_nn::Linear::new(values.copy()?, None), values.elem_count() * 4));
+        Self::new(values.dim(1)?, build)
+    }
+
+    pub fn candle_q8_0(values: &Tensor) -> Result<Self> {
+        Self::new(values.dim(1)?, || {
+            let weight = QTensor::quantize(values, GgmlDType::Q8_0)?;
+            let bytes = weight.storage_size_in_bytes();
+            Ok((QMatMul::from_qtensor(weight)?, bytes))
+        })
+    }
+
+    pub fn linear(values: &Tensor, scheme: Scheme) -> Result<Self> {
+        let (weight, exact) = scheme.weight(values)?;
+        let layer = Self::new(values.dim(1)?, || {
+            let layer = QuantLinear::new(weight.clone(), None, scheme.1, &Device::Cpu)?;
+            let bytes = layer.weight_bytes();
+            Ok((layer, bytes))
+        })?;
+        Ok(Self { reference: Some(Box::new(candle_nn::Linear::new(exact, None))), ..layer })
+    }
+
+    pub fn moe([experts, top_k, hidden, width]: [usize; 4], scheme: Scheme) -> Result<Self> {
+        let (device, exact) = (&Device::Cpu, ActivationPolicy::Unquantized);
+        let (mut weights, mut expanded) = (Vec::new(), Vec::new());
+        for _ in 0..experts {
+            let weight = |rows, cols| scheme.weight(&random(rows, cols)?);
+            let (gate, up, down) =
+                (weight(width, hidden)?, weight(width, hidden)?, weight(hidden, width)?);
+            weights.push(MlpWeights::new(gate.0, up.0, down.0));
+            expanded.push(MlpWeights::new(gate.1, up.1, down.1));
+        }
+        let gate = QuantLinear::new(random(experts, hidden)?, None, exact, device)?;
+        let router = Router::new(gate, Routing::top_k(top_k).with_renormalize(true), None)?;
+        let layer = Self::new(hidden, || {
+            let layer = SparseMoe::new(router.clone(), &weights, Activation::Silu, scheme.1)?;
+            let bytes = layer.weight_bytes();
+            Ok((layer, bytes))
+        })?;
+        let dense = DenseMoe::new(router, &expanded, Activation::Silu, exact)?;
+        Ok(Self { reference: Some(Box::new(dense)), ..layer })
+    }
+
+    /// The best time of one call, once its first tokens are seen to be right.
+    pub fn seconds(&self, tokens: usize) -> Result<f64> {
+        let x = Tensor::randn(0f32, 1., (tokens, self.cols), &Device::Cpu)?;
+        if let Some(reference) = &self.reference {
+            let expected = reference.forward(&x.narrow(0, 0, tokens.min(4))?)?;
+            let found = self.copies[0].forward(&x)?.narrow(0, 0, tokens.min(4))?;
+            let error = ((found - &expected)?.norm()? / expected.norm()?)?.to_scalar::<f32>()?;
+            ensure!(error < 2e-3, "the output is off by {error:.1e}");
+        }
+        best_seconds(|call| Ok(self.copies[call % self.copies.len()].forward(&x).map(drop)?))
+    }
+}

@@ -16,11 +16,11 @@ use std::path::{Path, PathBuf};
 const SHIPPED: &str = "tests/data";
 
 /// A checkpoint, and what transformers computes from it.
-struct Folder {
-    dir: PathBuf,
-    name: String,
-    tokens: Vec<u32>,
-    logits: Tensor,
+pub struct Folder {
+    pub dir: PathBuf,
+    pub name: String,
+    pub tokens: Vec<u32>,
+    pub logits: Tensor,
     /// The logits with activations rounded, where the scheme does that.
     rounded: Option<Tensor>,
 }
@@ -68,7 +68,7 @@ impl Folder {
         Ok(model.sequence()?.forward(&self.tokens)?)
     }
 
-    fn compare(&self, what: &str, found: &Tensor, expected: &Tensor, bound: f64) -> Result<()> {
+    pub fn compare(&self, what: &str, found: &Tensor, expected: &Tensor, bound: f64) -> Result<()> {
         ensure!(found.dims() == expected.dims(), "{what}: the shape is {:?}", found.dims());
         let error = relative_error(&values(found)?, &values(expected)?);
         let line = format!("{what}: error {error:.2e}, bound {bound:.2e}");
@@ -79,7 +79,7 @@ impl Folder {
 }
 
 /// Runs `body` on the shipped checkpoints, and on those in `CANDLE_FP8_CHECKPOINTS`.
-fn for_each_folder(body: impl Fn(&Folder) -> Result<()>) -> Result<()> {
+pub fn for_each_folder(body: impl Fn(&Folder) -> Result<()>) -> Result<()> {
     let more = std::env::var_os("CANDLE_FP8_CHECKPOINTS").filter(|root| !root.is_empty());
     let mut dirs = BTreeMap::new();
     for root in [PathBuf::from(SHIPPED)].into_iter().chain(more.map(PathBuf::from)) {

@@ -3,6 +3,8 @@
 
 mod checkpoint;
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod format;
 pub mod models;
 mod nn;

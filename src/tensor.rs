@@ -1,7 +1,7 @@
 //! A quantized tensor: codes, scales and a format, checked against each other once.
 
 use crate::format::{Format, ScaleLayout, ScaleType};
-use candle_core::{DType, Device, Result, Shape, Tensor, bail};
+use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor, bail};
 
 /// A quantized tensor of two or more axes. An element's value is its code times its block's scale,
 /// times the global scale if there is one: every scale multiplies.
@@ -111,12 +111,12 @@ impl ScaledTensor {
 
     /// The same tensor on `device`.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
-        let global_scale = self.global_scale.as_ref().map(|scale| scale.to_device(device));
+        let global_scale = self.global_scale.as_ref().map(|scale| moved(scale, device));
         Ok(Self {
             format: self.format,
             shape: self.shape.clone(),
-            codes: self.codes.to_device(device)?,
-            scales: self.scales.to_device(device)?,
+            codes: moved(&self.codes, device)?,
+            scales: moved(&self.scales, device)?,
             global_scale: global_scale.transpose()?,
         })
     }
@@ -156,6 +156,22 @@ pub(crate) fn one_per_matrix(name: &str, scales: Tensor, leading: &[usize]) -> R
 
 fn squeezed(dims: &[usize]) -> Vec<usize> {
     dims.iter().copied().filter(|&size| size != 1).collect()
+}
+
+/// candle uploads all of the storage behind a view, so one expert of a stack is copied out first.
+fn moved(tensor: &Tensor, device: &Device) -> Result<Tensor> {
+    let stored = match &*tensor.storage_and_layout().0 {
+        Storage::Cpu(CpuStorage::U8(values)) => values.len(),
+        Storage::Cpu(CpuStorage::F8E4M3(values)) => values.len(),
+        Storage::Cpu(CpuStorage::BF16(values)) => values.len(),
+        Storage::Cpu(CpuStorage::F16(values)) => values.len(),
+        Storage::Cpu(CpuStorage::F32(values)) => values.len(),
+        _ => 0,
+    };
+    if stored > tensor.elem_count() && !device.is_cpu() {
+        return tensor.force_contiguous()?.to_device(device);
+    }
+    tensor.to_device(device)
 }
 
 /// candle has no CUDA kernel that copies a strided `F8E4M3` view, so that goes by the host.
@@ -209,7 +225,7 @@ impl Operand {
 
     pub(crate) fn to_device(&self, device: &Device) -> Result<Self> {
         Ok(match self {
-            Self::Plain(tensor) => tensor.to_device(device)?.into(),
+            Self::Plain(tensor) => moved(tensor, device)?.into(),
             Self::Scaled(tensor) => tensor.to_device(device)?.into(),
         })
     }

@@ -5,6 +5,8 @@ use super::host::{self, LockedOperand};
 use crate::cpu;
 use crate::tensor::ScaledTensor;
 use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor};
+#[cfg(feature = "cuda")]
+use {crate::cuda, candle_core::CudaStorage};
 
 /// Each value is `code * (scale * global scale)` in F32, rounded once to `dtype`.
 pub fn dequantize(x: &ScaledTensor, dtype: DType) -> Result<Tensor> {
@@ -30,5 +32,10 @@ impl CustomOp1 for Dequantize {
     fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
         let values = cpu::dequantize(&LockedOperand::new(&(&self.x).into()).matrices()?);
         Ok((host::float_storage(values, self.dtype), self.x.dims().into()))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, x: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        Ok((cuda::dequantize(&x.device, &self.x, self.dtype)?, self.x.dims().into()))
     }
 }

@@ -11,6 +11,8 @@ use candle_core::{
     CpuStorage, CustomOp1, CustomOp2, DType, Device, Layout, Result, Shape, Tensor, bail,
 };
 use std::sync::Arc;
+#[cfg(feature = "cuda")]
+use {crate::cuda, candle_core::CudaStorage};
 
 /// Lets communication overlap the second product of a masked MoE.
 #[derive(Clone, Debug, Default)]
@@ -68,12 +70,24 @@ pub(crate) struct Experts {
 #[derive(Debug)]
 enum Packed {
     Cpu(cpu::Experts),
+    #[cfg(feature = "cuda")]
+    Cuda(cuda::Experts),
 }
 
 impl Packed {
     fn on_cpu(&self) -> Result<&cpu::Experts> {
         match self {
             Self::Cpu(experts) => Ok(experts),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(_) => bail!("x is on the CPU; expected it on the weights' GPU"),
+        }
+    }
+
+    #[cfg(feature = "cuda")]
+    fn on_cuda(&self) -> Result<&cuda::Experts> {
+        match self {
+            Self::Cuda(experts) => Ok(experts),
+            Self::Cpu(_) => bail!("x is on a GPU; expected it on the CPU, with the weights"),
         }
     }
 }
@@ -104,10 +118,21 @@ impl Experts {
                 bail!("expert {index} has gate, up and down of {found:?}; expected {expected:?}")
             }
         }
-        let packed = host::with_matrices(&[gate_ups, downs].concat(), |all| {
-            let (gate_ups, downs) = all.split_at(2 * count);
-            Packed::Cpu(cpu::Experts::new(gate_ups, downs, gate, gate_up_input, down_input))
-        })?;
+        let packed = match device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(device) => Packed::Cuda(cuda::Experts::new(
+                device,
+                (&gate_ups, gate_up_input),
+                (&downs, down_input),
+                gate,
+            )?),
+            _ => host::with_matrices(&[gate_ups, downs].concat(), |all| {
+                let (gate_ups, downs) = all.split_at(2 * count);
+                Packed::Cpu(cpu::Experts::new(gate_ups, downs, gate, gate_up_input, down_input))
+            })?,
+        };
+        // Each host thread has a CUDA stream of its own, and any of them may use the layer next.
+        device.synchronize()?;
         Ok(Self { packed: Arc::new(packed), device: device.clone(), count, hidden })
     }
 
@@ -167,6 +192,8 @@ impl Experts {
     pub(crate) fn weight_bytes(&self) -> usize {
         match &*self.packed {
             Packed::Cpu(experts) => experts.weight_bytes(),
+            #[cfg(feature = "cuda")]
+            Packed::Cuda(experts) => experts.weight_bytes(),
         }
     }
 }
@@ -195,6 +222,18 @@ impl CustomOp2 for Routed {
         let out = self.packed.on_cpu()?.forward(&x.matrices()?, &routes, self.first);
         Ok((host::float_storage(out, self.x.dtype()), self.x.shape().clone()))
     }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(
+        &self,
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+    ) -> Result<(CudaStorage, Shape)> {
+        let out = self.packed.on_cuda()?.forward(&self.x, &self.router.on_cuda(), self.first)?;
+        Ok((out, self.x.shape().clone()))
+    }
 }
 
 struct Masked {
@@ -217,5 +256,17 @@ impl CustomOp1 for Masked {
         let out = self.packed.on_cpu()?.forward_masked(&x.matrices()?, &counts);
         self.overlap.complete_all()?;
         Ok((host::float_storage(out, self.dtype), self.x.dims().into()))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        let signals = cuda::Signals {
+            sm_limit: self.overlap.sm_limit,
+            completed: self.overlap.completed.as_ref(),
+            start_event: self.overlap.start_event.as_deref(),
+        };
+        let out =
+            self.packed.on_cuda()?.forward_masked(&self.x, &self.counts, self.dtype, &signals)?;
+        Ok((out, self.x.dims().into()))
     }
 }

@@ -5,6 +5,8 @@ use super::host::{self, LockedOperand};
 use crate::cpu;
 use crate::tensor::{Operand, ScaledTensor};
 use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor, bail};
+#[cfg(feature = "cuda")]
+use {crate::cuda, candle_core::CudaStorage};
 
 /// `out[e] = alpha[e] * x[e] * weight[e]^T` for the first `counts[e]` rows, and zeros below them.
 /// The operands' global scales apply as everywhere; `alpha` (F32 `[E]`) comes on top of them.
@@ -60,5 +62,13 @@ impl CustomOp1 for MaskedMatmul {
             host::floats(self.alpha.as_ref())?.as_deref(),
         );
         Ok((host::float_storage(out, self.dtype), self.shape.clone()))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, first: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        let Self { x, weight, counts, alpha, shape, dtype } = self;
+        let out =
+            cuda::masked_matmul(&first.device, x, &weight.into(), counts, alpha.as_ref(), *dtype)?;
+        Ok((out, shape.clone()))
     }
 }

@@ -39,7 +39,11 @@ use std::sync::{Arc, OnceLock};
 #[doc(hidden)]
 pub fn kernel_variants(device: &Device) -> Result<Vec<&'static str>> {
     check::supported(device)?;
-    Ok(crate::cpu::kernel_names())
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => crate::cuda::kernel_names(device),
+        _ => Ok(crate::cpu::kernel_names()),
+    }
 }
 
 /// A further result of a custom op, which can return only one. The op and its caller share it.

@@ -8,6 +8,8 @@ use crate::format::{Format, InputRounding};
 use crate::tensor::{Operand, ScaledTensor};
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Result, Shape, Tensor, bail};
 use std::sync::Arc;
+#[cfg(feature = "cuda")]
+use {crate::cuda, candle_core::CudaStorage};
 
 /// `x [.., K]` times `weight [N, K]` transposed, plus `bias [N]`. A plain `x` is not rounded.
 /// It repacks the weight on every call; a layer does that once.
@@ -32,7 +34,7 @@ pub fn scaled_matmul(
 ) -> Result<Tensor> {
     let (x, device) = (x.into(), weight.device());
     bias.map_or(Ok(()), |bias| check::on_device("bias", bias, device))?;
-    Projection::new(&[weight.into()], bias, InputRounding::Never, device)?.apply(&x, dtype)
+    Projection::pack(&[weight.into()], bias, InputRounding::Never, device)?.apply(&x, dtype)
 }
 
 /// Weights packed for one device's kernels, with the rounding of their input. Clones share them.
@@ -47,6 +49,8 @@ pub(crate) struct Projection {
 #[derive(Debug)]
 enum Packed {
     Cpu(cpu::Linear),
+    #[cfg(feature = "cuda")]
+    Cuda(cuda::Linear),
 }
 
 impl Projection {
@@ -69,6 +73,18 @@ impl Projection {
         input: InputRounding,
         device: &Device,
     ) -> Result<Self> {
+        let projection = Self::pack(parts, bias, input, device)?;
+        // Each host thread has a CUDA stream of its own, and any of them may use the layer next.
+        device.synchronize()?;
+        Ok(projection)
+    }
+
+    fn pack(
+        parts: &[Operand],
+        bias: Option<&Tensor>,
+        input: InputRounding,
+        device: &Device,
+    ) -> Result<Self> {
         check::supported(device)?;
         check::rounding(&input, 1)?;
         let parts = joinable("weight", parts.iter())?;
@@ -78,9 +94,19 @@ impl Projection {
             bail!("the weights have {out_features} rows in all; expected at most {MAX_FEATURES}")
         }
         let bias = bias.map(|bias| check::vector("bias", bias, out_features, bias.device()));
-        let bias = host::floats(bias.transpose()?.as_ref())?;
-        let packed =
-            Packed::Cpu(host::with_matrices(&parts, |parts| cpu::Linear::new(parts, bias, input))?);
+        let bias = bias.transpose()?;
+        let packed = match device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(device) => {
+                Packed::Cuda(cuda::Linear::new(device, &parts, bias.as_ref(), input)?)
+            }
+            _ => {
+                let bias = host::floats(bias.as_ref())?;
+                Packed::Cpu(host::with_matrices(&parts, |parts| {
+                    cpu::Linear::new(parts, bias, input)
+                })?)
+            }
+        };
         Ok(Self { packed: Arc::new(packed), device: device.clone(), in_features, out_features })
     }
 
@@ -93,6 +119,8 @@ impl Projection {
     pub(crate) fn weight_bytes(&self) -> usize {
         match &*self.packed {
             Packed::Cpu(linear) => linear.weight_bytes(),
+            #[cfg(feature = "cuda")]
+            Packed::Cuda(linear) => linear.weight_bytes(),
         }
     }
 
@@ -146,12 +174,27 @@ impl CustomOp1 for Project {
         let out = self.packed.on_cpu()?.forward(&LockedOperand::new(&self.x).matrices()?);
         Ok((host::float_storage(out, self.dtype), self.shape.clone()))
     }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        Ok((self.packed.on_cuda()?.forward(&self.x, self.dtype)?, self.shape.clone()))
+    }
 }
 
 impl Packed {
     fn on_cpu(&self) -> Result<&cpu::Linear> {
         match self {
             Self::Cpu(linear) => Ok(linear),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(_) => bail!("x is on the CPU; expected it on the weights' GPU"),
+        }
+    }
+
+    #[cfg(feature = "cuda")]
+    fn on_cuda(&self) -> Result<&cuda::Linear> {
+        match self {
+            Self::Cuda(linear) => Ok(linear),
+            Self::Cpu(_) => bail!("x is on a GPU; expected it on the CPU, with the weights"),
         }
     }
 }

@@ -6,6 +6,8 @@ use crate::cpu;
 use crate::format::{Format, GlobalScale, Recipe, ScaleLayout, ScaleType};
 use crate::tensor::{ScaledTensor, one_per_matrix};
 use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Storage, Tensor, bail};
+#[cfg(feature = "cuda")]
+use {crate::cuda, candle_core::CudaStorage};
 
 /// Quantizes with scales from the data. `Fp8Tensor`, and NVFP4's global scale, cover all of `x`.
 ///
@@ -190,5 +192,21 @@ impl CustomOp1 for Quantize {
             host::byte_storage(result.codes, format.element().dtype()),
             self.code_shape.clone().into(),
         ))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, x: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        let quantizer = cuda::Quantizer {
+            recipe: self.recipe,
+            given_scale: self.given_scale.as_ref(),
+            counts: self.counts.as_ref(),
+            silu_mul: self.silu_mul,
+        };
+        let [codes, scales] =
+            [&self.code_shape, &self.scale_shape].map(|dims| dims.iter().product());
+        let result = quantizer.run(&x.device, &self.x, codes, scales)?;
+        self.scales.set(Storage::Cuda(result.scales), &*self.scale_shape);
+        self.global_scale.set(Storage::Cuda(result.global_scale), ());
+        Ok((result.codes, self.code_shape.clone().into()))
     }
 }

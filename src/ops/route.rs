@@ -5,6 +5,8 @@ use super::{SideOutput, check, with_last};
 use crate::cpu;
 use crate::format::Routing;
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Result, Shape, Storage, Tensor};
+#[cfg(feature = "cuda")]
+use {crate::cuda, candle_core::CudaStorage};
 
 /// F32 weights and U32 expert ids, both `[.., top_k]`, best first.
 ///
@@ -67,6 +69,12 @@ impl RouterInput {
         let bias = host::floats(self.bias.as_ref())?;
         Ok(cpu::route(&Locked::new(&self.logits).matrices()?, &self.routing, bias.as_deref()))
     }
+
+    #[cfg(feature = "cuda")]
+    pub(super) fn on_cuda(&self) -> cuda::Router<'_> {
+        let Self { logits, experts, routing, bias } = self;
+        cuda::Router { logits, experts: *experts, routing: *routing, bias: bias.as_ref() }
+    }
 }
 
 /// Returns the weights.
@@ -85,5 +93,12 @@ impl CustomOp1 for Route {
         let routes = self.router.route_on_cpu()?;
         self.ids.set(Storage::Cpu(CpuStorage::U32(routes.ids)), &self.shape);
         Ok((CpuStorage::F32(routes.weights), self.shape.clone()))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, logits: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        let (weights, ids) = self.router.on_cuda().run(&logits.device)?;
+        self.ids.set(Storage::Cuda(ids), &self.shape);
+        Ok((weights, self.shape.clone()))
     }
 }

@@ -5,6 +5,8 @@ use super::host::{self, Locked};
 use crate::format::{swizzled_index, swizzled_shape};
 use crate::tensor::contiguous;
 use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor, bail};
+#[cfg(feature = "cuda")]
+use {crate::cuda, candle_core::CudaStorage};
 
 /// Plain rows of 8-bit scales `[.., R, C]` to the padded 128 x 4 layout. The result has `R`
 /// rounded up to a multiple of 128, and `C` to a multiple of 4.
@@ -84,5 +86,12 @@ impl CustomOp1 for Swizzle {
             out[to] = scales[from];
         }
         Ok((host::byte_storage(out, self.scales.dtype()), self.out_shape.clone()))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, scales: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        let (matrix, len) = ((self.rows, self.cols), self.out_shape.elem_count());
+        let out = cuda::swizzle(&scales.device, &self.scales, matrix, self.to_plain_rows, len)?;
+        Ok((out, self.out_shape.clone()))
     }
 }

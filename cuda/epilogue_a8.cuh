@@ -1,0 +1,177 @@
+// Finishes the sums of the FP8 product, which has tokens on the rows of the tensor-core tile: a
+// thread holds two tokens, and of every 16 weight rows four that are neighbours.
+#pragma once
+
+#include "epilogue.cuh"
+#include "hopper.cuh"
+#include "recipe.cuh"
+
+// Outputs of 16 bits leave through shared memory, so that the copy engine stores them while the
+// next tile is multiplied.
+__host__ DEVICE bool is_staged(const Gemm& p) {
+  return p.out.gate.kind == GateKind::None && p.out.type != Type::F32 && p.weights.rows % 8 == 0;
+}
+
+// The padding spreads four rows over all banks.
+template <int kRows>
+using StagedRow = uint16_t[kRows + 16];
+
+template <int kRows>
+class TokenEpilogue {
+  static constexpr int kQuads = kRows / 16;
+
+ public:
+  DEVICE TokenEpilogue(const Gemm& p, const Work& work, float (&sums)[kRows / 2])
+      : p_(p), work_(work), sums_(sums), first_(work.first_strip * kStripRows) {}
+
+  static DEVICE int token(int i) { return threadIdx.x / 32 * 16 + lane_id() / 4 + 8 * i; }
+
+  // Applies the factors that are common to all steps. `kRowScales` is false if the weights have
+  // none.
+  template <bool kRowScales>
+  DEVICE void scale(const float (&token_scales)[2]) {
+    if (kRowScales || p_.tokens.row_scales || p_.out.alpha) {
+      const float4* row_scales = reinterpret_cast<const float4*>(row_scales_of(p_, work_, row(0)));
+      for_each_quad([&](int quad) {
+        const float4 by = kRowScales ? __ldg(row_scales + 4 * quad) : float4{1, 1, 1, 1};
+        update(quad, by,
+               [&](float sum, float scale, int i) { return sum * scale * token_scales[i]; });
+      });
+    }
+    if (p_.out.bias) {
+      for_each_quad([&](int quad) {
+        const float4 bias = *reinterpret_cast<const float4*>(p_.out.bias + row(quad));
+        update(quad, bias, [](float sum, float term, int) { return sum + term; });
+      });
+    }
+  }
+
+  DEVICE void store(StagedRow<kRows>* staging) {
+    if (is_staged(p_)) {
+      p_.out.type == Type::Bf16 ? store_staged<bf16>(staging) : store_staged<half>(staging);
+      return;
+    }
+    const bool gated = p_.out.gate.kind != GateKind::None;
+    if (gated) apply_gate();
+    if (kRows == 2 * kStepCols && p_.out.type == Type::E4M3) return store_requantized();
+    with_float_type(p_.out.type, [&](auto tag) { store_directly<decltype(tag)>(gated); });
+  }
+
+ private:
+  // The first of the four weight rows, and row `j` of them for token `i`.
+  DEVICE int row(int quad) const { return first_ + 16 * quad + lane_id() % 4 * 4; }
+  DEVICE float& sum(int quad, int i, int j) const {
+    return sums_[8 * quad + j % 2 * 4 + 2 * i + j / 2];
+  }
+
+  // Visits the strips that exist; the sums of the others are not numbers to rely on.
+  template <class Body>
+  DEVICE void for_each_quad(Body body) const {
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      if (quad % 4 == 0 && work_.first_strip + quad / 4 >= p_.weights.strips) break;
+      body(quad);
+    }
+  }
+
+  template <class Change>
+  DEVICE void update(int quad, float4 by_row, Change change) {
+    const float operands[4] = {by_row.x, by_row.y, by_row.z, by_row.w};
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      float& value = sum(quad, n / 4, n % 4);
+      value = change(value, operands[n % 4], n / 4);
+    }
+  }
+
+  // Leaves the two results of a quad in its rows 0 and 1.
+  DEVICE void apply_gate() {
+    with_fused_gate(p_.out.gate.kind, [&](auto gate) {
+      for_each_quad([&](int quad) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          sum(quad, i, 0) = gate(sum(quad, i, 0)) * sum(quad, i, 1);
+          sum(quad, i, 1) = gate(sum(quad, i, 2)) * sum(quad, i, 3);
+        }
+      });
+    });
+  }
+
+  // A warp has 16 rows of the staging area to itself, and a lane sends off each.
+  template <class T>
+  DEVICE void store_staged(StagedRow<kRows>* staging) const {
+    await_bulk_reads();
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < 2 * kQuads; ++n) {
+      const int quad = n / 2, i = n % 2;
+      const float four[4] = {sum(quad, i, 0), sum(quad, i, 1), sum(quad, i, 2), sum(quad, i, 3)};
+      store_vector<4>(reinterpret_cast<T*>(staging[token(i)]) + row(quad) - first_, four);
+    }
+    fence_async_proxy();
+    __syncwarp();
+    const int own = threadIdx.x / 32 * 16 + lane_id(), cols = p_.weights.rows;
+    if (lane_id() < 16 && own < work_.rows) {
+      T* to = static_cast<T*>(p_.out.data) + int64_t{work_.first_row + own} * cols + first_;
+      bulk_store(to, staging[own], min(kRows, cols - first_) * sizeof(T));
+    }
+    if (p_.out.completed) await_bulk_stores();
+  }
+
+  template <class T>
+  DEVICE void store_directly(bool gated) const {
+    const int cols = p_.weights.rows >> gated;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (token(i) >= work_.rows) break;
+      T* to = static_cast<T*>(p_.out.data) + int64_t{work_.first_row + token(i)} * cols;
+      for_each_quad([&](int quad) {
+        const int col = row(quad) >> gated;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          if (j < (4 >> gated) && col + j < cols) to[col + j] = sum(quad, i, j);
+        }
+      });
+    }
+  }
+
+  // The tile's 128 gated columns are one step of the next product, and four lanes hold a token's.
+  DEVICE void store_requantized() const {
+    const Recipe recipe{Type::E4M3, Type::F32, p_.out.rounding, INFINITY, 1, kStepCols};
+    const int step = first_ / kRows, row_bytes = ceil_div(p_.weights.rows, kRows) * kStepCols;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      uint32_t amax = 0;
+#pragma unroll
+      for (int n = 0; n < 2 * kQuads; ++n) {
+        float& value = sum(n / 2, i, n % 2);
+        if (row(n / 2) + n % 2 * 2 >= p_.weights.rows) value = 0;
+        amax = max(amax, magnitude_bits(value));
+      }
+      amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 1));
+      amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 2));
+      if (token(i) >= work_.rows) continue;
+
+      // The floor keeps the reciprocal finite.
+      const float scale =
+          block_scale(recipe, __uint_as_float(max(amax, magnitude_bits(1e-30f)))).stored;
+      const float reciprocal = 1 / scale;
+      const int64_t out_row = work_.first_row + token(i);
+      if (lane_id() % 4 == 0) p_.out.step_scales[int64_t{step} * p_.out.rows + out_row] = scale;
+      uint32_t* to = reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(p_.out.data) +
+                                                 out_row * row_bytes + step * kStepCols);
+      const auto encode = [&](int quad) {
+        return encode_e4m3(sum(quad, i, 0) * reciprocal, sum(quad, i, 1) * reciprocal);
+      };
+#pragma unroll
+      for (int quad = 0; quad < kQuads; quad += 2) {
+        to[2 * quad + lane_id() % 4] = encode(quad) | encode(quad + 1) << 16;
+      }
+    }
+  }
+
+  const Gemm& p_;
+  const Work& work_;
+  float (&sums_)[kRows / 2];
+  int first_;
+};

@@ -1,0 +1,112 @@
+// Hopper, BF16 tokens: weights of any format are decoded in registers and go to `wgmma` from there.
+//
+// Weights lie on the fixed, 64-row side of the tensor-core tile and tokens on the side that can be
+// short, so one main loop serves a single token at memory speed and thousands at tensor-core speed.
+#include "epilogue.cuh"
+#include "pipeline.cuh"
+#include "wgmma.cuh"
+
+namespace {
+
+// Each consumer warpgroup has `kStrips` strips of its own, and they share the tokens.
+template <class Format, int kTokens, int kStrips>
+using A16Stage = Stage<Format, 2 * kStrips, kTokens, 2>;
+
+// Multiplies the first `kUsed` tokens of each stage.
+template <int kUsed, class Stage, int kStrips, int kSums>
+DEVICE void multiply_tile(const Gemm& p, Ring<Stage>& ring, float (&sums)[kStrips][kSums]) {
+  using Format = typename Stage::Format;
+  const Steps steps(p);
+  const int own_strips = threadIdx.x / 128 * kStrips;
+  static_assert(!Format::kPromoted || kStrips == 1,
+                "partial sums leave no registers for two strips");
+  for (int step = steps.begin; step < steps.end; ++step) {
+    const Operand tokens(ring.next().tokens);
+    Stage& stage = await_operands(p, ring);
+    Fragments a[2];  // One batch is decoded while the tensor cores read the other.
+    float partial[kUsed / 2];
+#pragma unroll
+    for (int batch = 0; batch < 2 * kStrips; ++batch) {
+      const int half = batch / kStrips, strip = batch % kStrips;
+      if (batch >= 2) await_products<1>();
+      const TileView tile{stage.codes[own_strips + strip], stage.weight_scales(own_strips + strip),
+                          p.weights};
+      Format::decode(tile, half, 0, a[batch % 2]);
+      begin_products();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        wgmma_bf16<kUsed>(Format::kPromoted ? partial : sums[strip], a[batch % 2][k],
+                          tokens.at(half * sizeof stage.tokens[0] + 32 * k),
+                          !Format::kPromoted || half + k > 0);
+      }
+      commit_products();
+    }
+    float2 scales;
+    if constexpr (Format::kPromoted) scales = Format::step_scales(stage.weight_scales(own_strips));
+    // The other warpgroup keeps the tensor cores busy over this wait.
+    await_products<0>();
+    ring.release(ring.index());
+    if constexpr (Format::kPromoted) {
+      pin(partial);
+      promote(sums[0], partial, scales);
+    }
+    ring.advance();
+  }
+#pragma unroll
+  for (auto& strip : sums) pin(strip);
+}
+
+// With few tokens two blocks share an SM, so that the next kernel loads while this one computes.
+template <class Format, int kTokens, int kStrips>
+__global__ void __launch_bounds__(kPipelineThreads, kTokens <= 32 ? 2 : 1)
+    gemm_a16(const __grid_constant__ Gemm p, const __grid_constant__ CUtensorMap map, int stages) {
+#ifdef HOPPER_PASS
+  using Stage = A16Stage<Format, kTokens, kStrips>;
+  run_pipeline<Stage, kTokens == 128>(p, map, stages, [&](Ring<Stage>& ring, const Work& work) {
+    StripEpilogue epilogues[kStrips];
+    float sums[kStrips][kTokens / 2] = {};
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      epilogues[strip] = {p, work, work.first_strip + int(threadIdx.x) / 128 * kStrips + strip};
+      pin(sums[strip]);
+    }
+    // An expert's last tile is often nearly empty.
+    if (kTokens == 128 && work.rows <= 32) {
+      multiply_tile<kTokens == 128 ? 32 : kTokens>(p, ring, sums);
+    } else {
+      multiply_tile<kTokens>(p, ring, sums);
+    }
+    if (!add_across_cluster<kStrips * kTokens / 2>(p, ring.begin(), sums[0])) return;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) epilogues[strip].finish(p, work, sums[strip]);
+    report_finished(p, work, kConsumerWarps);
+  });
+#endif
+}
+
+template <class Format, int kTokens, int kStrips>
+cudaError_t launch_a16(const Gemm& p, const Queue& queue) {
+  return launch_pipeline<gemm_a16<Format, kTokens, kStrips>, A16Stage<Format, kTokens, kStrips>>(
+      p, queue);
+}
+
+}  // namespace
+
+extern "C" cudaError_t fp8_gemm_a16(const Gemm* p, const Queue* queue) {
+  return with_format(p->weights.format, [&](auto format) {
+    using Format = decltype(format);
+    const auto tile_is = [&](int tokens, int strips) {
+      return p->schedule.tile_tokens == tokens && p->schedule.tile_strips == strips;
+    };
+    if constexpr (Format::kTerms == 1) {
+      if (tile_is(16, 2)) return launch_a16<Format, 16, 1>(*p, *queue);
+      if (tile_is(32, 2)) return launch_a16<Format, 32, 1>(*p, *queue);
+      if (tile_is(64, 2)) return launch_a16<Format, 64, 1>(*p, *queue);
+      if (tile_is(128, 2)) return launch_a16<Format, 128, 1>(*p, *queue);
+      if constexpr (!Format::kPromoted && Format::kCodeBytes <= E4M3::kBytes) {
+        if (tile_is(128, 4)) return launch_a16<Format, 128, 2>(*p, *queue);
+      }
+    }
+    return cudaErrorInvalidValue;
+  });
+}

@@ -1,0 +1,170 @@
+// Hopper, FP8 tokens and FP8 weights: both go to `wgmma` straight from shared memory.
+//
+// A block multiplies 128 tokens by `kRows` weight rows. Each consumer warpgroup has 64 of the
+// tokens.
+#include "epilogue_a8.cuh"
+#include "pipeline.cuh"
+#include "wgmma.cuh"
+
+namespace {
+
+constexpr int kTokens = 128;
+
+template <class Format, int kRows>
+using A8Stage = Stage<Format, kRows / kStripRows, kTokens, 1>;
+
+// The tokens of this warpgroup and the weights, in the stage that comes next.
+struct Operands {
+  Operand tokens, weights;
+
+  template <class Stage>
+  DEVICE explicit Operands(const Ring<Stage>& ring)
+      : tokens(ring.next().tokens[0] + threadIdx.x / 128 * 64 * 128), weights(ring.next().codes) {}
+
+  template <int kN>
+  DEVICE void multiply(float* sums, int first_strip, bool add) const {
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      wgmma_e4m3<kN>(sums, tokens.at(32 * k), weights.at(first_strip * E4M3::kBytes + 32 * k),
+                     add || k > 0);
+    }
+    commit_products();
+  }
+};
+
+// The tensor cores keep the whole sum, in their own short precision.
+template <int kRows, class Stage>
+DEVICE void multiply_unpromoted(const Gemm& p, Ring<Stage>& ring, float (&sums)[kRows / 2]) {
+  const Steps steps(p);
+  int in_use = -1;
+  for (int step = steps.begin; step < steps.end; ++step) {
+    const Operands operands(ring);
+    await_operands(p, ring);
+    operands.multiply<kRows>(sums, 0, true);
+    await_products<1>();
+    if (in_use >= 0) ring.release(in_use);
+    in_use = ring.index();
+    ring.advance();
+  }
+  await_products<0>();
+  if (in_use >= 0) ring.release(in_use);
+  pin(sums);
+}
+
+// Each step is scaled and added in F32. One warpgroup does that while the other multiplies.
+template <int kRows, class Stage>
+DEVICE void multiply_promoted(const Gemm& p, Ring<Stage>& ring, float (&sums)[kRows / 2]) {
+  using Format = typename Stage::Format;
+  const Steps steps(p);
+  const int token = TokenEpilogue<kRows>::token(0);
+  const bool has_token_scales = p.tokens.step_scales;
+  float partial[64];
+  for (int step = steps.begin; step < steps.end; ++step) {
+    const Operands operands(ring);
+    Stage& stage = await_operands(p, ring);
+#pragma unroll
+    for (int first_strip = 0; first_strip < Stage::kStrips; first_strip += 2) {
+      operands.multiply<128>(partial, first_strip, false);
+      float scales[2][2][2];  // By strip, parity of the weight row, and token.
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        const int strip = n / 2, i = n % 2;
+        float2 weight{1, 1};
+        if constexpr (Format::kPromoted)
+          weight = Format::step_scales(stage.weight_scales(first_strip + strip));
+        const float stored = stage.token_scales()[token + 8 * i];
+        scales[strip][0][i] = weight.x * (has_token_scales ? stored : 1);
+        scales[strip][1][i] = weight.y * (has_token_scales ? stored : 1);
+      }
+      pin(reinterpret_cast<float (&)[8]>(scales));
+      await_products<0>();
+      pin(partial);
+      if (first_strip + 2 == Stage::kStrips) ring.release(ring.index());
+#pragma unroll
+      for (int n = 0; n < 64; ++n) {
+        sums[32 * first_strip + n] += partial[n] * scales[n / 32][n / 4 % 2][n / 2 % 2];
+      }
+    }
+    ring.advance();
+  }
+}
+
+// For a warpgroup that has no tokens in this tile.
+template <class Stage>
+DEVICE void pass_over(const Gemm& p, Ring<Stage>& ring) {
+  const Steps steps(p);
+#pragma unroll 1
+  for (int step = steps.begin; step < steps.end; ++step) {
+    ring.await_full();
+    ring.release(ring.index());
+    ring.advance();
+  }
+}
+
+template <class Format, int kRows, bool kPromoted>
+__global__ void __launch_bounds__(kPipelineThreads, 1)
+    gemm_a8(const __grid_constant__ Gemm p, const __grid_constant__ CUtensorMap map, int stages) {
+#ifdef HOPPER_PASS
+  using Stage = A8Stage<Format, kRows>;
+  using Epilogue = TokenEpilogue<kRows>;
+  constexpr bool kRowScales = !Format::kPromoted;
+  run_pipeline<Stage, true>(p, map, stages, [&](Ring<Stage>& ring, const Work& work) {
+    // What the epilogue reads is asked for now, so that the main loop hides the wait.
+    float token_scales[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const bool has_scale = p.tokens.row_scales && Epilogue::token(i) < work.rows;
+      token_scales[i] =
+          has_scale
+              ? p.tokens.row_scales[source_row_of(p.tokens, work.first_row + Epilogue::token(i))]
+              : 1;
+    }
+    const int row = work.first_strip * kStripRows + threadIdx.x * 8;
+    if (kRowScales && threadIdx.x < kRows / 8 && row < p.weights.rows)
+      prefetch_l1(row_scales_of(p, work, row));
+
+    float sums[kRows / 2] = {};
+    pin(sums);
+    const bool has_tokens = __shfl_sync(kWholeWarp, threadIdx.x / 128 * 64 < work.rows, 0);
+    if (!has_tokens) {
+      pass_over(p, ring);
+    } else if constexpr (kPromoted) {
+      multiply_promoted<kRows>(p, ring, sums);
+    } else {
+      multiply_unpromoted<kRows>(p, ring, sums);
+    }
+    if (add_across_cluster<kRows / 2>(p, ring.begin(), sums) && has_tokens) {
+      if (p.out.alpha) {
+        for (float& scale : token_scales) scale *= p.out.alpha[work.group];
+      }
+      Epilogue epilogue(p, work, sums);
+      epilogue.template scale<kRowScales>(token_scales);
+      epilogue.store(reinterpret_cast<StagedRow<kRows>*>(ring.end()));
+    }
+    report_finished(p, work, kConsumerWarps);
+  });
+#endif
+}
+
+template <class Format, int kRows, bool kPromoted>
+cudaError_t launch_tile(const Gemm& p, const Queue& queue) {
+  const int staging_bytes = is_staged(p) ? kTokens * sizeof(StagedRow<kRows>) : 0;
+  return launch_pipeline<gemm_a8<Format, kRows, kPromoted>, A8Stage<Format, kRows>>(p, queue,
+                                                                                    staging_bytes);
+}
+
+template <class Format, bool kPromoted>
+cudaError_t launch_a8(const Gemm& p, const Queue& queue) {
+  return p.schedule.tile_strips == 4 ? launch_tile<Format, 256, kPromoted>(p, queue)
+                                     : launch_tile<Format, 128, kPromoted>(p, queue);
+}
+
+}  // namespace
+
+extern "C" cudaError_t fp8_gemm_a8(const Gemm* p, const Queue* queue) {
+  if (p->weights.format == TileFormat::Fp8Block) return launch_a8<Fp8Block, true>(*p, *queue);
+  if (p->weights.format != TileFormat::Fp8) return cudaErrorInvalidValue;
+  return p->schedule.promoted ? launch_a8<Fp8, true>(*p, *queue)
+                              : launch_a8<Fp8, false>(*p, *queue);
+}

@@ -1,0 +1,80 @@
+// Instructions that every supported chip has, from sm_80 on.
+#pragma once
+
+#include <cstdint>
+
+#define DEVICE __device__ __forceinline__
+
+constexpr unsigned kWholeWarp = 0xffffffff;
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+
+DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Programmatic dependent launch. Older chips run kernels strictly in turn, so these do nothing.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// In this order the next kernel may read, before its own wait, all that this one may read.
+DEVICE void take_turn() {
+  await_previous_kernel();
+  admit_next_kernel();
+}
+
+// Unlike `__byte_perm`, a selector with its top bit set gives the byte's sign eight times.
+DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selectors) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selectors));
+  return result;
+}
+
+// Four matrices of 8 rows by 16 bytes; lane l gives the address of row l % 8 of matrix l / 8.
+DEVICE void load_matrices(uint32_t (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// Reads 16 bytes, or reads nothing and writes zeros.
+DEVICE void copy_async_16(void* shared, const void* global, bool real = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(real ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void copy_async_4(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillPending>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
+}
+
+DEVICE void prefetch_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
+// sums[16 x 8] += a[16 x 16] * b[8 x 16]^T
+DEVICE void mma_bf16(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The tensor cores' 128-byte swizzle: the offset of a 16-byte chunk among rows of 128 bytes.
+DEVICE int swizzled(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }

@@ -1,0 +1,245 @@
+//! One op's use of the device: its pointers, its scratch memory and its launches.
+
+use super::abi::{self, Pointer};
+use super::chip::Chip;
+use super::ffi::{self, Launcher};
+use super::tuning::Tuning;
+use crate::tensor::Operand;
+use candle_core::Result;
+use candle_core::backend::BackendStorage;
+use candle_core::cuda::cudarc::driver::{
+    CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop, result,
+};
+use candle_core::cuda::{CudaStorageSlice, WrapErr};
+use candle_core::{CudaDevice, CudaStorage, DType, Storage, Tensor, bail};
+use std::sync::Arc;
+
+/// Applies `$body` to the `CudaSlice` in a storage of any dtype that the ops use.
+macro_rules! with_slice {
+    ($storage:expr, $slice:ident => $body:expr) => {
+        match $storage {
+            CudaStorageSlice::U8($slice) => Ok($body),
+            CudaStorageSlice::U32($slice) => Ok($body),
+            CudaStorageSlice::I32($slice) => Ok($body),
+            CudaStorageSlice::F8E4M3($slice) => Ok($body),
+            CudaStorageSlice::BF16($slice) => Ok($body),
+            CudaStorageSlice::F16($slice) => Ok($body),
+            CudaStorageSlice::F32($slice) => Ok($body),
+            _ => Err(candle_core::Error::msg("a tensor has a dtype that no kernel takes")),
+        }
+    };
+}
+
+/// The address alone. Dropping the guard would mark the access as over before it has been queued.
+fn address((pointer, guard): (Pointer, SyncOnDrop<'_>)) -> Pointer {
+    std::mem::forget(guard);
+    pointer
+}
+
+/// Device memory that kernels write: a result, or packed weights.
+#[derive(Debug)]
+pub(super) struct Buffer {
+    storage: CudaStorage,
+    pointer: Pointer,
+}
+
+impl Buffer {
+    /// Uninitialized: the kernels must write all of it that anyone reads.
+    pub fn new(device: &CudaDevice, dtype: DType, len: usize) -> Result<Self> {
+        // SAFETY: every bit pattern is a value of each of these types.
+        let mut slice = unsafe {
+            match dtype {
+                DType::U8 => CudaStorageSlice::U8(device.alloc(len)?),
+                DType::U32 => CudaStorageSlice::U32(device.alloc(len)?),
+                DType::F8E4M3 => CudaStorageSlice::F8E4M3(device.alloc(len)?),
+                DType::BF16 => CudaStorageSlice::BF16(device.alloc(len)?),
+                DType::F16 => CudaStorageSlice::F16(device.alloc(len)?),
+                DType::F32 => CudaStorageSlice::F32(device.alloc(len)?),
+                _ => bail!("no kernel writes {dtype:?}"),
+            }
+        };
+        let stream = device.cuda_stream();
+        let pointer = with_slice!(&mut slice, slice => address(slice.device_ptr_mut(&stream)))?;
+        Ok(Self { storage: CudaStorage { slice, device: device.clone() }, pointer })
+    }
+
+    pub fn zeros(device: &CudaDevice, dtype: DType, len: usize) -> Result<Self> {
+        let (buffer, stream) = (Self::new(device, dtype, len)?, device.cuda_stream());
+        let bytes = len * dtype.size_in_bytes();
+        // SAFETY: these bytes were allocated just now, on this stream.
+        unsafe { result::memset_d8_async(buffer.pointer, 0, bytes, stream.cu_stream()) }.w()?;
+        Ok(buffer)
+    }
+
+    pub fn pointer(&self) -> Pointer {
+        self.pointer
+    }
+
+    /// Hands the result over once its kernels are queued, so that other streams wait for them.
+    pub fn finish(mut self) -> Result<CudaStorage> {
+        let stream = self.storage.device.cuda_stream();
+        with_slice!(&mut self.storage.slice, slice => drop(slice.device_ptr_mut(&stream)))?;
+        Ok(self.storage)
+    }
+}
+
+pub(super) struct Call {
+    pub chip: Chip,
+    pub tuning: Tuning,
+    stream: Arc<CudaStream>,
+    /// `None` in the rehearsal.
+    scratch: Option<Pointer>,
+    scratch_bytes: usize,
+    launches: usize,
+    inputs: Vec<Tensor>,
+}
+
+impl Call {
+    /// Runs `body` twice. The first run is a rehearsal that launches nothing and adds up the scratch
+    /// memory. That makes one allocation of it, which fails, if it does, before any kernel runs.
+    pub fn run(device: &CudaDevice, body: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
+        let stream = device.cuda_stream();
+        stream.context().bind_to_thread().w()?;
+        let mut call = Self {
+            chip: Chip::of(stream.context())?,
+            tuning: Tuning::current()?,
+            stream: stream.clone(),
+            scratch: None,
+            scratch_bytes: 0,
+            launches: 0,
+            inputs: Vec::new(),
+        };
+        body(&mut call)?;
+
+        let bytes = std::mem::take(&mut call.scratch_bytes);
+        // SAFETY: any byte is a `u8`. The slice is freed in stream order, after the kernels.
+        let allocate = || unsafe { device.alloc(bytes) };
+        let scratch: Option<CudaSlice<u8>> = (bytes > 0).then(allocate).transpose()?;
+        call.scratch = Some(scratch.as_ref().map_or(0, |slice| address(slice.device_ptr(&stream))));
+        let outcome = body(&mut call);
+        for input in std::mem::take(&mut call.inputs) {
+            call.with_guard(&input, |(_, guard)| drop(guard))?;
+        }
+        outcome
+    }
+
+    fn with_guard<T>(
+        &self,
+        tensor: &Tensor,
+        body: impl FnOnce((Pointer, SyncOnDrop<'_>)) -> T,
+    ) -> Result<T> {
+        let (storage, layout) = tensor.storage_and_layout();
+        let (Storage::Cuda(storage), true) = (&*storage, layout.is_contiguous()) else {
+            bail!("a kernel got a tensor that is strided or not on its device")
+        };
+        let offset = (layout.start_offset() * storage.dtype().size_in_bytes()) as Pointer;
+        let (start, guard) = with_slice!(&storage.slice, slice => slice.device_ptr(&self.stream))?;
+        Ok(body((start + offset, guard)))
+    }
+
+    /// The address of the first element of a contiguous tensor.
+    pub fn read(&mut self, tensor: &Tensor) -> Result<Pointer> {
+        if self.scratch.is_some() && self.stream.context().is_managing_stream_synchronization() {
+            self.inputs.push(tensor.clone());
+        }
+        self.with_guard(tensor, address)
+    }
+
+    pub fn read_optional(&mut self, tensor: Option<&Tensor>) -> Result<Pointer> {
+        tensor.map_or(Ok(0), |tensor| self.read(tensor))
+    }
+
+    /// An operand as a stack of matrices. One of a single axis is a row.
+    pub fn source(&mut self, operand: &Operand) -> Result<abi::Source> {
+        let mut dims = operand.dims().iter().rev().copied();
+        let (cols, rows) = (dims.next().unwrap_or(1), dims.next().unwrap_or(1));
+        let data = self.read(operand.elements())?;
+        let plain = abi::Source::plain(data, operand.elements().dtype().into(), rows, cols);
+        let Operand::Scaled(scaled) = operand else { return Ok(plain) };
+        let (block_rows, block_cols) = ffi::block_of(scaled.format());
+        Ok(abi::Source {
+            scales: self.read(scaled.scales())?,
+            global: self.read_optional(scaled.global_scale())?,
+            kind: scaled.format().element().into(),
+            scale_type: scaled.format().scale_type().into(),
+            block_rows,
+            block_cols,
+            shared_scale: (scaled.scales().rank() == 0).into(),
+            shared_global: scaled.global_scale().is_some_and(|global| global.rank() == 0).into(),
+            ..plain
+        })
+    }
+
+    /// The row counts of matrices of `limit` rows.
+    pub fn counts(&mut self, counts: &Tensor, limit: usize) -> Result<abi::Counts> {
+        let is_signed = (counts.dtype() == DType::I32).into();
+        Ok(abi::Counts { values: self.read(counts)?, is_signed, limit: limit as i32 })
+    }
+
+    /// Uninitialized memory, valid until the call ends.
+    pub fn scratch(&mut self, bytes: usize) -> Pointer {
+        const ALIGNMENT: usize = 256;
+        // The rehearsal's addresses are aligned and not null, so it takes the same branches.
+        let start = self.scratch.unwrap_or(ALIGNMENT as Pointer) + self.scratch_bytes as Pointer;
+        self.scratch_bytes += bytes.next_multiple_of(ALIGNMENT);
+        start
+    }
+
+    pub fn zeroed_scratch(&mut self, bytes: usize) -> Result<Pointer> {
+        let start = self.scratch(bytes);
+        if self.scratch.is_some() {
+            // SAFETY: the rehearsal made room for these bytes.
+            unsafe { result::memset_d8_async(start, 0, bytes, self.stream.cu_stream()) }.w()?;
+        }
+        Ok(start)
+    }
+
+    /// A number that grows with every launch.
+    pub fn launches(&self) -> usize {
+        self.launches
+    }
+
+    /// # Safety
+    ///
+    /// Every pointer in `args` is null where the kernel allows that, or addresses as much live
+    /// memory of this device as the sizes in `args` make the kernel touch.
+    pub unsafe fn launch<Args>(&mut self, launcher: Launcher<Args>, args: &Args) -> Result<()> {
+        self.launches += 1;
+        if self.scratch.is_none() {
+            return Ok(());
+        }
+        let queue = abi::Queue {
+            stream: self.stream.cu_stream(),
+            device: self.stream.context().ordinal() as i32,
+            dependent: (self.chip.has_wgmma && self.tuning.dependent.unwrap_or(true)).into(),
+        };
+        // SAFETY: the caller vouches for `args`, and `run` bound the stream's context.
+        ffi::check(std::any::type_name::<Args>(), unsafe { launcher(args, &queue) })
+    }
+
+    pub fn record(&self, event: &CudaEvent) -> Result<()> {
+        if self.scratch.is_some() { event.record(&self.stream).w() } else { Ok(()) }
+    }
+}
+
+impl abi::Source {
+    pub(super) fn plain(data: Pointer, kind: abi::Type, rows: usize, cols: usize) -> Self {
+        Self { data, kind, rows: rows as i64, cols: cols as i32, ..Self::default() }
+    }
+}
+
+impl abi::Rows {
+    /// `count` rows that are all in use, in one group.
+    pub(super) fn all(count: usize) -> Self {
+        Self { count: count as i64, per_group: count as i64, ..Self::default() }
+    }
+
+    pub(super) fn masked(groups: usize, counts: abi::Counts) -> Self {
+        let per_group = i64::from(counts.limit);
+        Self { count: groups as i64 * per_group, per_group, counts, ..Self::default() }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.count as usize
+    }
+}

@@ -1,0 +1,65 @@
+//! What the choice of kernel needs to know of a device.
+
+use super::ffi;
+use candle_core::Result;
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::CudaContext;
+use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute as Attribute;
+use std::sync::{PoisonError, RwLock};
+
+/// The cluster sizes that K may be split over.
+pub(super) const SPLITS: [usize; 4] = [2, 3, 4, 8];
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Chip {
+    pub sms: usize,
+    /// Whether this build has the Hopper kernels for this device.
+    pub has_wgmma: bool,
+    /// The shared memory of a block that has an SM to itself, and of one of two.
+    pub shared_bytes: [usize; 2],
+    /// For each of [`SPLITS`], the clusters that run at once with one block on an SM, and with two.
+    pub clusters: [[usize; 2]; SPLITS.len()],
+}
+
+impl Chip {
+    /// `context` is bound to this thread.
+    pub fn of(context: &CudaContext) -> Result<Self> {
+        static KNOWN: RwLock<Vec<(usize, Chip)>> = RwLock::new(Vec::new());
+        let known = KNOWN.read().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, chip)) = known.iter().find(|(ordinal, _)| *ordinal == context.ordinal()) {
+            return Ok(*chip);
+        }
+        drop(known);
+        let chip = Self::probe(context)?;
+        KNOWN.write().unwrap_or_else(PoisonError::into_inner).push((context.ordinal(), chip));
+        Ok(chip)
+    }
+
+    fn probe(context: &CudaContext) -> Result<Self> {
+        let attribute = |which| context.attribute(which).map(|value| value as usize).w();
+        let per_sm =
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
+        let reserved = attribute(Attribute::CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)?;
+        let mut has_wgmma = 0;
+        let advice = "loading the kernels (was CUDA_COMPUTE_CAP set for this GPU?)";
+        ffi::check(advice, ffi::fp8_has_wgmma(&mut has_wgmma))?;
+        let mut chip = Self {
+            sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            has_wgmma: has_wgmma != 0,
+            shared_bytes: [per_sm - reserved, per_sm / 2 - reserved],
+            clusters: Default::default(),
+        };
+        if chip.has_wgmma {
+            for (size, counts) in SPLITS.into_iter().zip(&mut chip.clusters) {
+                for (bytes, count) in chip.shared_bytes.into_iter().zip(counts) {
+                    let (device, mut found) = (context.ordinal() as i32, 0);
+                    let status =
+                        ffi::fp8_cluster_capacity(device, size as i32, bytes as i32, &mut found);
+                    ffi::check("counting clusters", status)?;
+                    *count = found as usize;
+                }
+            }
+        }
+        Ok(chip)
+    }
+}

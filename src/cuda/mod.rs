@@ -1,0 +1,23 @@
+//! The CUDA backend: checked, contiguous tensors in, storage out. The kernels are in `cuda/`.
+
+mod abi;
+mod call;
+mod chip;
+mod choose;
+mod convert;
+mod experts;
+mod ffi;
+mod linear;
+mod product;
+mod quantize;
+mod route;
+mod tokens;
+mod tuning;
+mod weights;
+
+pub(crate) use convert::{dequantize, swizzle};
+pub(crate) use experts::{Experts, Signals};
+pub(crate) use linear::{Linear, masked_matmul};
+pub(crate) use quantize::Quantizer;
+pub(crate) use route::Router;
+pub(crate) use tuning::kernel_names;

@@ -1,0 +1,61 @@
+//! Routing, alone or as the first half of a MoE layer's plan.
+
+use super::abi::{self, Pointer};
+use super::call::{Buffer, Call};
+use super::ffi;
+use crate::format::{Routing, Scoring};
+use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
+
+pub(crate) struct Router<'a> {
+    /// `[.., experts]`
+    pub logits: &'a Tensor,
+    pub experts: usize,
+    pub routing: Routing,
+    pub bias: Option<&'a Tensor>,
+}
+
+impl Router<'_> {
+    /// The weights and the ids.
+    pub fn run(&self, device: &CudaDevice) -> Result<(CudaStorage, CudaStorage)> {
+        let weights = Buffer::new(device, DType::F32, self.slots())?;
+        let ids = Buffer::new(device, DType::U32, self.slots())?;
+        Call::run(device, |call| {
+            let args = self.args(call, weights.pointer(), ids.pointer())?;
+            // SAFETY: both results have an entry for each slot.
+            unsafe { call.launch(ffi::fp8_route, &args) }
+        })?;
+        Ok((weights.finish()?, ids.finish()?))
+    }
+
+    pub(super) fn tokens(&self) -> usize {
+        self.logits.elem_count() / self.experts
+    }
+
+    /// One for each choice of each token.
+    pub(super) fn slots(&self) -> usize {
+        self.tokens() * self.routing.top_k
+    }
+
+    pub(super) fn args(
+        &self,
+        call: &mut Call,
+        weights: Pointer,
+        ids: Pointer,
+    ) -> Result<abi::Route> {
+        Ok(abi::Route {
+            logits: call.read(self.logits)?,
+            bias: call.read_optional(self.bias)?,
+            weights,
+            ids,
+            kind: self.logits.dtype().into(),
+            tokens: self.tokens() as i32,
+            experts: self.experts as i32,
+            top_k: self.routing.top_k as i32,
+            groups: self.routing.groups as i32,
+            kept_groups: self.routing.kept_groups as i32,
+            sigmoid: (self.routing.scoring == Scoring::Sigmoid).into(),
+            renormalize: self.routing.renormalize.into(),
+            scaling_factor: self.routing.scaling_factor,
+        })
+    }
+}

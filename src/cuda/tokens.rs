@@ -1,0 +1,170 @@
+//! Turns activations into the token operand of a product, rounding them as the layer's rule says.
+
+use super::abi::{self, GateKind, Layout, Type};
+use super::call::Call;
+use super::choose::{Family, Fp8Tokens};
+use super::weights::STEP_COLS;
+use super::{ffi, quantize};
+use crate::format::{Format, InputRounding, Recipe, Slack};
+use candle_core::{CudaDevice, DType, Device, Result, Tensor};
+
+/// FP8 with a scale for each step of each token.
+const STEP_GROUPS: Format = Format::Fp8Block { rows: 1, cols: STEP_COLS };
+
+/// An [`InputRounding`], with its calibrated scales on the device.
+#[derive(Debug)]
+pub(super) struct TokenRule {
+    rounding: InputRounding,
+    groups: usize,
+    /// Zero marks a group that has none.
+    scales: Option<Tensor>,
+}
+
+impl TokenRule {
+    pub fn new(rounding: InputRounding, groups: usize, device: &CudaDevice) -> Result<Self> {
+        let scales = match &rounding {
+            InputRounding::Calibrated(_, scales) => {
+                let scales = scales.iter().map(|scale| scale.unwrap_or(0.));
+                Some(Tensor::from_iter(scales, &Device::Cuda(device.clone()))?)
+            }
+            _ => None,
+        };
+        Ok(Self { rounding, groups, scales })
+    }
+
+    /// Whether a token is rounded in its own way for each group that it goes to.
+    pub fn depends_on_group(&self) -> bool {
+        self.recipe(Family::A16).is_some_and(|recipe| recipe.format.has_tensor_scale())
+    }
+
+    /// Whether the rule leaves a kernel free to add error of the size of FP8's.
+    pub fn is_lenient(&self) -> bool {
+        matches!(self.rounding, InputRounding::Within(Slack::Fp8 { .. }))
+    }
+
+    fn misses_a_scale(&self) -> bool {
+        matches!(&self.rounding, InputRounding::Calibrated(_, scales) if scales.contains(&None))
+    }
+
+    /// `quantized` is the format of tokens that are quantized already.
+    pub fn fp8_tokens(&self, quantized: Option<Format>) -> Fp8Tokens {
+        let rounded = self.recipe(Family::A16).filter(|_| !self.misses_a_scale());
+        match (quantized.or(rounded.map(|recipe| recipe.format)), &self.rounding) {
+            (Some(Format::Fp8Tensor | Format::Fp8Channel), _) => Fp8Tokens::Anyway,
+            (Some(Format::Fp8Block { cols: STEP_COLS, .. }), _) => Fp8Tokens::Anyway,
+            (None, InputRounding::Within(Slack::Fp8 { group: STEP_COLS.. })) => Fp8Tokens::IfFaster,
+            _ => Fp8Tokens::Never,
+        }
+    }
+
+    fn recipe(&self, family: Family) -> Option<Recipe> {
+        match (&self.rounding, family) {
+            (InputRounding::Dynamic(recipe) | InputRounding::Calibrated(recipe, _), _) => {
+                Some(*recipe)
+            }
+            (InputRounding::Within(Slack::Fp8 { group: usize::MAX }), Family::A8) => {
+                Some(Format::Fp8Channel.into())
+            }
+            (_, Family::A8) => Some(STEP_GROUPS.into()),
+            _ => None,
+        }
+    }
+
+    /// The recipe, if the epilogue of an FP8 product may round for this rule, step by step.
+    pub fn recipe_by_steps(&self) -> Option<Recipe> {
+        let recipe = if self.is_lenient() { STEP_GROUPS.into() } else { self.recipe(Family::A8)? };
+        (recipe.format == STEP_GROUPS && recipe.amax_bound.is_none()).then_some(recipe)
+    }
+
+    /// The BF16 numbers that stand for one activation of a model that runs in `dtype`.
+    fn terms(&self, dtype: DType) -> usize {
+        let exact = match dtype {
+            DType::BF16 => 1,
+            DType::F16 => 2,
+            _ => 3,
+        };
+        match &self.rounding {
+            InputRounding::Within(_) => 1,
+            InputRounding::Never => exact,
+            InputRounding::Calibrated(..) if self.misses_a_scale() => exact,
+            InputRounding::Dynamic(recipe) | InputRounding::Calibrated(recipe, _) => {
+                terms_of(recipe.format)
+            }
+        }
+    }
+
+    /// Whether BF16 values are all that `family` needs.
+    pub fn takes_bf16(&self, family: Family, dtype: DType) -> bool {
+        self.recipe(family).is_none() && self.terms(dtype) == 1
+    }
+
+    /// The operand for `family`, with as many rows as `input` visits. `quantized` is the format of
+    /// an input that is quantized already, and is not rounded again.
+    pub fn stage(
+        &self,
+        call: &mut Call,
+        input: abi::Reading,
+        quantized: Option<Format>,
+        family: Family,
+        dtype: DType,
+    ) -> Result<abi::Tokens> {
+        let (rows, cols, source) = (input.rows.len(), input.cols(), input.source);
+        let recipe = self.recipe(family).filter(|_| quantized.is_none());
+        let is_aligned = source.data.is_multiple_of(16) && cols.is_multiple_of(8);
+        if source.kind == Type::Bf16
+            && input.gate.kind == GateKind::None
+            && recipe.is_none()
+            && is_aligned
+        {
+            return Ok(abi::Tokens::new(source.data, rows, 2 * cols, 1));
+        }
+
+        let steps = cols.div_ceil(STEP_COLS);
+        let (layout, terms, element_bytes) = match family {
+            Family::A8 => (Layout::Fp8Tokens, 1, 1),
+            _ => (Layout::Bf16Terms, quantized.map_or(self.terms(dtype), terms_of), 2),
+        };
+        let row_bytes = steps * terms * STEP_COLS * element_bytes;
+        let mut tokens = abi::Tokens::new(call.scratch(rows * row_bytes), rows, row_bytes, terms);
+        match quantized.or(recipe.map(|recipe| recipe.format)) {
+            Some(Format::Fp8Tensor | Format::Fp8Channel | Format::Nvfp4) => {
+                tokens.row_scales = call.scratch(4 * rows)
+            }
+            _ if family == Family::A8 => tokens.step_scales = call.scratch(4 * steps * rows),
+            _ => {}
+        }
+        let given = call.read_optional(self.scales.as_ref())?;
+        let args = abi::Quantize {
+            values: tokens.data,
+            scales: tokens.step_scales,
+            wide_scales: tokens.row_scales,
+            layout,
+            terms: terms as i32,
+            ..match recipe {
+                Some(recipe) => quantize::rounding(call, input, self.groups, recipe, given)?,
+                None => abi::Quantize { input, ..Default::default() },
+            }
+        };
+        // SAFETY: the operand and its scales were sized just now for the rows of `input`.
+        unsafe { call.launch(ffi::fp8_quantize, &args) }?;
+        Ok(tokens)
+    }
+}
+
+/// A code times an 8-bit scale is exact in BF16, and a scale for a whole row stays outside. A code
+/// times an F32 block scale keeps 16 bits.
+fn terms_of(format: Format) -> usize {
+    1 + usize::from(matches!(format, Format::Fp8Block { .. }))
+}
+
+impl abi::Tokens {
+    pub(super) fn new(data: abi::Pointer, rows: usize, row_bytes: usize, terms: usize) -> Self {
+        Self {
+            data,
+            rows: rows as i32,
+            row_bytes: row_bytes as i32,
+            terms: terms as i32,
+            ..Self::default()
+        }
+    }
+}

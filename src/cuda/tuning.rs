@@ -1,0 +1,83 @@
+//! Overrides of the rules in `choose`, for tests and benchmarks: a variant's name spells them out.
+
+use super::chip::{Chip, SPLITS};
+use candle_core::cuda::WrapErr;
+use candle_core::{CudaDevice, Result, bail};
+
+/// Between them these reach every kernel and every way of feeding one.
+const HOPPER_VARIANTS: [&str; 8] = [
+    "default",
+    "mma",
+    "tokens=16,split=1",
+    "tokens=32,split=2",
+    "tokens=64,split=3,tma=0",
+    "tokens=128,strips=2,split=4",
+    "tokens=128,strips=4,split=1,pair=1",
+    "tokens=128,strips=4,split=8,tma=0",
+];
+
+pub(crate) fn kernel_names(device: &CudaDevice) -> Result<Vec<&'static str>> {
+    let stream = device.cuda_stream();
+    stream.context().bind_to_thread().w()?;
+    Ok(if Chip::of(stream.context())?.has_wgmma { HOPPER_VARIANTS.to_vec() } else { vec!["mma"] })
+}
+
+/// Each setting holds wherever a kernel exists for it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Tuning {
+    /// `mma`: the portable product.
+    pub portable: bool,
+    /// `tokens=16|32|64|128`: tokens in a tile.
+    pub tokens: Option<usize>,
+    /// `strips=2|4`: strips of weights in a tile.
+    pub strips: Option<usize>,
+    /// `split=1|2|3|4|8`: blocks that share the K axis of a tile.
+    pub split: Option<usize>,
+    /// `pair=0|1`: two blocks share each load of weights.
+    pub paired: Option<bool>,
+    /// `tma=0|1`: tokens that need no gathering come by TMA.
+    pub tma: Option<bool>,
+    /// `pdl=0|1`: programmatic dependent launch.
+    pub dependent: Option<bool>,
+    pub prefetch: Option<usize>,
+    pub band: Option<usize>,
+    pub early: Option<bool>,
+    pub debug: Option<usize>,
+    pub blocks: Option<usize>,
+    pub shared: Option<usize>,
+    pub promoted: Option<bool>,
+    pub a8: Option<bool>,
+}
+
+impl Tuning {
+    pub fn current() -> Result<Self> {
+        let mut tuning = Self::default();
+        for setting in crate::variant::forced().into_iter().flat_map(|name| name.split(',')) {
+            // A name without a value may be one of the CPU's.
+            let Some((key, value)) = setting.split_once('=') else {
+                tuning.portable |= setting == "mma";
+                continue;
+            };
+            match (key, value.parse()) {
+                ("tokens", Ok(tokens @ (16 | 32 | 64 | 128))) => tuning.tokens = Some(tokens),
+                ("strips", Ok(strips @ (2 | 4))) => tuning.strips = Some(strips),
+                ("split", Ok(split)) if split == 1 || SPLITS.contains(&split) => {
+                    tuning.split = Some(split);
+                }
+                ("pair", Ok(flag @ 0..=1)) => tuning.paired = Some(flag == 1),
+                ("tma", Ok(flag @ 0..=1)) => tuning.tma = Some(flag == 1),
+                ("pdl", Ok(flag @ 0..=1)) => tuning.dependent = Some(flag == 1),
+                ("prefetch", Ok(n)) => tuning.prefetch = Some(n),
+                ("band", Ok(n)) => tuning.band = Some(n),
+                ("early", Ok(n)) => tuning.early = Some(n == 1),
+                ("debug", Ok(n)) => tuning.debug = Some(n),
+                ("blocks", Ok(n)) => tuning.blocks = Some(n),
+                ("shared", Ok(n)) => tuning.shared = Some(n),
+                ("promoted", Ok(n)) => tuning.promoted = Some(n == 1),
+                ("a8", Ok(n)) => tuning.a8 = Some(n == 1),
+                _ => bail!("unknown kernel setting `{setting}`; see docs/cuda.md"),
+            }
+        }
+        Ok(tuning)
+    }
+}

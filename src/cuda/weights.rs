@@ -1,0 +1,132 @@
+//! Weights in the tiles of `cuda/formats.cuh`.
+
+use super::abi::{self, TileFormat};
+use super::call::{Buffer, Call};
+use super::ffi;
+use crate::format::Format;
+use crate::tensor::Operand;
+use candle_core::{CudaDevice, DType, Device, Result, bail};
+
+pub(super) const STRIP_ROWS: usize = 64;
+pub(super) const STEP_COLS: usize = 128;
+
+/// A matrix, or a stack of them for consecutive groups, and the rows that it fills in each.
+pub(super) struct Part<'a> {
+    pub weight: &'a Operand,
+    pub first_group: usize,
+    pub first_row: usize,
+    /// 2 where gate and up alternate.
+    pub row_step: usize,
+}
+
+impl Part<'_> {
+    fn rows(&self) -> usize {
+        self.weight.dims()[self.weight.dims().len() - 2]
+    }
+
+    /// Whether the even rows of any tile share a scale, and the odd ones too.
+    fn lines_up(&self, block_rows: usize, block_cols: usize, cols: usize) -> bool {
+        self.first_row % STRIP_ROWS < self.row_step
+            && (block_rows >= self.rows() || block_rows.is_multiple_of(STRIP_ROWS / self.row_step))
+            && (block_cols >= cols || block_cols.is_multiple_of(STEP_COLS))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Weights {
+    tiles: abi::Weights,
+    bytes: usize,
+    _memory: Buffer,
+}
+
+impl Weights {
+    /// `groups` matrices of `rows` rows. The parts fill them all, are equally wide, and can join.
+    pub fn pack(device: &CudaDevice, groups: usize, rows: usize, parts: &[Part]) -> Result<Self> {
+        let Some(first) = parts.first().map(|part| part.weight) else {
+            bail!("no weights to pack")
+        };
+        let cols = first.dims()[first.dims().len() - 1];
+        let format = match first.format() {
+            None => match first.elements().dtype() {
+                DType::BF16 => TileFormat::Bf16,
+                DType::F16 => TileFormat::F16,
+                _ => TileFormat::F32,
+            },
+            Some(Format::Fp8Tensor | Format::Fp8Channel) => TileFormat::Fp8,
+            Some(Format::Fp8Block { rows: block_rows, cols: block_cols }) => {
+                let lines_up = parts.iter().all(|part| part.lines_up(block_rows, block_cols, cols));
+                if lines_up { TileFormat::Fp8Block } else { TileFormat::Fp8Fine }
+            }
+            Some(Format::Mxfp8) => TileFormat::Mxfp8,
+            Some(Format::Nvfp4) => TileFormat::Nvfp4,
+            Some(Format::Mxfp4) => TileFormat::Mxfp4,
+        };
+
+        let (strips, steps) = (rows.div_ceil(STRIP_ROWS), cols.div_ceil(STEP_COLS));
+        let block_cols = first.format().map_or(i32::MAX, |format| ffi::block_of(format).1);
+        let blocks = cols.div_ceil(block_cols as usize);
+        let (code_bytes, scale_bytes) = format.strip_bytes(steps, blocks);
+        let [code_bytes, scale_bytes, row_scale_bytes] = [code_bytes, scale_bytes, 4 * STRIP_ROWS]
+            .map(|bytes| (groups * strips * bytes).next_multiple_of(256));
+        let bytes = code_bytes + scale_bytes + row_scale_bytes;
+        let memory = Buffer::zeros(device, DType::U8, bytes)?;
+        let tiles = abi::Weights {
+            codes: memory.pointer(),
+            scales: memory.pointer() + code_bytes as u64,
+            row_scales: memory.pointer() + (code_bytes + scale_bytes) as u64,
+            format,
+            rows: rows as i32,
+            strips: strips as i32,
+            steps: steps as i32,
+            block_cols,
+            blocks: blocks as i32,
+        };
+
+        // One part at a time is on the device twice.
+        for part in parts {
+            let weight = part.weight.to_device(&Device::Cuda(device.clone()))?;
+            Call::run(device, |call| {
+                let pack = abi::Pack {
+                    source: call.source(&weight)?,
+                    weights: tiles,
+                    matrices: weight.dims().iter().rev().skip(2).product::<usize>() as i32,
+                    first_group: part.first_group as i32,
+                    first_row: part.first_row as i32,
+                    row_step: part.row_step as i32,
+                };
+                // SAFETY: `memory` has room for every group, row and column that a part fills.
+                unsafe { call.launch(ffi::fp8_pack, &pack) }
+            })?;
+        }
+        Ok(Self { tiles, bytes, _memory: memory })
+    }
+
+    pub fn tiles(&self) -> abi::Weights {
+        self.tiles
+    }
+
+    pub fn rows(&self) -> usize {
+        self.tiles.rows as usize
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl TileFormat {
+    /// The bytes of one strip's codes and of its scales.
+    fn strip_bytes(self, steps: usize, blocks: usize) -> (usize, usize) {
+        let elements = STRIP_ROWS * STEP_COLS * steps;
+        match self {
+            Self::Fp8 => (elements, 0),
+            Self::Fp8Block => (elements, 16 * steps),
+            Self::Fp8Fine => (elements, 4 * STRIP_ROWS * blocks),
+            Self::Mxfp8 => (elements, elements / 32),
+            Self::Nvfp4 => (elements / 2, elements / 16),
+            Self::Mxfp4 => (elements / 2, elements / 32),
+            Self::Bf16 | Self::F16 => (2 * elements, 0),
+            Self::F32 => (4 * elements, 0),
+        }
+    }
+}

@@ -133,7 +133,7 @@ impl SimpleBackend for Backend {
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
         if let Some((tensor, request)) = Request::parse(name)
-            && let Some(header) = self.0.quant.headers.get(tensor)
+            && let Some(header) = self.header(tensor)
         {
             return self.answer(header, Some(request));
         }
@@ -156,9 +156,6 @@ impl SimpleBackend for Backend {
     }
 
     fn contains_tensor(&self, name: &str) -> bool {
-        match Request::parse(name) {
-            Some((tensor, _)) => self.0.quant.headers.contains_key(tensor),
-            None => self.header(name).is_some(),
-        }
+        self.header(Request::parse(name).map_or(name, |(tensor, _)| tensor)).is_some()
     }
 }

@@ -41,7 +41,10 @@ pub(super) fn values(get: Getter<'_>, is_quantized_checkpoint: bool) -> Result<T
 /// A weight that has a scale: in U8 or F8E4M3 if that is what it can be, and otherwise in F32.
 pub(super) fn codes(get: Getter<'_>, elements: usize, is_packed: bool) -> Result<Tensor> {
     if is_packed {
-        return get(DType::U8);
+        let bytes = get(DType::U8)?;
+        if bytes.elem_count() != elements {
+            return Ok(bytes);
+        }
     }
     let codes = get(DType::F8E4M3)?.contiguous()?;
     if codes.elem_count() * 2 == elements {

@@ -83,7 +83,7 @@ impl Rule {
 
 /// The FP8 formats that the shape of the scales tells apart when the config is silent.
 pub(super) const FP8_BY_SHAPE: [Format; 3] =
-    [Format::Fp8Tensor, Format::Fp8Channel, Format::FP8_BLOCK];
+    [Format::FP8_BLOCK, Format::Fp8Tensor, Format::Fp8Channel];
 
 /// Empty if the checkpoint declares nothing.
 #[derive(Clone, Debug, Default)]

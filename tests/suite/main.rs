@@ -3,9 +3,13 @@
 #[macro_use]
 mod support;
 
+mod checkpoint;
+mod faults;
 #[cfg(feature = "cuda")]
 mod graphs;
 mod layers;
 mod models;
+mod mutation;
 mod ops;
 mod reference;
+mod shards;

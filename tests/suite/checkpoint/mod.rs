@@ -1,0 +1,8 @@
+//! Loading: every dialect and spelling, stacked experts, refusals, and the crate's own backend.
+
+mod backend;
+mod experts;
+pub mod fixture;
+mod folders;
+mod refusals;
+mod spellings;

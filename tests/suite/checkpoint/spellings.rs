@@ -1,0 +1,351 @@
+//! Each way in which a producer writes a layer loads as that layer, input rounding included.
+
+use super::fixture::{
+    Fixture, LAYER, Names, WAYS, ensure_warns, fp8_block_config, fp8_static_config, groups_config,
+    modelopt_config,
+};
+use crate::layers::model::{
+    BF16, BLOCK, CHANNEL, Input, MXFP4, MXFP8, Matrix, NVFP4, PER_TENSOR, STATIC, Scheme, Stored,
+    tokens,
+};
+use crate::support::{Cases, ensure_close, randn};
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use candle_fp8::{ActivationPolicy, Format, Fp8Linear, QuantLinear, Recipe, ScaleRounding, ops};
+use safetensors::Dtype;
+use serde_json::{Value, json};
+
+const ROWS: usize = 160;
+const COLS: usize = 288;
+
+fn with_input(Scheme(name, stored, _): Scheme, input: Input) -> Scheme {
+    Scheme(name, stored, input)
+}
+
+fn weights_only(scheme: Scheme) -> Scheme {
+    with_input(scheme, Input::Unrounded)
+}
+
+fn rounding(scheme: Scheme, rounding: ScaleRounding) -> Scheme {
+    match scheme.2 {
+        Input::Dynamic(recipe) => {
+            with_input(scheme, Input::Dynamic(recipe.with_rounding(rounding)))
+        }
+        Input::Calibrated(recipe, scale) => {
+            with_input(scheme, Input::Calibrated(recipe.with_rounding(rounding), scale))
+        }
+        Input::Unrounded => scheme,
+    }
+}
+
+fn blocks(rows: usize, cols: usize) -> Scheme {
+    let groups = Recipe::new(Format::Fp8Block { rows: 1, cols });
+    Scheme("blocks", Stored::Scaled(Format::Fp8Block { rows, cols }), Input::Dynamic(groups))
+}
+
+fn check_configs(names: Names, table: Vec<(Value, Scheme)>) -> Result<()> {
+    let mut cases = Cases::default();
+    for (config, scheme) in table {
+        cases.check(format!("{config} over {}", scheme.0), || {
+            let matrix = Matrix::random(scheme, ROWS, COLS, 1)?;
+            Fixture::of_layer(config.clone(), &matrix, names)?
+                .ensure_loads_as(&matrix, &Device::Cpu)
+        });
+    }
+    cases.finish()
+}
+
+#[test]
+fn fp8_and_its_relatives() -> Result<()> {
+    let bounded = |bound| {
+        with_input(CHANNEL, Input::Dynamic(Recipe::new(Format::Fp8Channel).with_amax_bound(bound)))
+    };
+    let table = vec![
+        (fp8_block_config(), BLOCK),
+        (fp8_block_config(), BF16),
+        (fp8_static_config(), STATIC),
+        (
+            json!({"quant_method": "FP8", "activation_scheme": "Dynamic", "fmt": "E4M3", "weight_block_size": [128.0, 128.0]}),
+            BLOCK,
+        ),
+        (
+            json!({"quant_method": "fp8", "weight_block_size": [64, 32], "scale_fmt": "float"}),
+            blocks(64, 32),
+        ),
+        (
+            json!({"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}),
+            rounding(BLOCK, ScaleRounding::RoundUp),
+        ),
+        (json!({"quant_method": "fp8", "activation_scheme": "dynamic"}), PER_TENSOR),
+        (json!({"quant_method": "fp8", "activation_scheme": "dynamic"}), CHANNEL),
+        (
+            json!({"quant_method": "fp8", "activation_scheme": null, "weight_block_size": null}),
+            BLOCK,
+        ),
+        (json!({"quant_method": "fp8"}), STATIC),
+        (json!({"activation_scheme": "static"}), STATIC),
+        (
+            json!({"quant_method": "mxfp8", "weight_block_size": [1, 32], "activation_scheme": "dynamic"}),
+            MXFP8,
+        ),
+        (json!({"quant_method": "fbgemm_fp8", "activation_scale_ub": 2}), bounded(2.)),
+        (json!({"quant_method": "fbgemm_fp8", "activation_scale_ub": null}), bounded(1200.)),
+        (json!({"qformat_weight": "fp8_e4m3", "qscheme_act": "TENSOR"}), STATIC),
+        (
+            json!({"qformat_weight": "fp8_e4m3", "qscheme_act": "BLOCK", "block_size_out": 32, "block_size_in": 64}),
+            blocks(32, 64),
+        ),
+        (json!(null), weights_only(BLOCK)),
+        (json!({}), STATIC),
+    ];
+    check_configs(Names::DeepSeek, table)
+}
+
+#[test]
+fn compressed_tensors() -> Result<()> {
+    let group = |weights: Value, inputs: Value| {
+        groups_config(
+            json!({"any name": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}),
+        )
+    };
+    let float = |bits: u8, strategy: &str, more: Value| {
+        let mut args = more;
+        (args["type"], args["num_bits"], args["strategy"]) =
+            ("float".into(), bits.into(), strategy.into());
+        args
+    };
+    let preset = |name: &str| groups_config(json!({name: ["Linear"]}));
+    let (none, dynamic) = (json!({}), json!({"dynamic": true}));
+    let groups_of = |size: i64| json!({"dynamic": true, "group_size": size});
+    let (nvfp4, mxfp8) =
+        [NVFP4, MXFP8].map(|scheme| rounding(scheme, ScaleRounding::CompressedTensors)).into();
+    let nvfp4_args = float(4, "tensor_group", json!({"group_size": 16, "dynamic": "local"}));
+    let dynamic_nvfp4 =
+        Input::Dynamic(Recipe::new(Format::Nvfp4).with_rounding(ScaleRounding::CompressedTensors));
+    let mut underscored = preset("fp8_dynamic");
+    (underscored["quant_method"], underscored["format"]) =
+        ("Compressed_Tensors".into(), "naive-quantized".into());
+    let table = vec![
+        (
+            group(float(8, "tensor", none.clone()), float(8, "tensor", json!({"dynamic": false}))),
+            STATIC,
+        ),
+        (group(float(8, "tensor", none.clone()), float(8, "tensor", dynamic.clone())), PER_TENSOR),
+        (group(float(8, "CHANNEL", none.clone()), float(8, "token", dynamic.clone())), CHANNEL),
+        (group(float(8, "channel", none.clone()), json!(null)), weights_only(CHANNEL)),
+        (
+            group(float(8, "channel", none.clone()), float(8, "tensor", none.clone())),
+            with_input(CHANNEL, STATIC.2),
+        ),
+        (group(json!({"group_size": -1}), dynamic.clone()), CHANNEL),
+        (
+            group(
+                float(8, "block", json!({"block_structure": "64x32"})),
+                float(8, "group", groups_of(32)),
+            ),
+            blocks(64, 32),
+        ),
+        (
+            group(float(8, "group", json!({"group_size": 96})), float(8, "group", groups_of(96))),
+            blocks(1, 96),
+        ),
+        (group(float(8, "group", groups_of(32)), float(8, "group", groups_of(32))), mxfp8),
+        (group(nvfp4_args.clone(), nvfp4_args.clone()), nvfp4),
+        (
+            group(nvfp4_args.clone(), float(4, "tensor_group", groups_of(16))),
+            with_input(NVFP4, dynamic_nvfp4),
+        ),
+        (group(float(4, "group", groups_of(32)), float(4, "group", groups_of(32))), MXFP4),
+        (
+            group(float(4, "group", groups_of(32)), float(8, "group", groups_of(128))),
+            with_input(MXFP4, BLOCK.2),
+        ),
+        (preset("FP8"), STATIC),
+        (preset("FP8_BLOCK"), BLOCK),
+        (preset("MXFP8"), mxfp8),
+        (preset("NVFP4"), nvfp4),
+        (preset("NVFP4A16"), weights_only(NVFP4)),
+        (preset("MXFP4A16"), weights_only(MXFP4)),
+        (underscored, CHANNEL),
+        (
+            groups_config(
+                json!({"FP8_DYNAMIC": ["re:(?!.*proj).*"], "b": {"targets": ["re:model\\.(?=p)"], "weights": float(8, "channel", none.clone())}}),
+            ),
+            weights_only(CHANNEL),
+        ),
+        (
+            json!({"quant_method": "compressed-tensors", "kv_cache_scheme": float(8, "tensor", none)}),
+            BF16,
+        ),
+        (json!(null), nvfp4),
+    ];
+    check_configs(Names::CompressedTensors, table)
+}
+
+#[test]
+fn modelopt() -> Result<()> {
+    let mixed = |ours: &str, theirs: &str| {
+        let layers = json!({LAYER: {"quant_algo": ours}, "model.other": {"quant_algo": theirs, "group_size": 16}});
+        json!({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}})
+    };
+    let mxfp4 = rounding(MXFP4, ScaleRounding::Standard);
+    let table = vec![
+        (modelopt_config("FP8"), STATIC),
+        (modelopt_config("FP8_PER_CHANNEL_PER_TOKEN"), CHANNEL),
+        (modelopt_config("fp8_pb_wo"), weights_only(BLOCK)),
+        (modelopt_config("MXFP8"), MXFP8),
+        (modelopt_config("NVFP4"), NVFP4),
+        (modelopt_config("W4A16_NVFP4"), weights_only(NVFP4)),
+        (modelopt_config("MXFP4"), mxfp4),
+        (modelopt_config("W4A16_MXFP4"), weights_only(MXFP4)),
+        (modelopt_config("W4A8_MXFP4_FP8"), with_input(MXFP4, STATIC.2)),
+        (
+            json!({"quant_method": "modelopt_fp4", "quant_algo": "NVFP4", "kv_cache_scheme": "FP8"}),
+            NVFP4,
+        ),
+        (mixed("FP8", "NVFP4"), STATIC),
+        (mixed("NVFP4", "FP8"), NVFP4),
+        (mixed("MXFP4", "W4A16_MXFP4"), mxfp4),
+        (mixed("W4A16_MXFP4", "MXFP4"), weights_only(MXFP4)),
+    ];
+    check_configs(Names::ModelOpt, table)
+}
+
+#[test]
+fn names_and_shapes_of_scales() -> Result<()> {
+    type Edit = fn(Fixture) -> Fixture;
+    let table: [(&str, Value, Scheme, Edit); 10] = [
+        ("Mistral", fp8_static_config(), STATIC, |f| {
+            f.renamed("weight_scale", "weight_scale_inv").renamed("input_scale", "activation_scale")
+        }),
+        ("Mistral's own", fp8_static_config(), STATIC, |f| {
+            f.renamed("weight_scale", "qscale_weight").renamed("input_scale", "qscale_act")
+        }),
+        ("early AutoFP8", fp8_static_config(), STATIC, |f| {
+            f.renamed("input_scale", "act_scale").reshaped("act_scale", &[1])
+        }),
+        ("DeepSeek-V4", fp8_block_config(), BLOCK, |f| f.renamed("weight_scale", "scale")),
+        ("four axes", modelopt_config("FP8_PB_WO"), weights_only(BLOCK), |f| {
+            f.reshaped("weight_scale", &[2, 1, 3, 1])
+        }),
+        ("converted", groups_config(json!({"FP8_BLOCK": ["Linear"]})), BLOCK, |f| {
+            f.renamed("weight_scale", "weight_scale_inv")
+        }),
+        ("E8M0", modelopt_config("MXFP8"), MXFP8, |f| {
+            f.edit("weight_scale", |raw| raw.dtype = Dtype::F8_E8M0)
+        }),
+        ("global scales of one axis", modelopt_config("NVFP4"), NVFP4, |f| {
+            f.reshaped("scale_2", &[1]).reshaped("input_scale", &[1, 1])
+        }),
+        ("tensors that nobody reads", fp8_static_config(), STATIC, |mut f| {
+            let scale = f.tensors["model.proj.input_scale"].clone();
+            let names = [
+                "model.proj.k_scale",
+                "model.proj.output_scale",
+                "model.layers.61.weight_scale",
+                "vision.weight",
+            ];
+            f.tensors.extend(names.map(|name| (name.into(), scale.clone())));
+            f.edit("vision.weight", |raw| (raw.dtype, raw.dims) = (Dtype::I8, vec![4]))
+        }),
+        ("zero points of zero", fp8_static_config(), STATIC, |mut f| {
+            f.tensors.insert(
+                "model.proj.weight_zero_point".into(),
+                f.tensors["model.proj.input_scale"].clone(),
+            );
+            f.edit("zero_point", |raw| (raw.dtype, raw.bytes) = (Dtype::F8_E4M3, vec![0]))
+        }),
+    ];
+    let mut cases = Cases::default();
+    for (label, config, scheme, edit) in table {
+        cases.check(label, || {
+            let matrix = Matrix::random(scheme, ROWS, COLS, 1)?;
+            edit(Fixture::of_layer(config, &matrix, Names::ModelOpt)?)
+                .ensure_loads_as(&matrix, &Device::Cpu)
+        });
+    }
+    cases.finish()
+}
+
+#[test]
+fn scales_that_look_like_reciprocals_get_a_warning() -> Result<()> {
+    let fixture = Fixture::of_layer(
+        fp8_block_config(),
+        &Matrix::random(BLOCK, ROWS, COLS, 1)?,
+        Names::DeepSeek,
+    )?;
+    let name = format!("{LAYER}.weight_scale_inv");
+    let reciprocals = fixture.tensor(&name)?.recip()?;
+    fixture.with(&name, &reciprocals).for_each_way(
+        ActivationPolicy::Auto,
+        &Device::Cpu,
+        |quant, vb| {
+            ensure_warns(&["reciprocals"], || Ok(Fp8Linear::load(COLS, ROWS, quant, vb.pp(LAYER))?))
+                .map(drop)
+        },
+    )
+}
+
+#[test]
+fn a_stored_bias_is_loaded_at_full_precision() -> Result<()> {
+    let bias = randn(ROWS, 3)?;
+    let fixture = Fixture::of_layer(
+        fp8_block_config(),
+        &Matrix::random(BLOCK, ROWS, COLS, 1)?,
+        Names::DeepSeek,
+    )?;
+    let fixture =
+        fixture.with_layer("model.plain", &Matrix::random(BLOCK, 8, COLS, 2)?, Names::DeepSeek)?;
+    fixture.with(format!("{LAYER}.bias"), &bias).for_each_way(
+        ActivationPolicy::Auto,
+        &Device::Cpu,
+        |quant, vb| {
+            let fused = Fp8Linear::load_fused(
+                COLS,
+                &[("plain", 8), ("proj", ROWS)],
+                quant,
+                vb.pp("model"),
+            )?;
+            ensure!(
+                fused.has_bias()
+                    && !Fp8Linear::load(COLS, 8, quant, vb.pp("model.plain"))?.has_bias()
+            );
+            let y = Tensor::zeros(COLS, DType::F32, &Device::Cpu)?.apply(&fused)?;
+            ensure_close(&y, &bias.pad_with_zeros(0, 8, 0)?, 1e-7)
+        },
+    )
+}
+
+#[test]
+fn plain_weights_of_any_dtype_quantize_on_load() -> Result<()> {
+    let mut cases = Cases::default();
+    for dtype in crate::support::DTYPES {
+        let weight = (randn((ROWS, COLS), 1)? * 0.05)?.to_dtype(dtype)?;
+        let dir = Fixture::new(json!(null)).with(format!("{LAYER}.weight"), &weight).write()?;
+        let x = tokens(4, COLS, DType::F32)?;
+        for way in WAYS {
+            for format in crate::support::FORMATS.map(Some).into_iter().chain([None]) {
+                cases.check(format!("{dtype:?} to {format:?}, {way:?}"), || {
+                    let (quant, vb) = way.open(dir.path(), DType::F32, &Device::Cpu)?;
+                    let quant = quant
+                        .with_quantize_on_load(format)
+                        .with_policy(ActivationPolicy::Checkpoint);
+                    let layer = QuantLinear::load(COLS, ROWS, &quant, vb.pp(LAYER))?;
+                    let values = match format {
+                        Some(format) => {
+                            ops::dequantize(&ops::quantize(&weight, format)?, DType::F32)?
+                        }
+                        None => weight.to_dtype(DType::F32)?,
+                    };
+                    let stored_bytes = weight.elem_count() * dtype.size_in_bytes();
+                    ensure!(
+                        format.is_some() || layer.weight_bytes() < stored_bytes * 3 / 2,
+                        "the weight was widened"
+                    );
+                    ensure_close(&x.apply(&layer)?, &x.matmul(&values.t()?)?, 1e-5)
+                });
+            }
+        }
+    }
+    cases.finish()
+}

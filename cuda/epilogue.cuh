@@ -4,10 +4,6 @@
 
 #include "scheduler.cuh"
 
-DEVICE const float* row_scales_of(const Gemm& p, const Work& work, int row) {
-  return p.weights.row_scales + int64_t{work.group} * p.weights.strips * kStripRows + row;
-}
-
 class StripEpilogue {
  public:
   DEVICE StripEpilogue() {}

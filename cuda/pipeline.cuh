@@ -95,6 +95,8 @@ DEVICE void load_weights(const Gemm& p, Ring<Stage>& ring) {
   for_each_work<Stage::kTokens>(p, [&](const Work& work) {
     const int strips = min(Stage::kStrips, weights.strips - work.first_strip);
     int64_t tile = tile_index(weights, work.group, work.first_strip, steps.begin / p.tokens.terms);
+    // A short tile is over before the epilogue's own read could come from memory.
+    bulk_prefetch_l2(row_scales_of(p, work, work.first_strip * kStripRows), strips * kStripRows * 4);
     int term = steps.begin % p.tokens.terms;
     for (int step = steps.begin; step < steps.end; ++step) {
       // The ring is full for the first time and stays so until tokens come: keep the memory busy.

@@ -60,6 +60,10 @@ DEVICE void for_each_work(const Gemm& p, Body body) {
   }
 }
 
+DEVICE const float* row_scales_of(const Gemm& p, const Work& work, int row) {
+  return p.weights.row_scales + int64_t{work.group} * p.weights.strips * kStripRows + row;
+}
+
 // Where row `row` of the product lies among the tokens.
 DEVICE int source_row_of(const Tokens& tokens, int row) {
   return tokens.source_row ? tokens.source_row[row] : row;

@@ -2,20 +2,20 @@
 //! compressed-tensors' way for the other formats.
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::Tensor;
+use candle_core::{D, DType, Tensor};
 use candle_fp8::{Format, ops};
 use serde_json::{Value, json};
 
 /// The tensors of the layer `name`, whose plain weight is `weight`.
 pub fn encode(name: &str, weight: &Tensor, format: Format) -> Result<Vec<(String, Tensor)>> {
-    let (columns, group) = (weight.dim(1)?, group_size(format).unwrap_or(1));
+    let (columns, group) = (weight.dim(D::Minus1)?, group_size(format).unwrap_or(1));
     ensure!(
         columns.is_multiple_of(group),
         "{name} has {columns} columns, and compressed-tensors needs a multiple of {group} for \
          {format}; leave the layer out with --skip"
     );
     // A NaN would go into the file unseen, and be refused only when it is loaded.
-    let sum = (weight * 0.)?.sum_all()?.to_dtype(candle_core::DType::F32)?.to_scalar::<f32>()?;
+    let sum = (weight * 0.)?.sum_all()?.to_dtype(DType::F32)?.to_scalar::<f32>()?;
     ensure!(sum == 0., "{name} holds NaN or infinite weights");
     let weight = ops::quantize(weight, format).with_context(|| name.to_owned())?;
     let (codes, scales) = match format {

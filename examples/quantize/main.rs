@@ -4,6 +4,8 @@
 mod common;
 mod dialect;
 mod plan;
+#[cfg(test)]
+mod tests;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::safetensors::MmapedSafetensors;
@@ -48,7 +50,10 @@ struct Args {
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
+    run(&Args::parse())
+}
+
+fn run(args: &Args) -> Result<()> {
     let out = std::path::absolute(&args.out)?;
     let is_empty = out.read_dir().is_ok_and(|mut entries| entries.next().is_none());
     let is_free = is_empty || out.symlink_metadata().is_err();
@@ -62,7 +67,7 @@ fn main() -> Result<()> {
     let hidden_size = config.get("hidden_size").and_then(Value::as_u64).map(|size| size as usize);
     // SAFETY: the source is only read, and nothing else should write to it meanwhile.
     let source = unsafe { MmapedSafetensors::multi(&Checkpoint::files(&dir)?)? };
-    let items = plan::items(&source, hidden_size, &args.skip)?;
+    let items = plan::items(&source, hidden_size, args.format, &args.skip)?;
 
     let plain = items.iter().filter(|item| !item.quantize).filter_map(Item::layer);
     // A tied head has no tensor, and is a layer all the same.
@@ -111,8 +116,11 @@ fn write_weights(items: &[Item], format: Format, dir: &Path) -> Result<usize> {
             total_size += tensor.elem_count() * tensor.dtype().size_in_bytes();
         }
         let (path, metadata) = (dir.join(file), HashMap::from([("format".into(), "pt".into())]));
+        // safetensors would leave the file readable by its owner alone.
+        let usual_permissions = File::create(&path)?.metadata()?.permissions();
         safetensors::serialize_to_file(tensors, Some(metadata), &path).context(file.clone())?;
-        File::open(&path)?.sync_all()?;
+        fs::set_permissions(&path, usual_permissions)?;
+        File::options().write(true).open(&path)?.sync_all()?;
         bar.suspend(|| eprintln!("Wrote file {} of {}", number + 1, files.len()));
     }
     if files.len() > 1 {

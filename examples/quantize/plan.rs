@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use candle_core::safetensors::MmapedSafetensors;
 use candle_core::{DType, Device, Tensor};
+use candle_fp8::Format;
 use fancy_regex::Regex;
 use safetensors::tensor::TensorView;
 use std::ops::Range;
@@ -34,7 +35,8 @@ pub struct Item<'a> {
 impl Item<'_> {
     /// The name of the layer, if this is the weight of one.
     pub fn layer(&self) -> Option<&str> {
-        self.name.strip_suffix(".weight").filter(|_| self.dims.len() == 2)
+        let is_stack = STACKS.iter().any(|(end, _)| self.name.ends_with(end));
+        self.name.strip_suffix(".weight").filter(|_| self.dims.len() == 2 || is_stack)
     }
 
     pub fn load(&self) -> Result<Tensor> {
@@ -46,11 +48,12 @@ impl Item<'_> {
 pub fn items<'a>(
     source: &'a MmapedSafetensors,
     hidden_size: Option<usize>,
+    format: Format,
     skip: &[Regex],
 ) -> Result<Vec<Item<'a>>> {
     let mut items = Vec::new();
     for (name, view) in source.tensors() {
-        items.extend(unstack(name, &view, hidden_size)?);
+        items.extend(unstack(name, &view, hidden_size, format)?);
     }
     items.sort_by(|a, b| a.name.cmp(&b.name));
 
@@ -82,18 +85,26 @@ fn unstack<'a>(
     name: String,
     view: &TensorView<'a>,
     hidden: Option<usize>,
+    format: Format,
 ) -> Result<Vec<Item<'a>>> {
     let (dtype, bytes) = (DType::try_from(view.dtype())?, view.data());
+    let whole =
+        |name| vec![Item { name, quantize: false, bytes, dtype, dims: view.shape().into() }];
     let stack = STACKS.iter().find_map(|&(end, parts)| Some((name.strip_suffix(end)?, parts)));
     let (Some((owner, parts)), &[experts, rows, cols]) = (stack, view.shape()) else {
-        return Ok(vec![Item { name, quantize: false, bytes, dtype, dims: view.shape().into() }]);
+        return Ok(whole(name));
     };
-    let hidden_axis = if parts.len() == 2 { cols } else { rows };
+    let (hidden_axis, width) = if parts.len() == 2 { (cols, rows / 2) } else { (rows, cols) };
     ensure!(
         hidden == Some(hidden_axis) && rows.is_multiple_of(parts.len()) && !bytes.is_empty(),
         "{name} has shape {:?}; expected [experts, outputs, inputs] that fit `hidden_size`",
         view.shape()
     );
+    // transformers knows Granite's experts only as stacks, and whole blocks fit in those.
+    let blocks_fit = matches!(format, Format::Fp8Block { rows, .. } if width.is_multiple_of(rows));
+    if blocks_fit && name.ends_with(".weight") {
+        return Ok(whole(name));
+    }
     let part = |(index, bytes)| {
         let (expert, part): (usize, &str) = (index / parts.len(), parts[index % parts.len()]);
         let name = format!("{owner}.experts.{expert}.{part}.weight");

@@ -1,4 +1,17 @@
 //! FP8, MXFP8, NVFP4 and MXFP4 linear and Mixture-of-Experts layers for candle.
+//!
+//! The layers load Hugging Face checkpoints through a stock `VarBuilder`, keep the weights
+//! quantized, and run on CPU SIMD or, with the `cuda` feature, on NVIDIA tensor cores.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Read a checkpoint's scheme | [`QuantConfig`] |
+//! | Replace `candle_nn::Linear` | [`QuantLinear`], or [`Fp8Linear`] to insist on FP8 |
+//! | Replace a MoE block | [`SparseMoe`] or [`Fp8SparseMoe`], with [`MoeConfig`] and [`Routing`] |
+//! | Run an unedited model on a quantized checkpoint | [`Checkpoint`] |
+//! | Run a whole model | [`models`] |
+//! | Load one rank's share | [`Shard`], [`MoeSplit`]; the `nccl` feature adds `all_reduce` |
+//! | Quantize and multiply tensors | [`ops`], [`Format`], [`ScaledTensor`] |
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
 mod checkpoint;
@@ -23,3 +36,9 @@ pub use nn::{
     QuantLinear, Router, SparseMoe, SparseMoeLayer,
 };
 pub use tensor::{Operand, ScaledTensor};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/converting.md")]
+#[doc = include_str!("../docs/models.md")]
+struct Manual;

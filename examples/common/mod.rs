@@ -138,5 +138,5 @@ pub fn mebibytes(bytes: usize) -> f64 {
 /// Prints the crate's warnings, and the kernel path that it picks.
 pub fn show_log() {
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-    log.without_time().init();
+    log.without_time().with_ansi(false).init();
 }

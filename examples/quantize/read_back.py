@@ -2,8 +2,8 @@
 
     python3 examples/quantize/read_back.py [BF16_MODEL_DIR [FORMAT]...]      (from the repository root)
 
-For each format it writes a checkpoint, expands it to F32 with compressed-tensors (transformers for fp8-block), and compares
-the logits of the result with those of quantizing on load. It needs torch, transformers and compressed-tensors.
+For each format it writes a checkpoint, expands it to F32 with compressed-tensors (transformers for fp8-block),
+and compares the logits of the result with those of quantizing on load. It needs torch and those two libraries.
 """
 
 import json
@@ -72,7 +72,7 @@ def expand(quantized: Path, out: Path) -> None:
         for name, tensor in load_file(file).items():
             layer_name, _, key = name.rpartition(".")
             layers[layer_name][key] = tensor
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, layer in layers.items():
         if any(key.startswith("weight_scale") for key in layer):
             others = {key: tensor for key, tensor in layer.items() if not key.startswith("weight")}

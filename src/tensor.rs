@@ -229,14 +229,6 @@ impl Operand {
             Self::Scaled(tensor) => tensor.to_device(device)?.into(),
         })
     }
-
-    /// Entry `index` of the first axis, without a copy.
-    pub(crate) fn get(&self, index: usize) -> Result<Self> {
-        Ok(match self {
-            Self::Plain(tensor) => tensor.get(index)?.into(),
-            Self::Scaled(tensor) => tensor.get(index)?.into(),
-        })
-    }
 }
 
 impl From<Tensor> for Operand {

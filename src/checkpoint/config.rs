@@ -102,7 +102,8 @@ impl QuantConfig {
 }
 
 fn find_scheme(dir: &Path) -> Result<Scheme> {
-    let places: [(&str, fn(&Value) -> Option<&Value>); 3] = [
+    type Locate = fn(&Value) -> Option<&Value>;
+    let places: [(&str, Locate); 3] = [
         ("config.json", |config| {
             let text = config.field("text_config").unwrap_or(config);
             let places = [

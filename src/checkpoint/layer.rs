@@ -50,7 +50,7 @@ impl<'a> FoundLayer<'a> {
             Some(scale) => {
                 let tensors = (values, reader.open(scale, Role::Scales)?);
                 let (weight, input) = Quantized::resolve(reader, &name, &names, tensors, extent)?;
-                (Values::Quantized(weight), input)
+                (Values::Quantized(weight.into()), input)
             }
             None if matches!(values.dtype, DType::F8E4M3 | DType::U8) => bail!(
                 "{}: the weight is quantized ({:?}) and has no scale; expected `weight_scale` or `weight_scale_inv`",
@@ -81,7 +81,7 @@ impl<'a> FoundLayer<'a> {
 
 enum Values<'a> {
     Plain(Stored<'a>),
-    Quantized(Quantized<'a>),
+    Quantized(Box<Quantized<'a>>),
 }
 
 pub(crate) struct StoredLayer<'a> {

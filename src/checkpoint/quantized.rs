@@ -63,6 +63,11 @@ impl<'a> Quantized<'a> {
                 scales.name
             ));
         }
+        if let Some(wanted) = reader.quant.on_load.filter(|&wanted| wanted != format) {
+            reader.quant.warn(format_args!(
+                "{layer} is stored in {format}, and is not requantized to {wanted}"
+            ));
+        }
         let global_scale = names.global_scale.as_ref().map(|name| reader.open(name, Role::Scales));
         let weight = Self::new(format, extent, codes, scales, global_scale.transpose()?)?;
         Ok((weight, input))

@@ -170,10 +170,11 @@ fn require_usable(name: &str, scales: &[f32]) -> Result<()> {
 
 /// 8-bit scales, which may be stored as the numbers that they stand for.
 fn scale_codes(scales: &Stored<'_>, grid: Tensor, kind: ScaleType) -> Result<Tensor> {
-    let (encode, decode, nan): (fn(f32) -> u8, fn(u8) -> f32, u8) = match kind {
-        ScaleType::E4M3 => (encode_e4m3, decode_e4m3, E4M3_NAN),
-        _ => (|value| (value.to_bits() >> 23) as u8, decode_e8m0, E8M0_NAN),
-    };
+    let is_e4m3 = kind == ScaleType::E4M3;
+    let encode =
+        |value: f32| if is_e4m3 { encode_e4m3(value) } else { (value.to_bits() >> 23) as u8 };
+    let (decode, nan): (fn(u8) -> f32, _) =
+        if is_e4m3 { (decode_e4m3, E4M3_NAN) } else { (decode_e8m0, E8M0_NAN) };
     if grid.dtype() == kind.dtype() {
         // Codes from NaN's upward are NaN or negative.
         let worst = with_bytes(&grid, |bytes| bytes.iter().copied().fold(0, u8::max))?;

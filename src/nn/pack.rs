@@ -112,7 +112,11 @@ fn joined(weights: &[&Weight]) -> Result<std::result::Result<Vec<Operand>, Strin
         return Ok(Ok(weights.iter().map(|weight| weight.values.clone()).collect()));
     };
     if weights.iter().any(|weight| weight.values.format().is_some()) {
-        return Ok(Err(format!("{} and {} differ in format", first.name, odd.name)));
+        let [first, odd] = [first, odd].map(|weight| match weight.values.format() {
+            Some(format) => format!("{} ({format})", weight.name),
+            None => format!("{} (unquantized)", weight.name),
+        });
+        return Ok(Err(format!("{first} and {odd} differ in format")));
     }
     let widened =
         weights.iter().map(|weight| Ok(weight.values.elements().to_dtype(DType::F32)?.into()));

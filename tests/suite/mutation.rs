@@ -243,11 +243,12 @@ fn load_and_run(rng: &mut SmallRng, dir: &Path) -> candle_core::Result<usize> {
 fn damaged_checkpoints_are_refused_or_run() -> Result<()> {
     let count =
         std::env::var("CANDLE_FP8_MUTATIONS").map_or(Ok(2000), |count| count.parse::<u64>())?;
-    let (seeds, dir) = (seeds()?, tempfile::tempdir()?);
+    let seeds = seeds()?;
     let (mut ran, mut slowest) = (0, Duration::ZERO);
     for case in 0..count {
         let mut rng = SmallRng::seed_from_u64(case);
         let seed = pick(&mut rng, &seeds);
+        let dir = tempfile::tempdir()?;
         write_mutant(&mut rng, seed, dir.path())?;
         let start = Instant::now();
         let outcome = catch_unwind(AssertUnwindSafe(|| load_and_run(&mut rng, dir.path())));

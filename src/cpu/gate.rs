@@ -19,7 +19,7 @@ pub(super) const ROUNDER: f32 = (3 << 22) as f32;
 
 /// `2^n * e^r` with `|r| <= ln 2 / 2`. Infinite from 88.4 up, and never under 1e-38.
 #[inline(always)]
-fn exp(x: f32) -> f32 {
+pub(super) fn exp(x: f32) -> f32 {
     // `n` times the high part is exact.
     const LN_2: [f32; 2] = [355. / 512., -2.121_944_4e-4];
     const TAYLOR: [f32; 8] = [1., 1., 1. / 2., 1. / 6., 1. / 24., 1. / 120., 1. / 720., 1. / 5040.];

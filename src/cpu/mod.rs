@@ -5,6 +5,7 @@
 #[macro_use]
 mod kernel;
 
+mod attention;
 mod decode;
 mod experts;
 mod gate;
@@ -21,6 +22,7 @@ mod threads;
 mod tile;
 mod weights;
 
+pub(crate) use attention::{Attention, Cached};
 pub(crate) use experts::{Experts, masked_matmul};
 pub(crate) use kernel::kernel_names;
 pub(crate) use linear::Linear;

@@ -1,7 +1,7 @@
 //! One compact decoder for Mixtral, DeepSeek-V2 and V3, Qwen3, Qwen3-MoE, Granite MoE and Llama.
 //!
 //! It runs a checkpoint end to end, one sequence at a time, and shows how the layers drop into a
-//! model: everything but the projections and the experts is stock candle.
+//! model: norms, RoPE, the KV cache and attention on a GPU are stock candle.
 //!
 //! ```
 //! use candle_core::{DType, Device};

@@ -17,7 +17,7 @@ pub struct Sequence<'a> {
 
 impl<'a> Sequence<'a> {
     pub(super) fn new(model: &'a Decoder, sum: Sum<'a>) -> Self {
-        let histories = model.layers.iter().map(|_| History::new(&model.device)).collect();
+        let histories = model.layers.iter().map(|_| History::new()).collect();
         Self { model, sum, histories, position: 0 }
     }
 
@@ -77,7 +77,7 @@ impl<'a> Sequence<'a> {
                 self.position + tokens.len()
             )
         }
-        if !self.histories.iter().all(|history| history.holds(self.position)) {
+        if self.histories.iter().any(|history| history.tokens() != self.position) {
             bail!("an earlier pass failed part of the way through; start a new sequence")
         }
         Ok(())

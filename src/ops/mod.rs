@@ -6,6 +6,7 @@
 // Each op is a function that checks its arguments and answers for zero tokens, and a struct whose
 // fields are checked, contiguous and on one device. A `*_fwd` method only calls a backend.
 
+mod attention;
 mod check;
 mod convert;
 mod dequantize;
@@ -17,6 +18,7 @@ mod quantize;
 mod route;
 mod swizzle;
 
+pub(crate) use attention::causal_attention;
 pub use convert::{from_fnuz, requantize_to_max_scale, to_fnuz};
 pub use dequantize::dequantize;
 pub use experts::Overlap;

@@ -1,23 +1,15 @@
 //! Causal attention over a KV cache, with an optional sliding window.
 
+use crate::ops::causal_attention;
 use candle_core::{DType, Device, Result, Tensor};
-use candle_nn::attention::{AttnMask, flash_attn};
 use candle_nn::kv_cache::KvCache;
 use candle_nn::ops::softmax_last_dim;
 
-/// Tokens that the cache grows by.
-const CACHE_STEP: usize = 512;
-
-/// Queries are taken in blocks. That keeps the scores' memory linear in the tokens, and skips most
-/// of the masked half. A CPU's block should stay in its cache; a GPU's should outweigh a launch.
-fn query_block(device: &Device) -> usize {
-    if device.is_cpu() { 64 } else { 512 }
-}
-
-/// On the CPU, candle's BF16 and F16 products are many times slower than widening once.
-fn working_dtype(dtype: DType, device: &Device) -> DType {
-    if device.is_cpu() { DType::F32 } else { dtype }
-}
+/// The cache grows by a multiple of this many tokens.
+const CACHE_STEP: usize = 256;
+/// A GPU takes queries in blocks. That keeps the scores' memory linear in the tokens, and skips
+/// most of the masked half.
+const QUERY_BLOCK: usize = 512;
 
 /// Which keys the queries of one pass see: token `i` sees `j` when `0 <= i - j < window`.
 pub(super) struct Mask {
@@ -37,16 +29,9 @@ impl Mask {
         device: &Device,
     ) -> Result<Self> {
         let window = window.unwrap_or(keys).min(keys);
-        if queries == 1 {
-            return Ok(Self { window, bias: None });
-        }
-        let rows = queries.min(query_block(device));
-        let cols = keys.min(window + rows - 1);
-        let entry =
-            |i: usize, j: usize| if j <= i && i - j < window { 0. } else { f32::NEG_INFINITY };
-        let bias = (cols - rows..cols).flat_map(|i| (0..cols).map(move |j| entry(i, j)));
-        let bias = Tensor::from_vec(bias.collect(), (rows, cols), device)?;
-        Ok(Self { window, bias: Some(bias.to_dtype(working_dtype(dtype, device))?) })
+        let needs_bias = queries > 1 && !device.is_cpu();
+        let bias = needs_bias.then(|| bias(queries, keys, window, device)?.to_dtype(dtype));
+        Ok(Self { window, bias: bias.transpose()? })
     }
 
     /// Adds the bias to `scores [.., queries, keys]`, whose last query is also the last key.
@@ -59,22 +44,27 @@ impl Mask {
     }
 }
 
-/// The keys and values of one layer.
-#[derive(Debug)]
-pub(crate) struct History {
-    cache: KvCache,
-    /// cuBLAS needs each head's rows together, and candle's CPU attention each token's.
-    by_head: bool,
+fn bias(queries: usize, keys: usize, window: usize, device: &Device) -> Result<Tensor> {
+    let rows = queries.min(QUERY_BLOCK);
+    let cols = keys.min(window + rows - 1);
+    let mut bias = vec![f32::NEG_INFINITY; rows * cols];
+    for (row, end) in bias.chunks_mut(cols).zip(cols - rows + 1..) {
+        row[end.saturating_sub(window)..end].fill(0.);
+    }
+    Tensor::from_vec(bias, (rows, cols), device)
 }
 
+/// The keys and values of one layer, as `[heads, tokens, width]`.
+#[derive(Debug)]
+pub(crate) struct History(KvCache);
+
 impl History {
-    pub(crate) fn new(device: &Device) -> Self {
-        let by_head = !device.is_cpu();
-        Self { cache: KvCache::new(usize::from(by_head), CACHE_STEP), by_head }
+    pub(crate) fn new() -> Self {
+        Self(KvCache::new(1, CACHE_STEP))
     }
 
-    pub(crate) fn holds(&self, tokens: usize) -> bool {
-        self.cache.current_seq_len() == tokens
+    pub(crate) fn tokens(&self) -> usize {
+        self.0.current_seq_len()
     }
 
     /// Remembers `k` and `v`, and attends to everything so far. All three inputs are
@@ -85,47 +75,77 @@ impl History {
         scale: f64,
         mask: &Mask,
     ) -> Result<Tensor> {
-        let dtype = working_dtype(q.dtype(), q.device());
-        let (k, v) = self.append(&k.to_dtype(dtype)?, &v.to_dtype(dtype)?)?;
-        let (tokens, block) = (q.dim(0)?, query_block(q.device()));
-        let past = k.dim(0)? - tokens;
-
-        let attend_block = |start: usize| {
-            let queries = q.narrow(0, start, block.min(tokens - start))?.to_dtype(dtype)?;
-            let first = (past + start + 1).saturating_sub(mask.window);
-            let seen = past + start + queries.dim(0)? - first;
-            let (k, v) = (k.narrow(0, first, seen)?, v.narrow(0, first, seen)?);
-            if tokens == 1 && q.device().is_cpu() && k.dims() == v.dims() {
-                return in_one_sweep(&queries, &k, &v, scale);
+        let (is_cpu, past) = (q.device().is_cpu(), self.tokens());
+        if past == 0 {
+            // Each step of growth copies the cache, so a long prompt gets its room at once.
+            self.0 = KvCache::new(1, q.dim(0)?.next_multiple_of(CACHE_STEP));
+        }
+        let dtype = if is_cpu { DType::F32 } else { q.dtype() };
+        let by_head = |x: &Tensor| x.transpose(0, 1)?.contiguous()?.to_dtype(dtype);
+        let (k, v) = self.0.append(&by_head(k)?, &by_head(v)?)?;
+        match (self.0.k_cache().all_data(), self.0.v_cache().all_data()) {
+            (Some(k), Some(v)) if is_cpu => {
+                let inputs = [&q.contiguous()?.to_dtype(dtype)?, k, v];
+                causal_attention(inputs, past, mask.window, scale as f32)?.to_dtype(q.dtype())
             }
-            by_products(&queries, &k, &v, scale, mask)
+            _ => by_products([q, &k, &v], scale, mask),
+        }
+    }
+}
+
+/// Attention out of candle's own ops. The queries are the last tokens of `k` and `v`.
+fn by_products([q, k, v]: [&Tensor; 3], scale: f64, mask: &Mask) -> Result<Tensor> {
+    let ((tokens, heads, width), (kv_heads, keys, _)) = (q.dims3()?, k.dims3()?);
+    let attend_block = |start: usize| {
+        let (queries, position) = (QUERY_BLOCK.min(tokens - start), keys - tokens + start);
+        let first = (position + 1).saturating_sub(mask.window);
+        let seen = position + queries - first;
+        // Query heads that share a key head become rows of one product, so no key is repeated.
+        // Scaling first keeps the scores within the range of F16.
+        let q = (q.narrow(0, start, queries)? * scale)?;
+        let q = q.transpose(0, 1)?.reshape((kv_heads, (), width))?;
+        let scores = mask.apply(q.matmul(&k.narrow(1, first, seen)?.t()?)?, queries, seen)?;
+        let mixed = softmax_last_dim(&scores)?.matmul(&v.narrow(1, first, seen)?)?;
+        mixed.reshape((heads, queries, ()))?.transpose(0, 1)?.reshape((queries, ()))
+    };
+    let blocks = (0..tokens).step_by(QUERY_BLOCK).map(attend_block);
+    Tensor::cat(&blocks.collect::<Result<Vec<_>>>()?, 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::{kernel_variants, with_kernel};
+
+    /// This also runs the GPU's way of attending where there is no GPU.
+    #[test]
+    fn the_cpu_kernel_agrees_with_plain_products() -> Result<()> {
+        let wavy = |dims: [usize; 3], step: f64| {
+            let count = dims.iter().product::<usize>() as u32;
+            let ramp = Tensor::arange(0, count, &Device::Cpu)?.to_dtype(DType::F32)?;
+            (ramp * step)?.sqr()?.sin()?.reshape(&dims)
         };
-        let blocks = (0..tokens).step_by(block).map(attend_block).collect::<Result<Vec<_>>>()?;
-        Tensor::cat(&blocks, 0)?.to_dtype(q.dtype())
+        for (tokens, past, group, window, scale) in [
+            (1, 0, 1, 9, 0.3),
+            (1, 40, 3, 9, 0.3),
+            (37, 5, 3, 99, 30.),
+            (20, 0, 20, 1, 0.3),
+            (530, 3, 1, 7, 0.3),
+            (530, 3, 1, 533, 0.3),
+        ] {
+            let keys = past + tokens;
+            let q = wavy([tokens, 2 * group, 10], 0.7)?;
+            let (k, v) = (wavy([2, keys + 3, 10], 0.9)?, wavy([2, keys + 3, 7], 1.1)?);
+            let mask = Mask { window, bias: Some(bias(tokens, keys, window, &Device::Cpu)?) };
+            let filled = [&q, &k.narrow(1, 0, keys)?, &v.narrow(1, 0, keys)?];
+            let expected = by_products(filled, scale, &mask)?;
+            for kernel in kernel_variants(&Device::Cpu)? {
+                let attend = || causal_attention([&q, &k, &v], past, window, scale as f32);
+                let distance = (with_kernel(kernel, attend)? - &expected)?.norm()?;
+                let error = (distance / expected.norm()?)?.to_scalar::<f32>()?;
+                assert!(error < 1e-5, "{kernel}, {tokens} tokens after {past}: {error}");
+            }
+        }
+        Ok(())
     }
-
-    /// Views of all keys and values as `[tokens, heads, width]`.
-    fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
-        let by_head = self.by_head;
-        let swap = |x: &Tensor| if by_head { x.transpose(0, 1) } else { Ok(x.clone()) };
-        let (k, v) = self.cache.append(&swap(k)?.contiguous()?, &swap(v)?.contiguous()?)?;
-        Ok((swap(&k)?, swap(&v)?))
-    }
-}
-
-/// For one query on the CPU, where setting up two products would cost more than running them.
-fn in_one_sweep(q: &Tensor, k: &Tensor, v: &Tensor, scale: f64) -> Result<Tensor> {
-    let mask = AttnMask::causal_with_offset(k.dim(0)? - 1);
-    let (q, k, v) = (q.unsqueeze(0)?, k.unsqueeze(0)?, v.unsqueeze(0)?);
-    flash_attn::<f32>(&q, &k, &v, scale as f32, mask, None, None)?.reshape((1, ()))
-}
-
-fn by_products(q: &Tensor, k: &Tensor, v: &Tensor, scale: f64, mask: &Mask) -> Result<Tensor> {
-    let ((queries, heads, width), (keys, kv_heads, _)) = (q.dims3()?, k.dims3()?);
-    // Query heads that share a key head become rows of one product, so no key is repeated.
-    // Scaling first keeps the scores within the range of F16.
-    let q = (q * scale)?.transpose(0, 1)?.reshape((kv_heads, (), width))?;
-    let scores = mask.apply(q.matmul(&k.permute((1, 2, 0))?)?, queries, keys)?;
-    let mixed = softmax_last_dim(&scores)?.matmul(&v.transpose(0, 1)?)?;
-    mixed.reshape((heads, queries, ()))?.transpose(0, 1)?.reshape((queries, ()))
 }

@@ -1,6 +1,6 @@
 //! A line of packed weights or scales to vectors of numbers, exactly.
 
-use super::simd::Simd;
+use super::simd::{Simd, prefetch};
 use super::weights::{Panel, Scales};
 
 /// A number type, of which each 32-bit lane holds `COLS` consecutive columns of one row.
@@ -91,31 +91,47 @@ impl<const SUBNORMALS: bool> Code for E4M3<SUBNORMALS> {
     }
 }
 
-impl E2M1 {
-    /// What an integer of [`Self::pair`] is to be multiplied by.
-    pub(super) const INTEGER_UNIT: f32 = 0.5;
+/// [`E4M3`] with subnormals, in three steps where that takes four: half of the columns keep a
+/// neighbour's bits far down in their mantissa, which makes them up to 0.42% too large.
+pub(super) struct RoughE4M3;
 
-    /// Twice the even or the odd columns, as I8.
+impl Code for RoughE4M3 {
+    const COLS: usize = 4;
+    const UNIT: f32 = E4M3::<true>::UNIT;
+
     #[inline(always)]
-    fn doubled<S: Simd>(simd: S, words: S::Vector, parity: usize) -> S::Vector {
-        const DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
-        simd.look_up(DOUBLED, simd.mask(simd.shift_right(words, 4 * parity), 0x0f0f_0f0f))
+    fn column<S: Simd>(simd: S, words: S::Vector, col: usize) -> S::Vector {
+        let halves = simd.mask(simd.i8_to_i16(words, 4)[col % 2], 0x87f0_87f0);
+        simd.shift_left(halves, 16 - col / 2 * 16)
     }
+}
 
-    /// Columns `col` and `col + 4` as I16.
+impl E2M1 {
+    /// What makes every doubled value unsigned.
+    pub(super) const OFFSET: i8 = 12;
+
+    /// The even or the odd columns as bytes: twice their value, plus `OFFSET`.
     #[inline(always)]
-    pub(super) fn pair<S: Simd>(simd: S, words: S::Vector, col: usize) -> S::Vector {
-        simd.i8_to_i16(Self::doubled(simd, words, col % 2), 0)[col / 2]
+    pub(super) fn doubled<S: Simd, const OFFSET: i8>(
+        simd: S,
+        words: S::Vector,
+        parity: usize,
+    ) -> S::Vector {
+        let mut table = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+        for entry in &mut table {
+            *entry += OFFSET;
+        }
+        simd.look_up(table, simd.mask(simd.shift_right(words, 4 * parity), 0x0f0f_0f0f))
     }
 }
 
 impl Code for E2M1 {
     const COLS: usize = 8;
-    const UNIT: f32 = Self::INTEGER_UNIT * power_of_two(-24);
+    const UNIT: f32 = power_of_two(-25);
 
     #[inline(always)]
     fn column<S: Simd>(simd: S, words: S::Vector, col: usize) -> S::Vector {
-        let on_top = simd.shift_left(Self::doubled(simd, words, col % 2), 24 - col / 2 * 8);
+        let on_top = simd.shift_left(Self::doubled::<S, 0>(simd, words, col % 2), 24 - col / 2 * 8);
         simd.i32_to_f32(simd.mask(on_top, 0xff00_0000))
     }
 }
@@ -124,7 +140,6 @@ impl Code for E2M1 {
 #[inline(always)]
 pub(super) fn block_scales<S: Simd>(
     simd: S,
-    uses_subnormals: bool,
     kind: Scales,
     panel: &Panel,
     block: usize,
@@ -133,23 +148,20 @@ pub(super) fn block_scales<S: Simd>(
         Scales::None => simd.splat_f32(1.),
         Scales::Shared => simd.splat(panel.scales.as_flattened()[block]),
         Scales::F32 => simd.load(&panel.scales[block]),
-        Scales::E8M0 => {
-            let code = simd.shift_right(simd.load(&panel.scales[block / 4]), block % 4 * 8);
-            // Code 0 is not zero but the largest subnormal power of two.
-            simd.max(simd.mask(simd.shift_left(code, 23), 0xff << 23), simd.splat(1 << 22))
-        }
-        Scales::E4M3 => {
-            let code = simd.shift_left(simd.load(&panel.scales[block / 4]), 24 - block % 4 * 8);
-            match uses_subnormals {
-                true => value::<S, E4M3<true>>(simd, code, 3),
-                false => value::<S, E4M3<false>>(simd, code, 3),
-            }
+        Scales::E8M0 | Scales::E5M3 => {
+            let words = simd.load(&panel.scales[block / 4]);
+            prefetch(&panel.scales[block / 4], 4);
+            byte_scales(simd, kind, simd.shift_right(words, block % 4 * 8))
         }
     }
 }
 
-/// A column at its true size.
+/// The scales in the low byte of each lane.
 #[inline(always)]
-pub(super) fn value<S: Simd, C: Code>(simd: S, words: S::Vector, col: usize) -> S::Vector {
-    simd.mul(C::column(simd, words, col), simd.splat_f32(C::UNIT))
+pub(super) fn byte_scales<S: Simd>(simd: S, kind: Scales, words: S::Vector) -> S::Vector {
+    if kind == Scales::E5M3 {
+        return simd.or(simd.mask(simd.shift_left(words, 20), 0xff << 20), simd.splat_f32(2.));
+    }
+    // Code 0 is not zero but the largest subnormal power of two.
+    simd.max(simd.mask(simd.shift_left(words, 23), 0xff << 23), simd.splat(1 << 22))
 }

@@ -12,6 +12,7 @@ mod gate;
 mod input;
 mod linear;
 mod matrices;
+mod method;
 mod product;
 mod quantize;
 mod route;
@@ -20,6 +21,7 @@ mod simd;
 mod stream;
 mod threads;
 mod tile;
+mod token;
 mod weights;
 
 pub(crate) use attention::{Attention, Cached};

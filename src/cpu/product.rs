@@ -1,12 +1,13 @@
 //! A grouped product: the choice of method, and its split into tasks for one parallel region.
 
-use super::input::{Input, Source, split_evenly};
+use super::input::{Input, Source};
 use super::kernel::Kernel;
+use super::method::{Method, split_evenly};
 use super::scratch::Scratch;
 use super::simd::{LANES, Line};
-use super::weights::{Encoding, Layout, Panel, Weights};
+use super::weights::{Layout, Panel, Weights};
 use super::{stream, threads, tile};
-use crate::format::{InputRounding, Slack};
+use crate::format::InputRounding;
 use bytemuck::cast_ref;
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -22,33 +23,6 @@ pub(super) type Sums = [Line; STRIP];
 pub(super) struct Group {
     pub matrix: usize,
     pub tokens: Range<usize>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Method {
-    pub is_tiled: bool,
-    pub is_integer: bool,
-}
-
-impl Method {
-    /// Up to here, decoding again for each token costs less than decoding into the cache.
-    const MOST_STREAMED: usize = 3;
-    /// From here, faster products pay for turning weights into integers.
-    const FEWEST_INTEGER: usize = 10;
-
-    fn new(kernel: Kernel, layout: &Layout, rounding: &InputRounding, tokens: usize) -> Self {
-        let is_tiled = tokens > Self::MOST_STREAMED;
-        let integers_pay = match is_tiled {
-            true => kernel.has_fast_integers && tokens >= Self::FEWEST_INTEGER,
-            false => layout.encoding == Encoding::E2M1,
-        };
-        let may_round = matches!(rounding, InputRounding::Within(Slack::Fp8 { .. }));
-        Self { is_tiled, is_integer: may_round && integers_pay }
-    }
-
-    pub(super) fn tiles(self, group: &Group) -> impl Iterator<Item = Range<usize>> + Clone + use<> {
-        split_evenly(group.tokens.clone(), if self.is_tiled { tile::TILE_TOKENS } else { 1 })
-    }
 }
 
 /// Up to [`STRIP`] panels. Past `len` the last one repeats, and its sums are dropped.
@@ -79,7 +53,7 @@ impl Product<'_> {
         let input = Input::prepare(self.kernel, method, layout, source, self.rounding, groups);
         let cycles = out.len() * layout.cols / 8;
         let out = Output::new(out, layout.rows);
-        if method.is_tiled {
+        if method.is_tiled() {
             self.run_tiled(method, &input, groups, &out, cycles);
         } else {
             self.run_streamed(method, &input, groups, &out, cycles);
@@ -112,8 +86,8 @@ impl Product<'_> {
             let stride = panels.len().div_ceil(STRIP);
             for first in panels.start..panels.start + stride {
                 let strip = self.strip(group, (first..panels.end).step_by(stride));
-                for token in method.tiles(group) {
-                    let sums = stream::multiply(&strip, input.tile(&token), method.is_integer);
+                for token in method.tiles(&group.tokens) {
+                    let sums = stream::multiply(&strip, input.tile(&token), method);
                     // SAFETY: no other task has these panels of this group.
                     unsafe { self.store(&strip, token.start, &[sums], out) };
                 }
@@ -132,7 +106,8 @@ impl Product<'_> {
         /// Enough to make decoding cheap, and few enough that their sums stay in the cache.
         const MOST_TILES: usize = 64;
         let panels = self.weights.layout.panels();
-        let tiles: Vec<Vec<_>> = groups.iter().map(|group| method.tiles(group).collect()).collect();
+        let tiles: Vec<Vec<_>> =
+            groups.iter().map(|group| method.tiles(&group.tokens).collect()).collect();
         // Narrow weights have too few strips to go round, so their tokens are split further.
         let work = tiles.iter().map(Vec::len).sum::<usize>() * panels.div_ceil(STRIP);
         let most = work.div_ceil(2 * threads::count()).clamp(1, MOST_TILES);
@@ -150,7 +125,7 @@ impl Product<'_> {
                 Scratch::new(tiles.iter().map(Range::len).sum::<usize>() * STRIP * LANES);
             sums.fill(0.);
             let sums = bytemuck::cast_slice_mut(&mut sums);
-            tile::multiply(&strip, input, tiles, method.is_integer, sums);
+            tile::multiply(&strip, input, tiles, method, sums);
             // SAFETY: no other task has these panels for these tokens.
             unsafe { self.store(&strip, tiles[0].start, sums, out) };
         });

@@ -1,22 +1,27 @@
 //! One token times a strip of panels, decoded in registers as they come from memory.
 
-use super::decode::{Code, E2M1, block_scales, with_code};
-use super::input::{CHUNK, INTEGER_CHUNK_WORDS};
+use super::decode::{Code, E2M1, RoughE4M3, block_scales, byte_scales, with_code};
+use super::method::Method;
 use super::product::{STRIP, Strip, Sums};
 use super::simd::{Line, Simd, prefetch};
+use super::token::Term;
 use super::weights::Scales;
+use bytemuck::cast_slice;
 
 /// How many lines ahead to ask for. Hardware stops at each page.
-const AHEAD: usize = 12;
+const AHEAD: usize = 24;
 
-pub(super) fn multiply(strip: &Strip, token: &[u32], is_integer: bool) -> Sums {
+pub(super) fn multiply(strip: &Strip, token: &[u32], method: Method) -> Sums {
     let (kernel, layout) = (strip.kernel, strip.layout);
-    match layout.scales {
-        Scales::E4M3 if is_integer => {
-            with_simd!(kernel, |simd| integers::<_, 2>(simd, strip, Scales::E4M3, token))
+    match method {
+        Method::StreamedBytes { terms: 1 } => {
+            with_simd!(kernel, |simd| bytes::<_, 1>(simd, strip, token))
         }
-        Scales::E8M0 if is_integer => {
-            with_simd!(kernel, |simd| integers::<_, 4>(simd, strip, Scales::E8M0, token))
+        Method::StreamedBytes { .. } => {
+            with_simd!(kernel, |simd| bytes::<_, 2>(simd, strip, token))
+        }
+        Method::StreamedRough => {
+            with_simd!(kernel, |simd| floats::<_, RoughE4M3>(simd, strip, token))
         }
         _ => with_code!(kernel, layout.encoding, |C| with_simd!(kernel, |simd| floats::<_, C>(
             simd, strip, token
@@ -26,74 +31,110 @@ pub(super) fn multiply(strip: &Strip, token: &[u32], is_integer: bool) -> Sums {
 
 #[inline(always)]
 fn floats<S: Simd, C: Code>(simd: S, strip: &Strip, token: &[u32]) -> Sums {
-    let (layout, panels) = (strip.layout, &strip.panels);
+    let layout = strip.layout;
     let (values, unit) = token.split_at(layout.packed_cols());
-    let mut totals = [simd.splat(0); STRIP];
+    let mut codes: [&[Line]; STRIP] = [&[]; STRIP];
+    for (codes, panel) in codes.iter_mut().zip(&strip.panels) {
+        *codes = &panel.codes[..layout.lines];
+    }
+    let mut totals = Sums::default();
     for (block, values) in values.chunks(layout.block_lines * C::COLS).enumerate() {
-        let lines = values.len() / C::COLS;
-        let mut codes: [&[Line]; STRIP] = [&[]; STRIP];
-        for (codes, panel) in codes.iter_mut().zip(panels) {
-            *codes = &panel.codes[block * layout.block_lines..][..lines];
-        }
         let mut sums = [simd.splat(0); STRIP];
-        for (line, values) in (0..lines).zip(values.chunks_exact(C::COLS)) {
+        for (line, values) in (block * layout.block_lines..).zip(values.chunks_exact(C::COLS)) {
             for (sum, codes) in sums.iter_mut().zip(codes) {
-                prefetch(codes, line + AHEAD);
+                prefetch(&codes[line], AHEAD);
                 let words = simd.load(&codes[line]);
                 for (col, &value) in values.iter().enumerate() {
                     *sum = simd.mul_add(C::column(simd, words, col), simd.splat(value), *sum);
                 }
+                *sum = simd.settle(*sum);
             }
         }
-        for p in 0..STRIP {
-            let scales =
-                block_scales(simd, strip.kernel.uses_subnormals, layout.scales, &panels[p], block);
-            totals[p] = simd.mul_add(simd.mul(sums[p], simd.splat(unit[0])), scales, totals[p]);
+        match layout.scales {
+            // The shortest blocks by far, so they get code without a branch for each panel.
+            Scales::E8M0 => add_block(simd, strip, Scales::E8M0, block, sums, &mut totals),
+            kind => add_block(simd, strip, kind, block, sums, &mut totals),
         }
     }
-    to_sums(simd, totals)
+    for total in &mut totals {
+        *total = simd.to_line(simd.mul(simd.load(total), simd.splat(unit[0])));
+    }
+    totals
 }
 
-/// E2M1 in blocks of `LINES` lines, times 16-bit activations.
 #[inline(always)]
-fn integers<S: Simd, const LINES: usize>(
+fn add_block<S: Simd>(
     simd: S,
     strip: &Strip,
     kind: Scales,
-    token: &[u32],
-) -> Sums {
-    const CHUNK_LINES: usize = CHUNK / E2M1::COLS;
-    let mut totals = [simd.splat(0); STRIP];
-    for (chunk, words) in token.as_chunks::<INTEGER_CHUNK_WORDS>().0.iter().enumerate() {
-        let unit = simd.splat_f32(f32::from_bits(words[0]) * E2M1::INTEGER_UNIT);
-        let pairs = words[1..].as_chunks::<4>().0.as_chunks::<LINES>().0;
-        for (total, panel) in totals.iter_mut().zip(&strip.panels) {
-            let blocks = panel.codes[chunk * CHUNK_LINES..].as_chunks::<LINES>().0;
-            prefetch(panel.scales, (chunk + 2) * CHUNK_LINES / LINES / 4);
-            for (block, (lines, pairs)) in
-                (chunk * CHUNK_LINES / LINES..).zip(blocks.iter().zip(pairs))
-            {
-                let mut sum = simd.splat(0);
-                for line in 0..LINES {
-                    prefetch(lines, line + CHUNK_LINES);
-                    let words = simd.load(&lines[line]);
-                    for (col, &pair) in pairs[line].iter().enumerate() {
-                        sum = simd.dot_add(E2M1::pair(simd, words, col), simd.splat(pair), sum);
-                    }
-                }
-                let scales = block_scales(simd, strip.kernel.uses_subnormals, kind, panel, block);
-                *total = simd.mul_add(simd.mul(simd.i32_to_f32(sum), unit), scales, *total);
-            }
-        }
+    block: usize,
+    sums: [S::Vector; STRIP],
+    totals: &mut Sums,
+) {
+    for p in 0..STRIP {
+        let scales = block_scales(simd, kind, &strip.panels[p], block);
+        totals[p] = simd.to_line(simd.mul_add(sums[p], scales, simd.load(&totals[p])));
     }
-    to_sums(simd, totals)
 }
 
 #[inline(always)]
-fn to_sums<S: Simd>(simd: S, totals: [S::Vector; STRIP]) -> Sums {
-    let mut sums = Sums::default();
-    for (sum, total) in sums.iter_mut().zip(totals) {
-        *sum = simd.to_line(total);
+fn bytes<S: Simd, const TERMS: usize>(simd: S, strip: &Strip, token: &[u32]) -> Sums {
+    let runs = cast_slice::<u32, Term>(token).as_chunks::<TERMS>().0;
+    match strip.layout.scales {
+        Scales::E5M3 => bytes_in_blocks::<S, TERMS, 1>(simd, strip, Scales::E5M3, runs),
+        _ => bytes_in_blocks::<S, TERMS, 2>(simd, strip, Scales::E8M0, runs),
     }
-    sums
+}
+
+/// A block has `RUNS` runs of 16 columns. Panels take turns after each line of four scales.
+#[inline(always)]
+fn bytes_in_blocks<S: Simd, const TERMS: usize, const RUNS: usize>(
+    simd: S,
+    strip: &Strip,
+    kind: Scales,
+    runs: &[[Term; TERMS]],
+) -> Sums {
+    let mut totals = Sums::default();
+    for (turn, blocks) in runs.as_chunks::<RUNS>().0.chunks(4).enumerate() {
+        for (total, panel) in totals.iter_mut().zip(&strip.panels) {
+            let codes = panel.codes[turn * 4 * RUNS * 2..].as_chunks().0.as_chunks::<RUNS>().0;
+            prefetch(&panel.scales[turn], AHEAD / 4);
+            let (mut sum, mut scales) = (simd.load(total), simd.load(&panel.scales[turn]));
+            for (codes, runs) in codes.iter().zip(blocks) {
+                let scale = byte_scales(simd, kind, scales);
+                scales = simd.shift_right(scales, 8);
+                for (lines, terms) in codes.iter().zip(runs) {
+                    sum = add_run(simd, lines, terms, scale, sum);
+                }
+            }
+            *total = simd.to_line(sum);
+        }
+    }
+    totals
+}
+
+/// Adds the products of 16 columns to `sum`.
+#[inline(always)]
+fn add_run<S: Simd, const TERMS: usize>(
+    simd: S,
+    lines: &[Line; 2],
+    terms: &[Term; TERMS],
+    scale: S::Vector,
+    mut sum: S::Vector,
+) -> S::Vector {
+    prefetch(lines, AHEAD);
+    prefetch(lines, AHEAD + 1);
+    let mut partials = [simd.splat(0); TERMS];
+    for word in 0..4 {
+        let weights =
+            E2M1::doubled::<S, { E2M1::OFFSET }>(simd, simd.load(&lines[word / 2]), word % 2);
+        for (partial, term) in partials.iter_mut().zip(terms) {
+            *partial = simd.dot_bytes(weights, simd.splat(term.bytes[word]), *partial);
+        }
+    }
+    for (&partial, term) in partials.iter().zip(terms) {
+        let dot = simd.finish_bytes(partial, simd.splat(term.correction.cast_unsigned()));
+        sum = simd.mul_add(simd.i32_to_f32(dot), simd.mul(scale, simd.splat_f32(term.unit)), sum);
+    }
+    sum
 }

@@ -1,17 +1,16 @@
 //! Many tokens times a strip of panels: each chunk of it is decoded once into the cache, and then
 //! meets all tokens in register tiles.
 
-use super::decode::{Code, block_scales, value, with_code};
+use super::decode::{Code, block_scales, with_code};
 use super::gate::ROUNDER;
-use super::input::{CHUNK, INTEGER_CHUNK_WORDS, Input, integer_multiplier};
+use super::input::Input;
+use super::method::{Method, TILE_TOKENS};
 use super::product::{STRIP, Strip, Sums};
 use super::simd::{LANES, Line, Simd, prefetch};
+use super::token::{CHUNK, CHUNK_WORDS, integer_multiplier};
 use super::weights::Panel;
 use bytemuck::cast;
 use std::ops::Range;
-
-/// Tokens in a register tile.
-pub(super) const TILE_TOKENS: usize = 6;
 
 /// The largest integer weight.
 const LARGEST_WEIGHT: f32 = 8191.;
@@ -30,10 +29,11 @@ pub(super) fn multiply(
     strip: &Strip,
     input: &Input,
     tiles: &[Range<usize>],
-    is_integer: bool,
+    method: Method,
     sums: &mut [Sums],
 ) {
     let (kernel, layout) = (strip.kernel, strip.layout);
+    let is_integer = method == Method::TiledIntegers;
     let mut decoded = [Decoded { lines: [[0; LANES]; CHUNK], units: [0; LANES] }; STRIP];
     for (chunk, first) in (0..layout.packed_cols()).step_by(CHUNK).enumerate() {
         let cols = CHUNK.min(layout.packed_cols() - first);
@@ -46,9 +46,7 @@ pub(super) fn multiply(
             }
         }
         let words = match is_integer {
-            true => {
-                chunk * INTEGER_CHUNK_WORDS..chunk * INTEGER_CHUNK_WORDS + 1 + cols.div_ceil(8) * 4
-            }
+            true => chunk * CHUNK_WORDS..chunk * CHUNK_WORDS + 1 + cols.div_ceil(2),
             false => first..first + cols,
         };
         for tile in tiles {
@@ -76,7 +74,7 @@ fn decode<S: Simd, C: Code>(
     let mut line = first / C::COLS;
     let mut block = line / layout.block_lines;
     while !out.is_empty() {
-        let scales = block_scales(simd, strip.kernel.uses_subnormals, layout.scales, panel, block);
+        let scales = block_scales(simd, layout.scales, panel, block);
         block += 1;
         let lines = (block * layout.block_lines - line).min(out.len() / C::COLS);
         let (columns, rest) = out.split_at_mut(lines * C::COLS);
@@ -84,7 +82,11 @@ fn decode<S: Simd, C: Code>(
             prefetch(codes, CHUNK / C::COLS);
             let words = simd.load(codes);
             for (col, column) in columns.iter_mut().enumerate() {
-                *column = simd.to_line(simd.mul(value::<S, C>(simd, words, col), scales));
+                *column =
+                    simd.to_line(simd.mul(
+                        simd.mul(C::column(simd, words, col), simd.splat_f32(C::UNIT)),
+                        scales,
+                    ));
             }
         }
         (line, out) = (line + lines, rest);
@@ -94,7 +96,7 @@ fn decode<S: Simd, C: Code>(
 /// Rounds each row of a chunk to integers, paired as the activations are.
 #[inline(always)]
 fn to_integers<S: Simd>(simd: S, decoded: &mut Decoded, cols: usize) {
-    let lines = &mut decoded.lines[..cols.next_multiple_of(8)];
+    let lines = &mut decoded.lines[..cols.next_multiple_of(2)];
     lines[cols..].fill([0; LANES]);
     let mut amax = simd.splat(0);
     for line in &*lines {
@@ -107,13 +109,10 @@ fn to_integers<S: Simd>(simd: S, decoded: &mut Decoded, cols: usize) {
     decoded.units = simd.to_line(simd.mul(amax, simd.splat_f32(1. / LARGEST_WEIGHT)));
 
     let (multipliers, rounder) = (simd.load(&cast(multipliers)), simd.splat_f32(ROUNDER));
-    for eight in 0..lines.len() / 8 {
-        for col in 0..4 {
-            let low = simd.mul_add(simd.load(&lines[eight * 8 + col]), multipliers, rounder);
-            let high = simd.mul_add(simd.load(&lines[eight * 8 + col + 4]), multipliers, rounder);
-            let pair = simd.or(simd.mask(low, 0xffff), simd.shift_left(high, 16));
-            lines[eight * 4 + col] = simd.to_line(pair);
-        }
+    for pair in 0..lines.len() / 2 {
+        let low = simd.mul_add(simd.load(&lines[2 * pair]), multipliers, rounder);
+        let high = simd.mul_add(simd.load(&lines[2 * pair + 1]), multipliers, rounder);
+        lines[pair] = simd.to_line(simd.or(simd.mask(low, 0xffff), simd.shift_left(high, 16)));
     }
 }
 

@@ -6,7 +6,7 @@
 use super::matrices::{Matrices, Scaled, Values};
 use super::simd::{LANES, Line};
 use super::threads;
-use crate::format::element::{E4M3_NAN, E8M0_NAN, Element};
+use crate::format::element::{E4M3_NAN, E8M0_NAN, Element, decode_e4m3};
 use crate::format::{Format, ScaleType};
 use bytemuck::{cast_slice, cast_slice_mut};
 use memmap2::MmapMut;
@@ -42,7 +42,8 @@ pub(super) enum Scales {
     Shared,
     F32,
     E8M0,
-    E4M3,
+    /// E4M3 scales without sign, zero or subnormals: bits 20 to 27 of an F32 of 2 or more.
+    E5M3,
 }
 
 /// What all panels of a stack have in common.
@@ -79,7 +80,7 @@ impl Layout {
                     ScaleType::F32 if { heights }.all(|rows| rows % LANES == 0) => Scales::Shared,
                     ScaleType::F32 => Scales::F32,
                     ScaleType::E8M0 => Scales::E8M0,
-                    ScaleType::E4M3 => Scales::E4M3,
+                    ScaleType::E4M3 => Scales::E5M3,
                 };
                 match format.element() {
                     Element::E4M3 => (Encoding::E4M3, scales, width.min(cols)),
@@ -122,7 +123,7 @@ impl Layout {
             Scales::None => 0,
             Scales::Shared => self.blocks().div_ceil(LANES),
             Scales::F32 => self.blocks(),
-            Scales::E8M0 | Scales::E4M3 => self.blocks().div_ceil(4),
+            Scales::E8M0 | Scales::E5M3 => self.blocks().div_ceil(4),
         }
     }
 }
@@ -162,7 +163,8 @@ impl Weights {
             let rows = (panel % layout.panels() * LANES..).map_while(|row| locate(parts, row));
             for (lane, (part, row)) in rows.take(LANES).enumerate() {
                 pack_codes(&layout, part.row_bytes(row), codes, lane);
-                scales[0][lane] = pack_scales(&layout, part, row, &mut scales[1..], lane).to_bits();
+                scales[0][lane] =
+                    pack_scales(&layout, part, row, &mut scales[1..], codes, lane).to_bits();
             }
         });
         Self { layout, count, memory, scales_start }
@@ -229,15 +231,16 @@ fn pack_scales(
     part: &Matrices,
     row: usize,
     lines: &mut [Line],
+    codes: &mut [Line],
     lane: usize,
 ) -> f32 {
     let Values::Scaled(scaled) = &part.values else { return 1. };
     let first = part.first_scale(scaled, row);
     let blocks = first..first + layout.blocks();
     let mut factor = part.global(scaled, row);
-    // Folds, because a search that can stop early is not vectorized.
-    let has_e4m3_nan = |codes: &[u8]| codes.iter().fold(0, |max, c| max.max(c & 0x7f)) == E4M3_NAN;
-    let mut has_nan = layout.encoding == Encoding::E4M3 && has_e4m3_nan(part.row_bytes(row));
+    // A fold, because a search that can stop early is not vectorized.
+    let largest_code = || part.row_bytes(row).iter().fold(0, |max, code| max.max(code & 0x7f));
+    let mut has_nan = layout.encoding == Encoding::E4M3 && largest_code() == E4M3_NAN;
     match layout.scales {
         Scales::None => factor *= scaled.scale(first),
         Scales::Shared => {
@@ -248,13 +251,25 @@ fn pack_scales(
             let slots = lines.iter_mut().zip(blocks);
             slots.for_each(|(line, block)| line[lane] = scaled.scale(block).to_bits());
         }
-        Scales::E8M0 | Scales::E4M3 => {
-            let codes = &scaled.scales[blocks];
-            has_nan |= match layout.scales {
-                Scales::E8M0 => codes.contains(&E8M0_NAN),
-                _ => has_e4m3_nan(codes),
-            };
-            fill_lane(codes, lines, lane);
+        Scales::E8M0 => {
+            has_nan |= scaled.scales[blocks.clone()].contains(&E8M0_NAN);
+            fill_lane(&scaled.scales[blocks], lines, lane);
+        }
+        Scales::E5M3 => {
+            // This takes the smallest scale, 2^-9, to 2.
+            const RAISED: f32 = 1024.;
+            factor /= RAISED;
+            let blocks = scaled.scales[blocks].iter().zip(codes.chunks_mut(layout.block_lines));
+            for (block, (&code, codes)) in blocks.enumerate() {
+                let scale = decode_e4m3(code) * RAISED;
+                has_nan |= scale.is_nan();
+                lines[block / 4][lane] |= (scale.to_bits() >> 20 & 0xff) << (block % 4 * 8);
+                // A zero or a sign moves from the scale to the elements.
+                if scale <= 0. {
+                    let moved = |word: u32| if scale == 0. { 0 } else { word ^ 0x8888_8888 };
+                    codes.iter_mut().for_each(|line| line[lane] = moved(line[lane]));
+                }
+            }
         }
     }
     if has_nan { f32::NAN } else { factor }

@@ -10,28 +10,48 @@ use candle_fp8::{
 };
 use candle_nn::Activation;
 
-/// A weight format, or BF16 if there is none, and what is done to activations.
+/// A weight format, and what is done to activations.
 #[derive(Clone, Copy)]
-pub struct Scheme(pub Option<Format>, pub ActivationPolicy);
+pub enum Scheme {
+    Bf16,
+    /// `auto`, for a checkpoint with quantized activations or a weight quantized on load.
+    Auto(Format),
+    /// `auto`, for a checkpoint that quantizes only weights.
+    WeightOnly(Format),
+    Unquantized(Format),
+}
 
 impl Scheme {
     pub fn name(self) -> String {
         match self {
-            Self(None, _) => "bf16".into(),
-            Self(Some(format), ActivationPolicy::Auto) => format.to_string(),
-            Self(Some(format), _) => format!("{format}-unquantized"),
+            Self::Bf16 => "bf16".into(),
+            Self::Auto(format) => format.to_string(),
+            Self::WeightOnly(format) => format!("{format}-weight-only"),
+            Self::Unquantized(format) => format!("{format}-unquantized"),
         }
     }
 
-    /// The weight as quantizing on load makes it, and its values in F32.
+    fn policy(self) -> ActivationPolicy {
+        match self {
+            Self::Unquantized(_) => ActivationPolicy::Unquantized,
+            _ => ActivationPolicy::Auto,
+        }
+    }
+
+    /// The weight, and its values in F32.
     fn weight(self, values: &Tensor) -> Result<(Weight, Tensor)> {
-        let Some(format) = self.0 else {
+        let (Self::Auto(format) | Self::WeightOnly(format) | Self::Unquantized(format)) = self
+        else {
             let values = values.to_dtype(DType::BF16)?;
             return Ok((Weight::new(&values), values.to_dtype(DType::F32)?));
         };
         let scaled = ops::quantize(values, format)?;
-        let weight =
-            Weight::new(&scaled).with_dynamic_input(Format::Fp8Block { rows: 1, cols: 128 });
+        let weight = match self {
+            Self::Auto(_) => {
+                Weight::new(&scaled).with_dynamic_input(Format::Fp8Block { rows: 1, cols: 128 })
+            }
+            _ => Weight::new(&scaled),
+        };
         Ok((weight, ops::dequantize(&scaled, DType::F32)?))
     }
 }
@@ -81,7 +101,7 @@ impl Layer {
     pub fn linear(values: &Tensor, scheme: Scheme) -> Result<Self> {
         let (weight, exact) = scheme.weight(values)?;
         let layer = Self::new(values.dim(1)?, || {
-            let layer = QuantLinear::new(weight.clone(), None, scheme.1, &Device::Cpu)?;
+            let layer = QuantLinear::new(weight.clone(), None, scheme.policy(), &Device::Cpu)?;
             let bytes = layer.weight_bytes();
             Ok((layer, bytes))
         })?;
@@ -101,7 +121,8 @@ impl Layer {
         let gate = QuantLinear::new(random(experts, hidden)?, None, exact, device)?;
         let router = Router::new(gate, Routing::top_k(top_k).with_renormalize(true), None)?;
         let layer = Self::new(hidden, || {
-            let layer = SparseMoe::new(router.clone(), &weights, Activation::Silu, scheme.1)?;
+            let layer =
+                SparseMoe::new(router.clone(), &weights, Activation::Silu, scheme.policy())?;
             let bytes = layer.weight_bytes();
             Ok((layer, bytes))
         })?;
@@ -116,7 +137,7 @@ impl Layer {
             let expected = reference.forward(&x.narrow(0, 0, tokens.min(4))?)?;
             let found = self.copies[0].forward(&x)?.narrow(0, 0, tokens.min(4))?;
             let error = ((found - &expected)?.norm()? / expected.norm()?)?.to_scalar::<f32>()?;
-            ensure!(error < 2e-3, "the output is off by {error:.1e}");
+            ensure!(error < 1e-2, "the output is off by {error:.1e}");
         }
         best_seconds(|call| Ok(self.copies[call % self.copies.len()].forward(&x).map(drop)?))
     }

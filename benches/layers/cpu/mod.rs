@@ -9,7 +9,6 @@ use crate::Args;
 use crate::report::Report;
 use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
-use candle_fp8::ActivationPolicy::{Auto, Unquantized};
 use candle_fp8::Format;
 use layers::{Layer, Scheme};
 use std::collections::HashMap;
@@ -24,15 +23,15 @@ const SIDE: usize = 7168;
 const GRANITE: [usize; 4] = [32, 8, 1024, 512];
 
 const SCHEMES: [Scheme; 9] = [
-    Scheme(Some(Format::FP8_BLOCK), Auto),
-    Scheme(Some(Format::Fp8Channel), Auto),
-    Scheme(Some(Format::Mxfp8), Auto),
-    Scheme(Some(Format::Nvfp4), Auto),
-    Scheme(Some(Format::Mxfp4), Auto),
-    Scheme(Some(Format::FP8_BLOCK), Unquantized),
-    Scheme(Some(Format::Nvfp4), Unquantized),
-    Scheme(Some(Format::Mxfp4), Unquantized),
-    Scheme(None, Unquantized),
+    Scheme::Auto(Format::FP8_BLOCK),
+    Scheme::Auto(Format::Fp8Channel),
+    Scheme::Auto(Format::Mxfp8),
+    Scheme::Auto(Format::Nvfp4),
+    Scheme::Auto(Format::Mxfp4),
+    Scheme::WeightOnly(Format::Nvfp4),
+    Scheme::Unquantized(Format::FP8_BLOCK),
+    Scheme::Unquantized(Format::Nvfp4),
+    Scheme::Bf16,
 ];
 
 /// The shortest of at least three calls that take half a second in all.
@@ -99,7 +98,7 @@ pub fn run(args: &'static Args, report: &mut Report) -> Result<()> {
 
     let [experts, top_k, hidden, width] = GRANITE;
     let active = (top_k * 3 * hidden * width, top_k as f64 / experts as f64);
-    for scheme in [SCHEMES[0], SCHEMES[3]] {
+    for scheme in [Format::FP8_BLOCK, Format::Nvfp4].map(Scheme::Auto) {
         run.layer("moe/granite", &scheme.name(), active, || Layer::moe(GRANITE, scheme))?;
     }
 

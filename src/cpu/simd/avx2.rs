@@ -2,6 +2,7 @@
 
 use super::{Line, Simd};
 use bytemuck::cast;
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy, Debug)]
@@ -85,6 +86,16 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn dot_bytes(self, a: Self::Vector, b: Self::Vector, partial: Self::Vector) -> Self::Vector {
+        each!(a, b, partial => _mm256_add_epi16(partial, _mm256_maddubs_epi16(a, b)))
+    }
+
+    #[inline(always)]
+    fn finish_bytes(self, partial: Self::Vector, addend: Self::Vector) -> Self::Vector {
+        self.dot_add(partial, self.splat(0x0001_0001), addend)
+    }
+
+    #[inline(always)]
     fn i32_to_f32(self, a: Self::Vector) -> Self::Vector {
         each!(a => cast(_mm256_cvtepi32_ps(a)))
     }
@@ -112,6 +123,20 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn look_up(self, table: [i8; 16], a: Self::Vector) -> Self::Vector {
         each!(a => _mm256_shuffle_epi8(cast([table; 2]), a))
+    }
+
+    #[inline(always)]
+    fn settle(self, a: Self::Vector) -> Self::Vector {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        fn settle(mut register: __m256i) -> __m256i {
+            // SAFETY: there is no instruction.
+            unsafe {
+                asm!("/* {0} */", inout(ymm_reg) register, options(nostack, preserves_flags))
+            };
+            register
+        }
+        each!(a => settle(a))
     }
 
     #[inline(always)]

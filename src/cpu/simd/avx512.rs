@@ -87,6 +87,16 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn dot_bytes(self, a: __m512i, b: __m512i, partial: __m512i) -> __m512i {
+        proven!(_mm512_dpbusd_epi32(partial, a, b))
+    }
+
+    #[inline(always)]
+    fn finish_bytes(self, partial: __m512i, addend: __m512i) -> __m512i {
+        proven!(_mm512_add_epi32(partial, addend))
+    }
+
+    #[inline(always)]
     fn i32_to_f32(self, a: __m512i) -> __m512i {
         proven!(_mm512_castps_si512(_mm512_cvtepi32_ps(a)))
     }

@@ -56,6 +56,14 @@ pub(super) trait Simd: Copy {
     /// Adds the two products of a lane's I16 halves to its I32 sum.
     fn dot_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
 
+    /// Adds the four products of a lane's U8 bytes in `a`, which are under 32, and its I8 bytes in
+    /// `b`. `partial` starts as zero, takes up to four such steps, and only
+    /// [`Self::finish_bytes`] can read it.
+    fn dot_bytes(self, a: Self::Vector, b: Self::Vector, partial: Self::Vector) -> Self::Vector;
+
+    /// `partial + addend` as I32.
+    fn finish_bytes(self, partial: Self::Vector, addend: Self::Vector) -> Self::Vector;
+
     fn i32_to_f32(self, a: Self::Vector) -> Self::Vector;
 
     /// The low and the high half of each lane, from F16 to F32.
@@ -72,6 +80,13 @@ pub(super) trait Simd: Copy {
 
     fn to_line(self, a: Self::Vector) -> Line;
 
+    /// Makes the compiler finish `a` before it starts on what follows. Left alone, it interleaves
+    /// independent work until that no longer fits in 16 registers.
+    #[inline(always)]
+    fn settle(self, a: Self::Vector) -> Self::Vector {
+        a
+    }
+
     #[inline(always)]
     fn splat_f32(self, value: f32) -> Self::Vector {
         self.splat(value.to_bits())
@@ -83,10 +98,10 @@ pub(super) trait Simd: Copy {
     }
 }
 
-/// Asks for the line that lies `lines` past the start of `slice`, which may be past its end.
+/// Asks for the line that lies `lines` past the start of `place`, whatever is there.
 #[inline(always)]
-pub(super) fn prefetch<T>(slice: &[T], lines: usize) {
-    let address = slice.as_ptr().cast::<Line>().wrapping_add(lines);
+pub(super) fn prefetch<T>(place: &T, lines: usize) {
+    let address = std::ptr::from_ref(place).cast::<Line>().wrapping_add(lines);
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has the instruction, and it faults on no address.
     unsafe {

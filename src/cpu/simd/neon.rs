@@ -110,6 +110,19 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn dot_bytes(self, a: Self::Vector, b: Self::Vector, partial: Self::Vector) -> Self::Vector {
+        each!(a, b, partial => {
+            let low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
+            vpadalq_s16(partial, vpaddq_s16(low, vmull_high_s8(a, b)))
+        })
+    }
+
+    #[inline(always)]
+    fn finish_bytes(self, partial: Self::Vector, addend: Self::Vector) -> Self::Vector {
+        each!(partial, addend => vaddq_s32(partial, addend))
+    }
+
+    #[inline(always)]
     fn i32_to_f32(self, a: Self::Vector) -> Self::Vector {
         each!(a => vcvtq_f32_s32(a))
     }

@@ -97,6 +97,19 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn dot_bytes(self, a: Line, b: Line, partial: Line) -> Line {
+        let product = |a, b, first| field(a, first, 8) * field(b, first, 8);
+        each!(a, b, partial => partial.wrapping_add_signed(
+            product(a, b, 0) + product(a, b, 8) + product(a, b, 16) + product(a, b, 24)
+        ))
+    }
+
+    #[inline(always)]
+    fn finish_bytes(self, partial: Line, addend: Line) -> Line {
+        each!(partial, addend => partial.wrapping_add(addend))
+    }
+
+    #[inline(always)]
     fn i32_to_f32(self, a: Line) -> Line {
         each!(a => (a.cast_signed() as f32).to_bits())
     }

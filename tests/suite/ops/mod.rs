@@ -3,13 +3,13 @@
 mod codes;
 mod conformance;
 mod convert;
-mod integers;
 mod masked;
 mod matmul;
 mod properties;
 mod quantize;
 mod refusals;
 mod routing;
+mod shortcuts;
 
 use crate::reference;
 use crate::support::{bytes, randn, relative_error, values};

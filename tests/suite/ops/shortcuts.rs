@@ -1,4 +1,4 @@
-//! The products that the `auto` policy opens up, where the CPU multiplies 16-bit integers.
+//! The cheaper arithmetic that the `auto` policy allows the CPU: integers, and a rough decoder.
 
 use super::{GROUP_128, ensure_near, ensure_same, quantized, uneven};
 use crate::reference;
@@ -7,17 +7,22 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::{ActivationPolicy, Format, QuantLinear, ScaledTensor, Weight, ops};
 
-const BOUND: f64 = 1e-3;
-
-fn forward(x: &Tensor, weight: &ScaledTensor) -> Result<Vec<f64>> {
-    let weight = Weight::new(weight).with_dynamic_input(GROUP_128);
+/// A weight without an input scheme leaves room for BF16's error only.
+fn forward(x: &Tensor, weight: &ScaledTensor, is_weight_only: bool) -> Result<Vec<f64>> {
+    let weight = Weight::new(weight);
+    let weight = if is_weight_only { weight } else { weight.with_dynamic_input(GROUP_128) };
     values(&x.apply(&QuantLinear::new(weight, None, ActivationPolicy::Auto, &Device::Cpu)?)?)
 }
 
+/// The bounds of `docs/numerics.md`. FP8 activations would cost 3e-2, and BF16 ones 2e-3.
 fn check(x: &Tensor, weight: &ScaledTensor) -> Result<()> {
     let expected = reference::matmul(&values(x)?, &reference::dequantize(weight)?, x.dim(1)?);
+    let rounded_bound = if x.dim(0)? <= 12 { 1e-2 } else { 1e-3 };
     for_each_kernel(&Device::Cpu, || {
-        ensure_near(&forward(x, weight)?, &expected, weight.dims()[0], BOUND)
+        for (is_weight_only, bound) in [(true, 5e-5), (false, rounded_bound)] {
+            ensure_near(&forward(x, weight, is_weight_only)?, &expected, weight.dims()[0], bound)?;
+        }
+        Ok(())
     })
 }
 
@@ -73,7 +78,8 @@ fn bad_values_stay_in_their_token() -> Result<()> {
         let spoiled =
             clean.slice_assign(&[0..1, 199..200], &Tensor::new(&[[bad]], &Device::Cpu)?)?;
         for_each_kernel(&Device::Cpu, || {
-            let (found, expected) = (forward(&spoiled, &weight)?, forward(&clean, &weight)?);
+            let (found, expected) =
+                (forward(&spoiled, &weight, false)?, forward(&clean, &weight, false)?);
             ensure!(
                 !found[..40].iter().any(|value| value.is_finite()),
                 "{bad} gave a finite output"

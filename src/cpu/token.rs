@@ -1,0 +1,90 @@
+//! One token's activations as the words that each method reads.
+
+use super::decode::{E2M1, power_of_two};
+use super::gate::ROUNDER;
+use super::quantize::amax;
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
+
+/// The columns that a tile takes at a time, and that share a scale once they are I16.
+pub(super) const CHUNK: usize = 128;
+/// A chunk as integers: their F32 unit, and then a pair of I16 to a word.
+pub(super) const CHUNK_WORDS: usize = 1 + CHUNK / 2;
+/// The largest I16 activation. A chunk of its products with 14-bit weights just fits in I32.
+const LARGEST_I16: f32 = 2047.;
+const LARGEST_I8: f32 = 127.;
+
+/// What turns values of at most `amax` into integers of at most `largest`.
+#[inline(always)]
+pub(super) fn integer_multiplier(largest: f32, amax: f32) -> f32 {
+    largest / amax.max(1e-34)
+}
+
+/// F32 values, and a last word that the sums are to be multiplied by.
+///
+/// Streamed weights are decoded `unit` times too small. The values make up for that, by the power
+/// of two that takes the largest near `unit`, so that no product leaves the range of F32.
+#[inline(always)]
+pub(super) fn boosted(values: &[f32], unit: f32, words: &mut [u32]) {
+    let exponent = |value: f32| (value.to_bits() >> 23).cast_signed() - 127;
+    let boost = power_of_two((exponent(unit) - exponent(amax(values)).max(-64)).clamp(-126, 127));
+    for (word, value) in words.iter_mut().zip(values) {
+        *word = (value * boost).to_bits();
+    }
+    words[values.len()] = (unit / boost).to_bits();
+}
+
+/// [`CHUNK_WORDS`] for each chunk.
+#[inline(always)]
+pub(super) fn integers(values: &[f32], words: &mut [u32]) {
+    let chunks = words.as_chunks_mut::<CHUNK_WORDS>().0;
+    for (words, values) in chunks.iter_mut().zip(values.as_chunks::<CHUNK>().0) {
+        let amax = amax(values);
+        let multiplier = integer_multiplier(LARGEST_I16, amax);
+        let integer = |value: f32| (value * multiplier + ROUNDER).to_bits() & 0xffff;
+        words[0] = (amax / LARGEST_I16).to_bits();
+        for (word, &[low, high]) in words[1..].iter_mut().zip(values.as_chunks().0) {
+            *word = integer(low) | integer(high) << 16;
+        }
+    }
+}
+
+/// Columns that share a unit once they are I8: two lines of E2M1.
+pub(super) const TERM_COLS: usize = 16;
+
+/// 16 activations as I8, or what an earlier term left of them.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Term {
+    /// Of each eight columns, the even ones and then the odd ones, as E2M1 is decoded.
+    pub bytes: [u32; 4],
+    /// Undoes the offset of the weights.
+    pub correction: i32,
+    /// What the sum is multiplied by.
+    pub unit: f32,
+}
+
+/// `terms` terms for each 16 columns. `values` ends as what they leave out.
+#[inline(always)]
+pub(super) fn bytes(values: &mut [f32], terms: usize, words: &mut [u32]) {
+    const ORDER: [usize; TERM_COLS] = [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15];
+    let runs = cast_slice_mut::<u32, Term>(words).chunks_exact_mut(terms);
+    for (terms, values) in runs.zip(values.as_chunks_mut::<TERM_COLS>().0) {
+        for term in terms {
+            let amax = amax(values);
+            let (multiplier, unit) = (integer_multiplier(LARGEST_I8, amax), amax / LARGEST_I8);
+            let (mut integers, mut sum) = ([0; TERM_COLS], 0);
+            for (integer, value) in integers.iter_mut().zip(&mut *values) {
+                let rounded = *value * multiplier + ROUNDER;
+                *integer = rounded.to_bits() as i8;
+                *value -= (rounded - ROUNDER) * unit;
+                sum += i32::from(*integer);
+            }
+            for (slot, col) in cast_slice_mut(&mut term.bytes).iter_mut().zip(ORDER) {
+                *slot = integers[col];
+            }
+            term.correction = -sum * i32::from(E2M1::OFFSET);
+            // The weights are doubled.
+            term.unit = unit / 2.;
+        }
+    }
+}

@@ -1,5 +1,6 @@
 //! The layers, built from tensors, under every activation policy and kernel variant.
 
+mod coverage;
 mod linear;
 mod masked;
 pub mod model;

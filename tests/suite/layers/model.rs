@@ -218,6 +218,36 @@ impl Expert {
     }
 }
 
+/// `routes` has the experts and weights of each row of `x`.
+pub fn weighted_sum(
+    experts: &[Expert],
+    x: &[f64],
+    routes: &[Vec<(usize, f64)>],
+    activation: Activation,
+    rounds: bool,
+) -> Result<Vec<f64>> {
+    let hidden = experts[0].gate.cols();
+    let mut routed = vec![Vec::new(); experts.len()];
+    for (token, route) in routes.iter().enumerate() {
+        for &(expert, weight) in route {
+            routed[expert].push((token, weight));
+        }
+    }
+    let mut sum = vec![0.; x.len()];
+    for (expert, tokens) in experts.iter().zip(routed).filter(|(_, tokens)| !tokens.is_empty()) {
+        let rows: Vec<f64> =
+            tokens.iter().flat_map(|(token, _)| &x[token * hidden..][..hidden]).copied().collect();
+        let outputs = expert.apply(&rows, activation, [rounds; 2])?;
+        for ((token, weight), output) in tokens.into_iter().zip(outputs.chunks(hidden)) {
+            sum[token * hidden..]
+                .iter_mut()
+                .zip(output)
+                .for_each(|(sum, value)| *sum += weight * value);
+        }
+    }
+    Ok(sum)
+}
+
 pub fn weights_of(experts: &[Expert]) -> Vec<MlpWeights> {
     experts.iter().map(Expert::weights).collect()
 }

@@ -2,7 +2,7 @@
 
 use super::model::{
     BF16, BLOCK, CHANNEL, Expected, Expert, MAIN_SCHEMES, MXFP4, Matrix, NVFP4, POLICIES, SCHEMES,
-    STATIC, Scheme, random_router, tokens, weights_of,
+    STATIC, Scheme, random_router, tokens, weighted_sum, weights_of,
 };
 use crate::reference::route;
 use crate::support::{Cases, DTYPES, ensure_close, for_each_kernel, randn, values};
@@ -55,31 +55,10 @@ impl Layer {
     }
 
     fn reference(&self, x: &[f64], logits: &[f64], rounds: bool) -> Result<Vec<f64>> {
-        let (hidden, bias) = (self.hidden(), self.bias.as_ref().map(values).transpose()?);
-        let mut routed = vec![Vec::new(); self.experts.len()];
-        for (token, logits) in logits.chunks(self.experts.len()).enumerate() {
-            for (expert, weight) in route(logits, &self.routing, bias.as_deref()) {
-                routed[expert].push((token, weight));
-            }
-        }
-        let mut sum = vec![0.; x.len()];
-        for (expert, tokens) in
-            self.experts.iter().zip(routed).filter(|(_, tokens)| !tokens.is_empty())
-        {
-            let rows: Vec<f64> = tokens
-                .iter()
-                .flat_map(|(token, _)| &x[token * hidden..][..hidden])
-                .copied()
-                .collect();
-            let outputs = expert.apply(&rows, self.activation, [rounds; 2])?;
-            for ((token, weight), output) in tokens.into_iter().zip(outputs.chunks(hidden)) {
-                sum[token * hidden..]
-                    .iter_mut()
-                    .zip(output)
-                    .for_each(|(sum, value)| *sum += weight * value);
-            }
-        }
-        Ok(sum)
+        let bias = self.bias.as_ref().map(values).transpose()?;
+        let route = |logits| route(logits, &self.routing, bias.as_deref());
+        let routes: Vec<_> = logits.chunks(self.experts.len()).map(route).collect();
+        weighted_sum(&self.experts, x, &routes, self.activation, rounds)
     }
 
     /// The sparse layer under every kernel variant and the dense one under the default.

@@ -1,0 +1,112 @@
+//! Every kernel in few and small launches, so that `scripts/gpu-tests` can put them under the
+//! sanitizers. K is long enough to wrap the deepest ring of stages, and ragged.
+
+use super::model::{
+    BF16, BLOCK, CHANNEL, Expected, Expert, MXFP4, MXFP8, Matrix, NVFP4, PER_TENSOR, SCHEMES,
+    Scheme, random_router, tokens, weighted_sum, weights_of,
+};
+use crate::reference::route;
+use crate::support::{Cases, for_each_kernel, randn, values};
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Module, Tensor};
+use candle_fp8::ActivationPolicy::{Auto, Checkpoint};
+use candle_fp8::{MaskedMoe, QuantLinear, Routing, SparseMoe, ops};
+use candle_nn::Activation::Silu;
+
+on_every_device!(linear_layers, routed_experts, masked_experts);
+
+const DEPTH: usize = 9 * 128 + 32;
+const HIDDEN: usize = 288;
+const WIDTH: usize = 160;
+
+fn linear_layers(device: &Device) -> Result<()> {
+    let portable_only = |scheme: &Scheme| ["fp8-block-64x32", "f16", "f32"].contains(&scheme.0);
+    let schemes = [BLOCK, CHANNEL, MXFP8, NVFP4, MXFP4, BF16];
+    let mut table = Vec::new();
+    for scheme in schemes.into_iter().chain(SCHEMES.into_iter().filter(portable_only)) {
+        let matrix = Matrix::random(scheme, 328, DEPTH, 1)?;
+        for (count, policy) in [(3, Checkpoint), (136, Auto)] {
+            let x = tokens(count, DEPTH, DType::BF16)?;
+            let expected = Expected::new(1, |rounds| matrix.apply(&values(&x)?, rounds))?;
+            table.push((scheme.0, matrix.weight(), policy, x.to_device(device)?, expected));
+        }
+    }
+    for_each_kernel(device, || {
+        let mut cases = Cases::default();
+        for (name, weight, policy, x, expected) in &table {
+            cases.check(format!("{name}, {policy}"), || {
+                let layer = QuantLinear::new(weight.clone(), None, *policy, device)?;
+                expected.judge(&layer.forward(x)?, *policy)
+            });
+        }
+        cases.finish()
+    })
+}
+
+fn routed_experts(device: &Device) -> Result<()> {
+    let routing = Routing::top_k(2).with_groups(2, 1);
+    let mut table = Vec::new();
+    for (scheme, count, policy) in
+        [(BLOCK, 150, Auto), (NVFP4, 3, Auto), (PER_TENSOR, 40, Checkpoint)]
+    {
+        let experts = Expert::many(scheme, 4, HIDDEN, WIDTH)?;
+        let (x, logits) = (tokens(count, HIDDEN, DType::BF16)?, randn((count, 4), 2)?);
+        let routes: Vec<_> =
+            values(&logits)?.chunks(4).map(|row| route(row, &routing, None)).collect();
+        let expected =
+            Expected::new(2, |rounds| weighted_sum(&experts, &values(&x)?, &routes, Silu, rounds))?;
+        let router = random_router(4, HIDDEN, routing, None, device)?;
+        let layer = SparseMoe::new(router, &weights_of(&experts), Silu, policy)?;
+        table.push((
+            scheme.0,
+            layer,
+            policy,
+            x.to_device(device)?,
+            logits.to_device(device)?,
+            expected,
+        ));
+    }
+    for_each_kernel(device, || {
+        let mut cases = Cases::default();
+        for (name, layer, policy, x, logits, expected) in &table {
+            cases.check(name, || expected.judge(&layer.forward_with_logits(x, logits)?, *policy));
+        }
+        cases.finish()
+    })
+}
+
+fn masked_experts(device: &Device) -> Result<()> {
+    const COUNTS: [u32; 3] = [70, 0, 1];
+    const ROWS: usize = 70;
+    let mut cases = Cases::default();
+    for scheme in [BLOCK, NVFP4] {
+        let experts = Expert::many(scheme, COUNTS.len(), HIDDEN, WIDTH)?;
+        let x = tokens(COUNTS.len() * ROWS, HIDDEN, DType::BF16)?;
+        let expected = Expected::new(2, |rounds| {
+            let mut all = Vec::new();
+            for ((expert, rows), count) in
+                experts.iter().zip(values(&x)?.chunks(ROWS * HIDDEN)).zip(COUNTS)
+            {
+                let mut output =
+                    expert.apply(&rows[..count as usize * HIDDEN], Silu, [rounds; 2])?;
+                output.resize(ROWS * HIDDEN, 0.);
+                all.extend(output);
+            }
+            Ok(all)
+        })?;
+        let layer = MaskedMoe::new(&weights_of(&experts), Silu, Checkpoint, device)?;
+        let x = x.reshape((COUNTS.len(), ROWS, HIDDEN))?.to_device(device)?;
+        let counts = Tensor::new(&COUNTS, device)?;
+        cases.check(scheme.0, || {
+            for_each_kernel(device, || {
+                let completed = Tensor::zeros(COUNTS.len(), DType::U32, device)?;
+                let mut overlap = ops::Overlap::default();
+                overlap.completed = Some(completed.clone());
+                let y = layer.forward_overlapped(&x, &counts, DType::BF16, &overlap)?;
+                ensure!(completed.to_vec1::<u32>()? == [1; 3], "completed: {completed}");
+                expected.judge(&y, Checkpoint)
+            })
+        });
+    }
+    cases.finish()
+}

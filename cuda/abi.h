@@ -16,6 +16,11 @@ struct Queue {
   int dependent;  // Programmatic dependent launch: start before the previous kernel has ended.
 };
 
+// The nodes of a capture that a layer's allocations do not wait for: see `src/cuda/detour.rs`.
+struct Detour {
+  cudaGraphNode_t kernel, last_free;
+};
+
 // A stack of row-major matrices as candle holds it, quantized or not.
 struct Source {
   const void* data;

@@ -1,6 +1,6 @@
 //! The arguments of the launchers: `cuda/abi.h`, field for field. It explains them.
 
-use candle_core::cuda::cudarc::driver::sys::CUstream;
+use candle_core::cuda::cudarc::driver::sys::{CUgraphNode, CUstream};
 
 /// A device address; zero is null.
 pub(super) type Pointer = u64;
@@ -26,6 +26,13 @@ pub(super) struct Queue {
     pub stream: CUstream,
     pub device: i32,
     pub dependent: i32,
+}
+
+#[repr(C)]
+#[derive(Debug, Default)]
+pub(super) struct Detour {
+    pub kernel: CUgraphNode,
+    pub last_free: CUgraphNode,
 }
 
 #[repr(C)]

@@ -2,6 +2,7 @@
 
 use super::abi::{self, Pointer};
 use super::chip::Chip;
+use super::detour::Detour;
 use super::ffi::{self, Launcher};
 use super::tuning::Tuning;
 use crate::tensor::Operand;
@@ -99,8 +100,27 @@ impl Call {
     /// memory. That makes one allocation of it, which fails, if it does, before any kernel runs.
     pub fn run(device: &CudaDevice, body: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
         let stream = device.cuda_stream();
+        Self::new(&stream)?.perform(device, Detour::none(&stream), body)
+    }
+
+    /// The same for a `body` that fills one new tensor, whose address it gets.
+    pub fn produce(
+        device: &CudaDevice,
+        (dtype, len): (DType, usize),
+        body: impl Fn(&mut Self, Pointer) -> Result<()>,
+    ) -> Result<CudaStorage> {
+        let stream = device.cuda_stream();
+        let call = Self::new(&stream)?;
+        let overlaps = call.is_dependent() && call.tuning.detour.unwrap_or(true);
+        let detour = if overlaps { Detour::leave(&stream)? } else { Detour::none(&stream) };
+        let out = Buffer::new(device, dtype, len)?;
+        call.perform(device, detour, |call| body(call, out.pointer()))?;
+        out.finish()
+    }
+
+    fn new(stream: &Arc<CudaStream>) -> Result<Self> {
         stream.context().bind_to_thread().w()?;
-        let mut call = Self {
+        Ok(Self {
             chip: Chip::of(stream.context())?,
             tuning: Tuning::current()?,
             stream: stream.clone(),
@@ -108,19 +128,34 @@ impl Call {
             scratch_bytes: 0,
             launches: 0,
             inputs: Vec::new(),
-        };
-        body(&mut call)?;
+        })
+    }
 
-        let bytes = std::mem::take(&mut call.scratch_bytes);
+    fn perform(
+        mut self,
+        device: &CudaDevice,
+        mut detour: Detour,
+        body: impl Fn(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        body(&mut self)?;
+
+        let bytes = std::mem::take(&mut self.scratch_bytes);
         // SAFETY: any byte is a `u8`. The slice is freed in stream order, after the kernels.
         let allocate = || unsafe { device.alloc(bytes) };
         let scratch: Option<CudaSlice<u8>> = (bytes > 0).then(allocate).transpose()?;
-        call.scratch = Some(scratch.as_ref().map_or(0, |slice| address(slice.device_ptr(&stream))));
-        let outcome = body(&mut call);
-        for input in std::mem::take(&mut call.inputs) {
-            call.with_guard(&input, |(_, guard)| drop(guard))?;
+        let start = |slice: &CudaSlice<u8>| address(slice.device_ptr(&self.stream));
+        self.scratch = Some(scratch.as_ref().map_or(0, start));
+        detour.rejoin()?;
+        let outcome = body(&mut self);
+        detour.end()?;
+        for input in std::mem::take(&mut self.inputs) {
+            self.with_guard(&input, |(_, guard)| drop(guard))?;
         }
         outcome
+    }
+
+    fn is_dependent(&self) -> bool {
+        self.chip.has_wgmma && self.tuning.dependent.unwrap_or(true)
     }
 
     fn with_guard<T>(
@@ -211,7 +246,7 @@ impl Call {
         let queue = abi::Queue {
             stream: self.stream.cu_stream(),
             device: self.stream.context().ordinal() as i32,
-            dependent: (self.chip.has_wgmma && self.tuning.dependent.unwrap_or(true)).into(),
+            dependent: self.is_dependent().into(),
         };
         // SAFETY: the caller vouches for `args`, and `run` bound the stream's context.
         ffi::check(std::any::type_name::<Args>(), unsafe { launcher(args, &queue) })

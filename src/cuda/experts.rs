@@ -1,7 +1,7 @@
 //! A layer of experts: plan, gate and up with the activation, down, and for routed tokens the sum.
 
 use super::abi::{self, Type};
-use super::call::{Buffer, Call};
+use super::call::Call;
 use super::choose::{Family, Load};
 use super::ffi;
 use super::product::{Product, Tiles};
@@ -61,8 +61,7 @@ impl Experts {
     pub fn forward(&self, x: &Tensor, router: &Router, first: usize) -> Result<CudaStorage> {
         let (tokens, slots, top_k) = (router.tokens(), router.slots(), router.routing.top_k);
         let (hidden, dtype) = (self.down.weights.rows(), x.dtype());
-        let out = Buffer::new(&self.device, dtype, x.elem_count())?;
-        Call::run(&self.device, |call| {
+        Call::produce(&self.device, (dtype, x.elem_count()), |call, out| {
             let load = Load::routed(tokens, top_k, router.experts, self.count);
             let kinds = [self.gate_up.kind(None), self.down.kind(None)];
             let (families, mut tiles) = Tiles::new(call, load, kinds, true);
@@ -116,7 +115,7 @@ impl Experts {
                 rows,
                 slot_row,
                 weights,
-                out: out.pointer(),
+                out: out,
                 row_type: row_type.into(),
                 kind: dtype.into(),
                 tokens: tokens as i32,
@@ -125,8 +124,7 @@ impl Experts {
             };
             // SAFETY: the plan maps each slot to one of `rows` or to none, and `out` is as large as `x`.
             unsafe { call.launch(ffi::fp8_combine, &combine) }
-        })?;
-        out.finish()
+        })
     }
 
     /// `x` is `[experts, m, hidden]`.
@@ -138,8 +136,7 @@ impl Experts {
         signals: &Signals,
     ) -> Result<CudaStorage> {
         let (limit, hidden) = (x.dims()[1], self.down.weights.rows());
-        let out = Buffer::new(&self.device, dtype, self.count * limit * hidden)?;
-        Call::run(&self.device, |call| {
+        Call::produce(&self.device, (dtype, self.count * limit * hidden), |call, out| {
             let kinds = [self.gate_up.kind(x.format()), self.down.kind(None)];
             let (families, mut tiles) =
                 Tiles::new(call, Load::uniform(self.count, limit), kinds, false);
@@ -147,7 +144,7 @@ impl Experts {
             let out = abi::Output {
                 finished: call.scratch(4 * self.count),
                 completed: call.read_optional(signals.completed)?,
-                ..abi::Output::new(out.pointer(), dtype)
+                ..abi::Output::new(out, dtype)
             };
             tiles.list_masked(call, counts, &out, hidden * dtype.size_in_bytes())?;
 
@@ -166,8 +163,7 @@ impl Experts {
                 signals.start_event.map_or(Ok(()), |event| call.record(event))?;
                 self.down.launch(call, families[1], &tiles, activations, out, signals.sm_limit)
             }
-        })?;
-        out.finish()
+        })
     }
 
     /// The first product and the activation. Returns the token operand of the second.

@@ -3,6 +3,7 @@
 use super::abi::{self, GateKind, Queue, Type};
 use crate::format::element::Element;
 use crate::format::{Format, Gate, Recipe, ScaleRounding, ScaleType};
+use candle_core::cuda::cudarc::driver::sys::{CUgraphNode, CUstream};
 use candle_core::{DType, Error, Result};
 use std::ffi::{CStr, c_char, c_int};
 
@@ -25,6 +26,9 @@ unsafe extern "C" {
     pub(super) fn fp8_plan_masked(args: &abi::PlanMasked, queue: &Queue) -> Status;
     pub(super) fn fp8_zero_idle_rows(args: &abi::ZeroIdleRows, queue: &Queue) -> Status;
     pub(super) fn fp8_combine(args: &abi::Combine, queue: &Queue) -> Status;
+
+    pub(super) fn fp8_leave_capture_path(stream: CUstream, detour: &mut abi::Detour) -> Status;
+    pub(super) fn fp8_depend_on(stream: CUstream, node: CUgraphNode) -> Status;
 
     pub(super) safe fn fp8_has_wgmma(answer: &mut c_int) -> Status;
     pub(super) safe fn fp8_cluster_capacity(

@@ -1,7 +1,7 @@
 //! Single products: the dense one, and the masked one.
 
 use super::abi;
-use super::call::{Buffer, Call};
+use super::call::Call;
 use super::choose::Load;
 use super::product::{Product, Tiles};
 use super::weights::{Part, STRIP_ROWS};
@@ -50,19 +50,17 @@ impl Linear {
 
     pub fn forward(&self, x: &Operand, dtype: DType) -> Result<CudaStorage> {
         let rows = x.dims().iter().rev().skip(1).product();
-        let out = Buffer::new(&self.device, dtype, rows * self.product.weights.rows())?;
-        Call::run(&self.device, |call| {
+        Call::produce(&self.device, (dtype, rows * self.product.weights.rows()), |call, out| {
             let kind = self.product.kind(x.format());
             let ([family], tiles) = Tiles::new(call, Load::uniform(1, rows), [kind], true);
             let input = abi::Reading::new(call.source(x)?, abi::Rows::all(rows));
             let tokens =
                 self.product.rule.stage(call, input, x.format(), family, x.elements().dtype())?;
             let bias = call.read_optional(self.bias.as_ref())?;
-            let out = abi::Output { bias, ..abi::Output::new(out.pointer(), dtype) };
+            let out = abi::Output { bias, ..abi::Output::new(out, dtype) };
             // SAFETY: the op checked the width of `x`, and `out` was sized for its rows.
             unsafe { self.product.launch(call, family, &tiles, tokens, out, None) }
-        })?;
-        out.finish()
+        })
     }
 }
 
@@ -78,20 +76,15 @@ pub(crate) fn masked_matmul(
     let (experts, rows, cols) = (x.dims()[0], x.dims()[1], weight.dims()[1]);
     let stack = Part { weight, first_group: 0, first_row: 0, row_step: 1 };
     let product = Product::new(device, (experts, cols), &[stack], InputRounding::Never)?;
-    let out = Buffer::new(device, dtype, experts * rows * cols)?;
-    Call::run(device, |call| {
+    Call::produce(device, (dtype, experts * rows * cols), |call, out| {
         let load = Load::uniform(experts, rows);
         let ([family], mut tiles) = Tiles::new(call, load, [product.kind(x.format())], false);
         let counts = call.counts(counts, rows)?;
-        let out = abi::Output {
-            alpha: call.read_optional(alpha)?,
-            ..abi::Output::new(out.pointer(), dtype)
-        };
+        let out = abi::Output { alpha: call.read_optional(alpha)?, ..abi::Output::new(out, dtype) };
         tiles.list_masked(call, counts, &out, cols * dtype.size_in_bytes())?;
         let input = abi::Reading::new(call.source(x)?, abi::Rows::masked(experts, counts));
         let tokens = product.rule.stage(call, input, x.format(), family, x.elements().dtype())?;
         // SAFETY: the op checked the shapes, and the tiles stay within each expert's rows.
         unsafe { product.launch(call, family, &tiles, tokens, out, None) }
-    })?;
-    out.finish()
+    })
 }

@@ -5,6 +5,7 @@ mod call;
 mod chip;
 mod choose;
 mod convert;
+mod detour;
 mod experts;
 mod ffi;
 mod linear;

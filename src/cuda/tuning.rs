@@ -46,6 +46,7 @@ pub(super) struct Tuning {
     pub blocks: Option<usize>,
     pub shared: Option<usize>,
     pub promoted: Option<bool>,
+    pub detour: Option<bool>,
     pub a8: Option<bool>,
 }
 
@@ -74,6 +75,7 @@ impl Tuning {
                 ("blocks", Ok(n)) => tuning.blocks = Some(n),
                 ("shared", Ok(n)) => tuning.shared = Some(n),
                 ("promoted", Ok(n)) => tuning.promoted = Some(n == 1),
+                ("detour", Ok(n)) => tuning.detour = Some(n == 1),
                 ("a8", Ok(n)) => tuning.a8 = Some(n == 1),
                 _ => bail!("unknown kernel setting `{setting}`; see docs/cuda.md"),
             }

@@ -25,13 +25,18 @@ pub(crate) fn read_json(path: &Path) -> Result<Value> {
         }
         let bytes = std::fs::read(path)?;
         refuse_lfs_pointer(&bytes)?;
-        match serde_json::from_str(decode(&bytes)?.trim_start_matches('\u{feff}')) {
-            Ok(object @ Value::Object(_)) => Ok(object),
-            Ok(_) => bail!("expected a JSON object"),
-            Err(error) => bail!("invalid JSON: {error}"),
-        }
+        parse_json(&decode(&bytes)?)
     };
     read().map_err(|error| about(path.display(), error))
+}
+
+/// The JSON object in `text`, which may start with a byte-order mark.
+pub(crate) fn parse_json(text: &str) -> Result<Value> {
+    match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+        Ok(object @ Value::Object(_)) => Ok(object),
+        Ok(_) => bail!("expected a JSON object"),
+        Err(error) => bail!("invalid JSON: {error}"),
+    }
 }
 
 fn decode(bytes: &[u8]) -> Result<String> {

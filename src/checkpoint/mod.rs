@@ -29,6 +29,7 @@ pub use backend::Checkpoint;
 pub use config::QuantConfig;
 pub(crate) use experts::ExpertNames;
 pub(crate) use extent::Extent;
+pub(crate) use json::{parse_json, read_json};
 pub(crate) use layer::StoredLayer;
 pub use packed::PackedExperts;
 pub(crate) use packed::{experts_first, nvfp4_stack};

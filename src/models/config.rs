@@ -4,10 +4,11 @@ use super::attention::AttentionConfig;
 use super::family::Family;
 use super::feed_forward::FeedForwardConfig;
 use super::keys::Keys;
-use crate::checkpoint::Shard;
+use crate::checkpoint::{Shard, about, parse_json, read_json};
 use crate::format::limits::MAX_FEATURES;
 use crate::nn::MoeSplit;
-use candle_core::{Error, Result, bail};
+use candle_core::Result;
+use serde_json::{Value, json};
 use std::path::Path;
 
 const MAX_LAYERS: usize = 4096;
@@ -53,16 +54,16 @@ impl DecoderConfig {
     /// Reads `config.json` in a checkpoint folder.
     pub fn from_dir(dir: impl AsRef<Path>) -> Result<Self> {
         let path = dir.as_ref().join("config.json");
-        let text = std::fs::read_to_string(&path).map_err(Error::from);
-        text.and_then(|text| Self::from_json(&text)).map_err(|error| error.with_path(path))
+        Self::new(read_json(&path)?).map_err(|error| about(path.display(), error))
     }
 
     /// Reads the text of a `config.json`.
     pub fn from_json(text: &str) -> Result<Self> {
-        let keys = match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
-            Ok(value) => Keys::new("the config", value)?,
-            Err(error) => bail!("the config is not valid JSON: {error}"),
-        };
+        Self::new(parse_json(text)?)
+    }
+
+    fn new(config: Value) -> Result<Self> {
+        let keys = language_model_keys(config)?;
         let family = Family::named(&keys.required::<String>("model_type")?)?;
         let keys = family.fill_in_defaults(keys)?;
 
@@ -121,4 +122,13 @@ impl DecoderConfig {
         let (MoeSplit::Width(shard) | MoeSplit::Experts(shard)) = self.split;
         shard
     }
+}
+
+/// A multimodal wrapper has its language model in `text_config`, but may state the tie outside it.
+fn language_model_keys(mut config: Value) -> Result<Keys> {
+    if config["text_config"]["model_type"].is_null() {
+        return Keys::new("the config", config);
+    }
+    let tie = json!({"tie_word_embeddings": config["tie_word_embeddings"]});
+    Keys::new("`text_config`", config["text_config"].take())?.with_defaults(tie)
 }

@@ -55,12 +55,16 @@ impl Decoder {
         if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
             bail!("the decoder was asked for {dtype:?} activations; expected F32, F16 or BF16")
         }
+        let Places { body, embedding, head } = Places::find(config, &Reader::new(quant, &vb));
         // The head goes first: its staging copy is the largest, and nothing else is held yet.
-        let head = load_head(config, quant, &vb)?;
-        let vb = vb.pp("model");
-        let shape = (config.vocab_size, config.hidden_size);
-        let embedding = Table::open(&Reader::new(quant, &vb.pp("embed_tokens")), shape)?;
-        let norm = rms_norm(config.hidden_size, config.norm_eps, quant, vb.pp("norm"))?;
+        let head_format = config.quantized_head.then_some(Format::Fp8Channel);
+        let head_quant = quant.clone().with_quantize_on_load(head_format);
+        let (vocab_size, hidden_size) = (config.vocab_size, config.hidden_size);
+        let head = QuantLinear::load(hidden_size, vocab_size, &head_quant, vb.pp(head))?;
+        let embedding = Reader::new(quant, &vb.pp(embedding));
+        let embedding = Table::open(&embedding, (vocab_size, hidden_size))?;
+        let vb = vb.pp(body);
+        let norm = rms_norm(hidden_size, config.norm_eps, quant, vb.pp("norm"))?;
         let load_layer = |index| {
             Layer::load(config, index, quant, vb.pp("layers").pp(index)).inspect(|_| layer_done())
         };
@@ -107,15 +111,33 @@ impl Decoder {
     }
 }
 
-fn load_head(config: &DecoderConfig, quant: &QuantConfig, vb: &VarBuilder) -> Result<QuantLinear> {
-    // As in transformers, a stored head wins over a tie.
-    let is_stored =
-        ["lm_head.weight", "lm_head.weight_packed"].map(|name| vb.contains_tensor(name));
-    let name =
-        if config.tied && !is_stored.contains(&true) { "model.embed_tokens" } else { "lm_head" };
-    let format = config.quantized_head.then_some(Format::Fp8Channel);
-    let quant = quant.clone().with_quantize_on_load(format);
-    QuantLinear::load(config.hidden_size, config.vocab_size, &quant, vb.pp(name))
+/// Where in a checkpoint the parts of a decoder are.
+struct Places {
+    body: &'static str,
+    embedding: String,
+    head: String,
+}
+
+impl Places {
+    /// The body and the head of a plain model, and of the two kinds of multimodal wrapper.
+    const LAYOUTS: [(&str, &str); 3] = [
+        ("model", "lm_head"),
+        ("model.language_model", "lm_head"),
+        ("language_model.model", "language_model.lm_head"),
+    ];
+
+    fn find(config: &DecoderConfig, reader: &Reader<'_>) -> Self {
+        let has = |layer: &str| reader.has_layer(&reader.path(layer));
+        let layout = Self::LAYOUTS.into_iter().find(|(body, _)| has(&format!("{body}.norm")));
+        let (body, head) = layout.unwrap_or(Self::LAYOUTS[0]);
+        let (embedding, head) = (format!("{body}.embed_tokens"), head.to_owned());
+        // As in transformers, a tie supplies whichever of the two is not stored.
+        match (config.tied, has(&embedding), has(&head)) {
+            (true, _, false) => Self { body, head: embedding.clone(), embedding },
+            (true, false, true) => Self { body, embedding: head.clone(), head },
+            _ => Self { body, embedding, head },
+        }
+    }
 }
 
 impl Layer {

@@ -1,9 +1,10 @@
 //! The second half of a layer: a gated MLP or a mixture of experts.
 
+use super::bias::Bias;
 use super::config::DecoderConfig;
 use super::family::Family;
 use super::keys::Keys;
-use crate::checkpoint::QuantConfig;
+use crate::checkpoint::{QuantConfig, Reader};
 use crate::format::limits::{MAX_EXPERTS, MAX_FEATURES, MAX_TOP_K};
 use crate::format::{Routing, Scoring};
 use crate::nn::{GatedMlp, MoeConfig, SparseMoe};
@@ -14,6 +15,8 @@ use candle_nn::{Activation, VarBuilder};
 pub(super) struct FeedForwardConfig {
     activation: Activation,
     dense_width: usize,
+    /// Of dense MLPs and shared experts.
+    bias: Bias,
     /// For each layer, its experts if it has any.
     moe: Vec<Option<MoeConfig>>,
     moe_name: &'static str,
@@ -29,7 +32,11 @@ impl FeedForwardConfig {
         let moe = sparse.into_iter().map(|sparse| moe.clone().filter(|_| sparse)).collect();
         let is_block = matches!(family, Family::Mixtral | Family::GraniteMoe);
         let moe_name = if is_block { "block_sparse_moe" } else { "mlp" };
-        Ok(Self { activation, dense_width, moe, moe_name })
+        let bias = match family {
+            Family::Llama | Family::DeepseekV2 => Bias::by_key(keys, "mlp_bias")?,
+            _ => Bias::Never,
+        };
+        Ok(Self { activation, dense_width, bias, moe, moe_name })
     }
 }
 
@@ -143,7 +150,14 @@ impl FeedForward {
         quant: &QuantConfig,
         vb: &VarBuilder,
     ) -> Result<Self> {
-        let FeedForwardConfig { activation, dense_width, ref moe, moe_name } = model.feed_forward;
+        let FeedForwardConfig { activation, dense_width, bias, ref moe, moe_name } =
+            model.feed_forward;
+        for mlp in ["mlp.", "mlp.shared_experts."] {
+            if Reader::new(quant, vb).has_mlp(mlp) {
+                let check = |name| bias.check(&vb.pp(format!("{mlp}{name}")));
+                ["gate_proj", "up_proj", "down_proj"].into_iter().try_for_each(check)?;
+            }
+        }
         let Some(moe) = &moe[layer] else {
             let (hidden, shard, vb) = (model.hidden_size, model.shard(), vb.pp("mlp"));
             let mlp = GatedMlp::load_shard(hidden, dense_width, activation, shard, quant, vb)?;

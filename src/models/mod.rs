@@ -21,6 +21,7 @@
 //! ```
 
 mod attention;
+mod bias;
 mod config;
 mod decoder;
 mod family;

@@ -2,6 +2,7 @@
 
 use super::rope::Rope;
 use crate::format::limits::MAX_FEATURES;
+use crate::models::bias::Bias;
 use crate::models::family::Family;
 use crate::models::keys::Keys;
 use candle_core::{Result, bail};
@@ -13,7 +14,7 @@ const MAX_HEAD_WIDTH: usize = 1 << 12;
 pub(crate) struct AttentionConfig {
     pub(super) heads: usize,
     pub(super) kind: Kind,
-    pub(super) bias: bool,
+    pub(super) bias: Bias,
     /// Multiplies the scores.
     pub(super) scale: f64,
     pub(super) rope: Rope,
@@ -75,7 +76,10 @@ impl AttentionConfig {
             Family::Qwen3 => qwen3_sliding_layers(keys, layers, window.is_some())?,
             _ => vec![window.is_some(); layers],
         };
-        let bias = family != Family::Mixtral && keys.flag("attention_bias")?;
+        let bias = match family {
+            Family::Mixtral => Bias::Never,
+            _ => Bias::by_key(keys, "attention_bias")?,
+        };
         Ok(Self { heads, kind, bias, scale, rope, window, slides })
     }
 }

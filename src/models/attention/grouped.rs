@@ -1,6 +1,5 @@
 //! The queries, keys and values of grouped-query attention.
 
-use super::check_bias;
 use super::config::GroupedSizes;
 use super::rope::Rotation;
 use crate::checkpoint::{QuantConfig, Shard};
@@ -37,7 +36,7 @@ impl Grouped {
             ("v_proj", kv_heads * width, kv_shard),
         ];
         let qkv = QuantLinear::load_column_shard(model.hidden_size, &parts, quant, vb.clone())?;
-        check_bias(&qkv, model.attention.bias, &vb.pp("q_proj"))?;
+        parts.iter().try_for_each(|(name, ..)| model.attention.bias.check(&vb.pp(name)))?;
         let norm = |name| normed.then(|| rms_norm(width, model.norm_eps, quant, vb.pp(name)));
         Ok(Self {
             qkv,

@@ -79,7 +79,7 @@ impl Attention {
         let (width, vb) = (config.heads * value_width, vb.pp("o_proj"));
         let o_proj =
             QuantLinear::load_row_shard(width, model.hidden_size, shard, quant, vb.clone())?;
-        check_bias(&o_proj, config.bias, &vb)?;
+        config.bias.check(&vb)?;
         Ok(Self { inputs, o_proj, scale: config.scale, slides: config.slides[layer] })
     }
 
@@ -118,13 +118,4 @@ fn check_ranks(config: &AttentionConfig, world: usize) -> Result<()> {
         )
     }
     Ok(())
-}
-
-/// A layer uses any bias that is stored, and transformers only one that the config declares.
-fn check_bias(layer: &QuantLinear, declared: bool, vb: &VarBuilder) -> Result<()> {
-    match (layer.has_bias(), declared) {
-        (false, true) => bail!("{}.bias is missing; `attention_bias` asks for it", vb.prefix()),
-        (true, false) => bail!("{}.bias is stored, but `attention_bias` is off", vb.prefix()),
-        _ => Ok(()),
-    }
 }

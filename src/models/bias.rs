@@ -1,0 +1,35 @@
+//! Biases that a config declares. A layer uses any that is stored and transformers only those, so
+//! the two must agree.
+
+use super::keys::Keys;
+use candle_core::{Result, bail};
+use candle_nn::VarBuilder;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Bias {
+    /// This layer has none in its family.
+    Never,
+    /// The config key that decides, and what it says.
+    ByKey(&'static str, bool),
+}
+
+impl Bias {
+    pub(super) fn by_key(keys: &Keys, key: &'static str) -> Result<Self> {
+        Ok(Self::ByKey(key, keys.flag(key)?))
+    }
+
+    /// `vb` is at a linear layer.
+    pub(super) fn check(self, vb: &VarBuilder) -> Result<()> {
+        let layer = vb.prefix();
+        match (self, vb.contains_tensor("bias")) {
+            (Self::ByKey(key, true), false) => {
+                bail!("{layer}.bias is missing; `{key}` asks for it")
+            }
+            (Self::ByKey(key, false), true) => bail!("{layer}.bias is stored, but `{key}` is off"),
+            (Self::Never, true) => {
+                bail!("{layer}.bias is stored; expected none in this model type")
+            }
+            _ => Ok(()),
+        }
+    }
+}

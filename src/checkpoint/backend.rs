@@ -2,8 +2,9 @@
 
 use super::dense::{layer_of, read_dense};
 use super::folder::{Header, tensor_files};
-use super::names::has_scale;
+use super::names::{has_scale, names_a_scale};
 use super::reader::{Reader, candle_dtype};
+use super::scales::exponents_as_numbers;
 use super::window::Request;
 use super::{QuantConfig, about};
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
@@ -142,13 +143,21 @@ impl SimpleBackend for Backend {
         let stored = candle_dtype(header.dtype).map_err(|error| about(name, error))?;
         let reader = Reader::new(&self.0.quant, &self.0.var_builder(dtype, &Device::Cpu));
         let wants_values = matches!(dtype, DType::BF16 | DType::F16 | DType::F32 | DType::F64);
-        let is_codes = matches!(stored, DType::F8E4M3 | DType::U8) && layer_of(name) != name;
+        let is_codes = match stored {
+            // A stack of experts may be a bare parameter, whose name does not end in `weight`.
+            DType::F8E4M3 => !names_a_scale(name),
+            DType::U8 => layer_of(name) != name,
+            _ => false,
+        };
         let tensor = if wants_values && (is_codes || has_scale(&reader, layer_of(name))) {
             let mut dims = header.dims.clone();
             if let (DType::U8, Some(cols)) = (stored, dims.last_mut()) {
                 *cols = cols.saturating_mul(2);
             }
             read_dense(&reader, name, &dims, dtype)?
+        } else if wants_values && stored == DType::F8E8M0 {
+            let powers = exponents_as_numbers(&self.answer(header, None)?)?;
+            Tensor::from_vec(powers, &*header.dims, &Device::Cpu)?.to_dtype(dtype)?
         } else {
             self.answer(header, None)?.to_dtype(dtype)?
         };

@@ -3,8 +3,8 @@
 //! A stock `VarBuilder` casts by value and never tells what it cast from. Without the safetensors
 //! headers, each tensor is read in a dtype that loses nothing, or in one that its values confirm.
 
-use super::window::with_bytes;
 use crate::format::element::{decode_e4m3, encode_e4m3};
+use crate::ops::with_bytes;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 type Getter<'a> = &'a dyn Fn(DType) -> Result<Tensor>;

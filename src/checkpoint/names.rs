@@ -38,6 +38,10 @@ pub(super) fn divides(name: &str) -> bool {
     name.ends_with("_global_scale")
 }
 
+pub(super) fn names_a_scale(tensor: &str) -> bool {
+    tensor.rsplit('.').next().is_some_and(|last| last.contains("scale"))
+}
+
 /// A layer is a module, with `LAYER.weight` and `LAYER.weight_scale`, or a bare parameter, with
 /// `LAYER` and `LAYER_weight_scale`. Gives the weight's name and the start of the others.
 fn locate(reader: &Reader<'_>, layer: &str) -> Option<(String, String)> {

@@ -1,7 +1,8 @@
 //! Tensors as they are stored, on the CPU, from any `VarBuilder`.
 
-use super::window::{Request, Window, with_bytes};
+use super::window::{Request, Window};
 use super::{QuantConfig, about, guess};
+use crate::ops::with_bytes;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use safetensors::Dtype;

@@ -3,9 +3,10 @@
 use super::extent::Extent;
 use super::names::divides;
 use super::reader::Stored;
-use super::window::{Window, with_bytes};
+use super::window::Window;
 use crate::format::element::{E4M3_NAN, E8M0_NAN, decode_e4m3, decode_e8m0, encode_e4m3};
 use crate::format::{Format, ScaleType};
+use crate::ops::with_bytes;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use std::ops::Range;
 
@@ -152,10 +153,14 @@ fn finer_block(block: usize, range: &Range<usize>, total: usize) -> usize {
     if range.len() == total { block } else { gcd(gcd(block, range.start), range.len()) }
 }
 
+pub(super) fn exponents_as_numbers(bytes: &Tensor) -> Result<Vec<f32>> {
+    with_bytes(bytes, |bytes| bytes.iter().copied().map(decode_e8m0).collect())
+}
+
 /// Bytes are E8M0 exponents, never numbers.
 fn multipliers(scales: &Stored<'_>, part: &Tensor) -> Result<Vec<f32>> {
     if part.dtype() == DType::U8 {
-        return with_bytes(part, |bytes| bytes.iter().copied().map(decode_e8m0).collect());
+        return exponents_as_numbers(part);
     }
     scales.require_float()?;
     part.to_dtype(DType::F32)?.flatten_all()?.to_vec1()

@@ -102,9 +102,7 @@ impl Weight {
                 recipe.validate()?;
             }
             match self.input {
-                InputScheme::Calibrated(Recipe { format, .. }, _)
-                    if !matches!(format, Format::Fp8Tensor | Format::Nvfp4) =>
-                {
+                InputScheme::Calibrated(Recipe { format, .. }, _) if !format.has_tensor_scale() => {
                     bail!("has a calibrated {format} input; expected fp8-tensor or nvfp4")
                 }
                 _ => Ok((rows, cols)),

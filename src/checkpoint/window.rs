@@ -4,7 +4,7 @@
 //! names: `NAME#header` gives one element, broadcast to the stored dtype and shape, and
 //! `NAME#offset,stride,rows,cols` gives that window as it is stored. No other backend has such names.
 
-use candle_core::{CpuStorage, Result, Storage, Tensor, bail};
+use candle_core::{Result, Tensor};
 use std::ops::Range;
 
 /// `rows` runs of `cols` elements, `stride` apart, from element `offset` of a flattened tensor.
@@ -79,19 +79,5 @@ impl Request {
             request.split(',').map(|number| number.parse().ok()).collect::<Option<_>>()?;
         let [offset, stride, rows, cols] = numbers[..] else { return None };
         Some((tensor, Self::Window(Window { offset, stride, rows, cols })))
-    }
-}
-
-/// Lends the bytes of a contiguous CPU tensor of an 8-bit dtype; candle has no bit cast.
-pub(super) fn with_bytes<T>(tensor: &Tensor, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
-    let (storage, layout) = tensor.storage_and_layout();
-    let bytes: &[u8] = match &*storage {
-        Storage::Cpu(CpuStorage::U8(bytes) | CpuStorage::F8E8M0(bytes)) => bytes,
-        Storage::Cpu(CpuStorage::F8E4M3(codes)) => bytemuck::cast_slice(codes),
-        _ => bail!("a tensor is {:?}; expected 8-bit elements on the CPU", tensor.dtype()),
-    };
-    match layout.contiguous_offsets() {
-        Some((start, end)) => Ok(read(&bytes[start..end])),
-        None => bail!("a tensor of 8-bit elements is strided; expected a contiguous one"),
     }
 }

@@ -4,7 +4,7 @@ use super::pack;
 use crate::checkpoint::{
     ActivationPolicy, Extent, QuantConfig, Reader, Shard, StoredLayer, Weight, about,
 };
-use crate::ops::Projection;
+use crate::ops::{Projection, check};
 use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::sync::Arc;
@@ -222,19 +222,7 @@ fn joined_dims(parts: &[Weight]) -> Result<(usize, usize)> {
 }
 
 fn spread_bias(bias: &Tensor, out_dim: usize, parts: &mut [Weight]) -> Result<()> {
-    if bias.dims() != [out_dim] || !matches!(bias.dtype(), DType::F32 | DType::F16 | DType::BF16) {
-        bail!(
-            "the bias is {:?} {:?}; expected F32, F16 or BF16 [{out_dim}]",
-            bias.dtype(),
-            bias.dims()
-        )
-    }
-    if bias.track_op() {
-        bail!(
-            "the bias is a variable, and these layers have no gradient; expected a detached tensor"
-        )
-    }
-    let bias = bias.to_device(&Device::Cpu)?.to_dtype(DType::F32)?;
+    let bias = check::vector("the bias", bias, out_dim, bias.device())?.to_device(&Device::Cpu)?;
     let mut start = 0;
     for part in parts {
         let rows = part.values.dims()[0];

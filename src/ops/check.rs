@@ -77,11 +77,15 @@ fn contiguous(name: &str, operand: &Operand) -> Result<Operand> {
 }
 
 /// Contiguous F32 `[len]` on `device`.
-pub(super) fn vector(name: &str, values: &Tensor, len: usize, device: &Device) -> Result<Tensor> {
+pub(crate) fn vector(name: &str, values: &Tensor, len: usize, device: &Device) -> Result<Tensor> {
     on_device(name, values, device)?;
     float(name, values.dtype())?;
     if values.dims() != [len] {
         bail!("{name} has shape {:?}; expected [{len}]", values.dims())
+    }
+    // It is no input of the op in candle's graph, so a backward pass would pass it by in silence.
+    if values.track_op() {
+        bail!("{name} is a variable, and would get no gradient; expected a detached tensor")
     }
     values.to_dtype(DType::F32)?.contiguous()
 }

@@ -24,7 +24,7 @@ impl<'a> Locked<'a> {
         // An empty view may start past the end of its storage.
         let range = if start == end { 0..0 } else { start..end };
         Ok(match storage {
-            CpuStorage::U8(all) => cast_slice(&all[range]),
+            CpuStorage::U8(all) | CpuStorage::F8E8M0(all) => cast_slice(&all[range]),
             CpuStorage::F8E4M3(all) => cast_slice(&all[range]),
             CpuStorage::F16(all) => cast_slice(&all[range]),
             CpuStorage::BF16(all) => cast_slice(&all[range]),
@@ -88,6 +88,11 @@ pub(super) fn with_matrices<T>(
     let on_host = on_host.collect::<Result<Vec<_>>>()?;
     let locked: Vec<_> = on_host.iter().map(LockedOperand::new).collect();
     Ok(body(&locked.iter().map(LockedOperand::matrices).collect::<Result<Vec<_>>>()?))
+}
+
+/// Lends the bytes of a contiguous CPU tensor; candle has no bit cast.
+pub(crate) fn with_bytes<T>(tensor: &Tensor, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
+    Ok(read(Locked::new(tensor).slice()?))
 }
 
 /// The elements of an optional F32 tensor.

@@ -7,7 +7,7 @@
 // fields are checked, contiguous and on one device. A `*_fwd` method only calls a backend.
 
 mod attention;
-mod check;
+pub(crate) mod check;
 mod convert;
 mod dequantize;
 mod experts;
@@ -23,6 +23,7 @@ pub use convert::{from_fnuz, requantize_to_max_scale, to_fnuz};
 pub use dequantize::dequantize;
 pub use experts::Overlap;
 pub(crate) use experts::{ExpertWeights, Experts};
+pub(crate) use host::with_bytes;
 pub use masked_matmul::masked_grouped_matmul;
 pub(crate) use projection::Projection;
 pub use projection::scaled_matmul;

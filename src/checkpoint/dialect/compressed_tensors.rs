@@ -4,7 +4,7 @@ use crate::checkpoint::about;
 use crate::checkpoint::json::Fields;
 use crate::checkpoint::scheme::{FP8_BY_SHAPE, Input, Rule, Targets};
 use crate::format::element::Element;
-use crate::format::{Format, Recipe, ScaleRounding};
+use crate::format::{Format, Recipe, ScaleRounding, ScaleType};
 use candle_core::{Result, bail};
 use fancy_regex::RegexBuilder;
 use serde_json::Value;
@@ -132,6 +132,10 @@ impl Args {
     }
 }
 
+fn has_exponent_scales(args: &Value) -> Result<Option<bool>> {
+    Ok(args.text("scale_dtype")?.map(|dtype| dtype.ends_with("uint8") || dtype.contains("e8m0")))
+}
+
 fn fp4_format(group: usize) -> Result<Format> {
     match group {
         16 => Ok(Format::Nvfp4),
@@ -151,12 +155,14 @@ fn weight_formats(weights: &Value, storage: &str) -> Result<Vec<Format>> {
     }
     let block =
         weights.block("block_structure")?.map(|(rows, cols)| Format::Fp8Block { rows, cols });
+    let may_be_mx = has_exponent_scales(weights)?.unwrap_or(!storage.starts_with("float"));
     Ok(match (strategy.as_deref(), group, block) {
         (Some("tensor"), ..) => vec![Format::Fp8Tensor],
         (Some("channel"), ..) => vec![Format::Fp8Channel],
         (Some("block") | None, _, Some(block)) => vec![block],
         (Some("block"), ..) => vec![Format::FP8_BLOCK],
-        (Some("group"), None, _) | (Some("group") | None, Some(32), _) => vec![Format::Mxfp8],
+        (Some("group"), None, _) => vec![Format::Mxfp8],
+        (Some("group") | None, Some(32), _) if may_be_mx => vec![Format::Mxfp8],
         (Some("group") | None, Some(cols), _) => vec![Format::Fp8Block { rows: 1, cols }],
         (None, ..) => [&FP8_BY_SHAPE[..], &[Format::Mxfp8]].concat(),
         (Some(other), ..) => {
@@ -173,10 +179,7 @@ fn inputs(args: &Value, weights: Format, rounding: ScaleRounding) -> Result<Vec<
         Value::String(text) => text.eq_ignore_ascii_case("local").then_some(false),
         _ => value.as_bool(),
     })?;
-    let has_exponent_scales = match args.text("scale_dtype")? {
-        Some(dtype) => dtype.ends_with("uint8") || dtype.contains("e8m0"),
-        None => matches!(weights, Format::Mxfp8 | Format::Mxfp4),
-    };
+    let is_mx = has_exponent_scales(args)?.unwrap_or(weights.scale_type() == ScaleType::E8M0);
     let weight_group = Some(weights.block().1).filter(|&cols| cols != usize::MAX);
     let format = match (
         element.unwrap_or(weights.element()),
@@ -187,7 +190,7 @@ fn inputs(args: &Value, weights: Format, rounding: ScaleRounding) -> Result<Vec<
         (_, Some("tensor"), _) => Format::Fp8Tensor,
         (_, None, _) if group.is_none() && is_dynamic == Some(false) => Format::Fp8Tensor,
         (_, Some("token" | "channel"), _) => Format::Fp8Channel,
-        (_, Some("group") | None, Some(32)) if has_exponent_scales => Format::Mxfp8,
+        (_, Some("group") | None, Some(32)) if is_mx => Format::Mxfp8,
         (_, Some("group") | None, Some(cols)) => Format::Fp8Block { rows: 1, cols },
         (_, None, None) => weights,
         (_, Some(other), _) => {

@@ -23,6 +23,10 @@ use std::time::{Duration, Instant};
 const SIZE: usize = 64;
 const ODD_SIZES: [usize; 10] = [0, 1, 2, 3, 16, 32, 65, 1 << 24, 1 << 40, usize::MAX];
 
+pub fn count() -> Result<u64> {
+    Ok(std::env::var("CANDLE_FP8_MUTATIONS").map_or(Ok(2000), |count| count.parse())?)
+}
+
 fn seeds() -> Result<Vec<Fixture>> {
     let args = |bits: u8, strategy: &str, group: Option<u8>, dynamic: Value| json!({"type": "float", "num_bits": bits, "strategy": strategy, "group_size": group, "dynamic": dynamic, "symmetric": true});
     let group = |weights: Value, inputs: Value| {
@@ -202,9 +206,16 @@ fn write_mutant(rng: &mut SmallRng, mut fixture: Fixture, dir: &Path) -> Result<
         }
     }
     let config = json!({"quantization_config": fixture.config}).to_string().into_bytes();
-    for (file, mut bytes) in
-        [("config.json", config), ("model.safetensors", fixture.safetensors()?)]
-    {
+    let mut files = vec![("config.json", config), ("model.safetensors", fixture.safetensors()?)];
+    if rng.random_bool(0.2) {
+        let mut index =
+            json!({"weight_map": {LAYER: "model.safetensors", MOE: "model.safetensors"}});
+        if rng.random() {
+            mutate_json(rng, &mut index);
+        }
+        files.push(("model.safetensors.index.json", index.to_string().into_bytes()));
+    }
+    for (file, mut bytes) in files {
         if rng.random_bool(0.08) {
             mutate_bytes(rng, &mut bytes);
         }
@@ -241,9 +252,7 @@ fn load_and_run(rng: &mut SmallRng, dir: &Path) -> candle_core::Result<usize> {
 
 #[test]
 fn damaged_checkpoints_are_refused_or_run() -> Result<()> {
-    let count =
-        std::env::var("CANDLE_FP8_MUTATIONS").map_or(Ok(2000), |count| count.parse::<u64>())?;
-    let seeds = seeds()?;
+    let (count, seeds) = (count()?, seeds()?);
     let (mut ran, mut slowest) = (0, Duration::ZERO);
     for case in 0..count {
         let mut rng = SmallRng::seed_from_u64(case);

@@ -5,9 +5,9 @@ use crate::checkpoint::fixture::{
     modelopt_config,
 };
 use crate::layers::model::{
-    BF16, BLOCK, CHANNEL, Expert, MXFP4, MXFP8, Matrix, NVFP4, STATIC, Scheme, tokens,
+    BF16, BLOCK, CHANNEL, Expert, MXFP4, MXFP8, Matrix, NVFP4, STATIC, Scheme, Stored, tokens,
 };
-use crate::support::{Cases, ensure_close, ensure_refused, randn, values};
+use crate::support::{Cases, ensure_close, ensure_refused, for_all, randn, values};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::{
@@ -165,6 +165,26 @@ fn moe_shards_by_width_and_by_expert(device: &Device) -> Result<()> {
             ensure_close(&sum_over(2, dense)?, &whole, BOUND)?;
         }
         Ok(())
+    })
+}
+
+#[test]
+fn any_cut_of_any_blocks_gives_the_whole_layer() -> Result<()> {
+    let strategy = ((1..140usize, 1..140usize), 2..6usize, 1..70usize, 8..150usize);
+    for_all(strategy, |((rows, cols), world, share, hidden)| {
+        let scheme = Scheme("blocks", Stored::Scaled(Format::Fp8Block { rows, cols }), BLOCK.2);
+        let (width, experts) = (world * share, Expert::many(scheme, 2, hidden, world * share)?);
+        let config = json!({"quant_method": "fp8", "weight_block_size": [rows, cols]});
+        let dir = Fixture::new(config).with_moe(&experts, Names::DeepSeek)?.write()?;
+        let (quant, vb) = Way::OwnBackend.open(dir.path(), DType::F32, &Device::Cpu)?;
+        let quant = quant.with_policy(ActivationPolicy::Unquantized);
+        let x = tokens(5, hidden, DType::F32)?;
+        let run = |shard| {
+            let config = MoeConfig::new(hidden, width, 2, Routing::top_k(2));
+            let config = config.with_split(MoeSplit::Width(shard));
+            ensure_warns(&[], || Ok(x.apply(&SparseMoe::load(&config, &quant, vb.pp(MOE))?)?))
+        };
+        ensure_close(&sum_over(world, run)?, &run(Shard::WHOLE)?, BOUND)
     })
 }
 

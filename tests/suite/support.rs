@@ -5,6 +5,8 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_fp8::{Format, ops};
 use float8::F8E4M3;
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
@@ -81,11 +83,41 @@ impl Cases {
     }
 }
 
+/// Runs `check` on seeded random cases, and shrinks one that fails.
+pub fn for_all<S: Strategy>(strategy: S, check: impl Fn(S::Value) -> Result<()>) -> Result<()> {
+    let config = Config {
+        cases: 96,
+        rng_seed: RngSeed::Fixed(8),
+        max_shrink_iters: 64,
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let fail = |error| TestCaseError::fail(format!("{error:#}"));
+    TestRunner::new(config)
+        .run(&strategy, |case| check(case).map_err(fail))
+        .map_err(|e| anyhow::anyhow!("{e}"))
+}
+
 /// Standard normal F32 values on the CPU.
 pub fn randn(shape: impl Into<Shape>, seed: u64) -> Result<Tensor> {
     let (shape, mut rng) = (shape.into(), SmallRng::seed_from_u64(seed));
     let values: Vec<f32> = (0..shape.elem_count()).map(|_| rng.sample(StandardNormal)).collect();
     Ok(Tensor::from_vec(values, shape, &Device::Cpu)?)
+}
+
+/// The matrix `x` on `device` as views of other buffers: with a start offset that breaks any
+/// alignment, with gaps between its rows, and transposed.
+pub fn views(x: &Tensor, device: &Device) -> Result<[(&'static str, Tensor); 3]> {
+    let (rows, cols) = x.dims2()?;
+    let shifted = x.flatten_all()?.pad_with_same(0, 1, 0)?.to_device(device)?;
+    Ok([
+        ("offset", shifted.narrow(0, 1, rows * cols)?.reshape((rows, cols))?),
+        (
+            "narrowed",
+            x.pad_with_zeros(1, 3, 2)?.contiguous()?.to_device(device)?.narrow(1, 3, cols)?,
+        ),
+        ("transposed", x.t()?.contiguous()?.to_device(device)?.t()?),
+    ])
 }
 
 /// The elements of a tensor on any device, in row-major order.

@@ -6,11 +6,12 @@ use super::fixture::{
 use crate::layers::model::{BLOCK, Matrix, NVFP4};
 use crate::models::for_each_folder;
 use crate::reference::dequantize;
-use crate::support::{bytes, ensure_close, ensure_refused, randn};
+use crate::support::{bytes, ensure_close, ensure_refused, randn, values};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::{ActivationPolicy, Format, ops};
 use candle_transformers::models::qwen3_moe::{Config, ModelForCausalLM};
+use safetensors::Dtype;
 use serde_json::{Value, json};
 
 on_every_device!(a_quantized_weight_reads_as_values_or_as_codes);
@@ -51,7 +52,10 @@ fn a_quantized_weight_reads_as_values_or_as_codes(device: &Device) -> Result<()>
     .with_layer("packed", &packed, Names::CompressedTensors)?
     .with("stack", stack.codes())
     .with("stack_scale", stack.scales())
-    .with("lost.weight", stack.codes());
+    .with("lost.weight", stack.codes())
+    .with("lost_stack", stack.codes())
+    .with("exponents", &Tensor::new(&[120u8, 134], &Device::Cpu)?)
+    .edit("exponents", |raw| raw.dtype = Dtype::F8_E8M0);
     let dir = fixture.write()?;
     let (_, vb) = Way::OwnBackend.open(dir.path(), DType::F32, device)?;
     for (name, operand) in [
@@ -68,6 +72,8 @@ fn a_quantized_weight_reads_as_values_or_as_codes(device: &Device) -> Result<()>
     ensure!(bytes(&codes)? == fixture.tensors["model.proj.weight"].bytes, "the codes differ");
     ensure_refused(vb.get((40, 24), "packed.weight"), &["packed.weight", "[40, 48]"])?;
     ensure_refused(vb.get((3, 6, 32), "lost.weight"), &["lost.weight", "no scale"])?;
+    ensure_refused(vb.get((3, 6, 32), "lost_stack"), &["lost_stack", "no scale"])?;
+    ensure!(values(&vb.get(2, "exponents")?)? == [1. / 128., 128.], "E8M0 reads as its bytes");
     ensure_refused(vb.get(1, "absent"), &["absent"])
 }
 

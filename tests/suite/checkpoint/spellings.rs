@@ -125,7 +125,11 @@ fn compressed_tensors() -> Result<()> {
     let mut underscored = preset("fp8_dynamic");
     (underscored["quant_method"], underscored["format"]) =
         ("Compressed_Tensors".into(), "naive-quantized".into());
+    let mut float_scales =
+        group(float(8, "group", groups_of(32)), float(8, "group", groups_of(32)));
+    float_scales["format"] = "float-quantized".into();
     let table = vec![
+        (float_scales, blocks(1, 32)),
         (
             group(float(8, "tensor", none.clone()), float(8, "tensor", json!({"dynamic": false}))),
             STATIC,

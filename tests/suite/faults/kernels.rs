@@ -6,7 +6,9 @@ use crate::layers::model::{
     random_router, tokens, weights_of,
 };
 use crate::reference::{e4m3, e8m0};
-use crate::support::{Cases, bytes, ensure_close, for_each_kernel, from_bytes, randn, values};
+use crate::support::{
+    Cases, bytes, ensure_close, for_each_kernel, from_bytes, randn, values, views,
+};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Module, Tensor};
 use candle_fp8::{
@@ -116,21 +118,7 @@ fn a_zero_activation_group_contributes_zero(device: &Device) -> Result<()> {
 
 fn strided_input_gives_what_a_copy_gives(device: &Device) -> Result<()> {
     let (experts, x) = (Expert::many(BLOCK, 4, SIZE, 128)?, tokens(6, SIZE, DType::BF16)?);
-    let views = [
-        (
-            "narrowed",
-            x.pad_with_same(1, 3, 5)?.contiguous()?.to_device(device)?.narrow(1, 3, SIZE)?,
-        ),
-        ("transposed", x.t()?.contiguous()?.to_device(device)?.t()?),
-        (
-            "offset",
-            x.flatten_all()?
-                .pad_with_same(0, 1, 0)?
-                .to_device(device)?
-                .narrow(0, 1, 6 * SIZE)?
-                .reshape((6, SIZE))?,
-        ),
-    ];
+    let views = views(&x, device)?;
     for_each_kernel_and_policy(device, |policy| {
         let linear = QuantLinear::new(experts[0].up.weight(), None, policy, device)?;
         let moe = SparseMoe::new(

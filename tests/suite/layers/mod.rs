@@ -5,4 +5,5 @@ mod linear;
 mod masked;
 pub mod model;
 mod moe;
+mod properties;
 mod safety;

@@ -1,5 +1,6 @@
 //! Whole models against transformers' logits. `--nocapture` prints the errors.
 
+mod layouts;
 mod logits;
 mod refusals;
 mod sharded;

@@ -1,6 +1,7 @@
 //! Bad configs and bad prompts.
 
 use super::Folder;
+use crate::mutation;
 use crate::support::{Cases, ensure_close, ensure_refused};
 use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Error};
@@ -55,6 +56,8 @@ fn impossible_and_unknown_configs_are_refused_by_name() -> Result<()> {
         (DEEPSEEK, json!({"n_shared_experts": u64::MAX}), "n_shared_experts"),
         (DEEPSEEK, json!({"scoring_func": "softmax"}), "scoring_func"),
         (DEEPSEEK, json!({"attention_bias": true}), "q_a_proj.bias"),
+        ("llama-fp8-mistral", json!({"mlp_bias": false}), "gate_proj.bias"),
+        (QWEN3, json!({"model_type": "llama", "mlp_bias": true}), "`mlp_bias` asks"),
         (QWEN3, json!({"attention_bias": false}), "q_proj.bias"),
         (QWEN3, json!({"layer_types": ["full_attention"]}), "layer_types"),
         (QWEN3, json!({"layer_types": ["full_attention", "linear_attention"]}), "linear_attention"),
@@ -75,6 +78,8 @@ fn a_broken_config_file_is_named() -> Result<()> {
     ensure_refused(DecoderConfig::from_dir(&dir), &["config.json"])?;
     std::fs::write(dir.path().join("config.json"), r#"{"model_type": "#)?;
     ensure_refused(DecoderConfig::from_dir(&dir), &["config.json", "JSON"])?;
+    std::fs::write(dir.path().join("config.json"), "version https://git-lfs.github.com/spec/v1")?;
+    ensure_refused(DecoderConfig::from_dir(&dir), &["config.json", "Git LFS"])?;
     std::fs::write(dir.path().join("config.json"), "\u{feff}{\"model_type\": \"llama\"}")?;
     ensure!(DecoderConfig::from_dir(&dir)?.layers() == 32);
     Ok(())
@@ -150,7 +155,7 @@ fn mutated_configs_are_refused_or_run() -> Result<()> {
         let mut paths: Vec<String> = clean.keys().map(|key| format!("/{key}")).collect();
         let rope = clean.get("rope_scaling").and_then(Value::as_object);
         paths.extend(rope.into_iter().flatten().map(|(key, _)| format!("/rope_scaling/{key}")));
-        for _ in 0..400 {
+        for _ in 0..mutation::count()? / 4 {
             let mut config = Value::from(clean.clone());
             for _ in 0..rng.random_range(1..=2) {
                 if let Some(value) = config.pointer_mut(paths.choose(&mut rng).context("no key")?) {

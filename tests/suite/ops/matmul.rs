@@ -1,11 +1,9 @@
 //! `scaled_matmul` against an F64 product of the same operands.
 
 use super::Input::{self, Plain, Scaled};
-use super::{
-    GROUP_128, ensure_near, ensure_same, product_bound, quantized, uneven, views, width_for,
-};
+use super::{GROUP_128, ensure_near, ensure_same, product_bound, quantized, uneven, width_for};
 use crate::reference::{self, Decoded};
-use crate::support::{Cases, DTYPES, FORMATS, for_each_kernel, randn, values};
+use crate::support::{Cases, DTYPES, FORMATS, for_each_kernel, randn, values, views};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::{Format, Operand, ScaledTensor, ops};

@@ -129,18 +129,3 @@ fn rounded(values: &[f64], dtype: DType) -> Result<Vec<f64>> {
     let single: Vec<_> = values.iter().map(|&value| value as f32).collect();
     crate::support::values(&Tensor::new(single, &Device::Cpu)?.to_dtype(dtype)?)
 }
-
-/// The matrix `x` on `device` as views of other buffers: with a start offset that breaks any
-/// alignment, with gaps between its rows, and transposed.
-fn views(x: &Tensor, device: &Device) -> Result<[(&'static str, Tensor); 3]> {
-    let (rows, cols) = x.dims2()?;
-    let shifted = x.flatten_all()?.pad_with_same(0, 1, 0)?.to_device(device)?;
-    Ok([
-        ("offset", shifted.narrow(0, 1, rows * cols)?.reshape((rows, cols))?),
-        (
-            "narrowed",
-            x.pad_with_zeros(1, 3, 2)?.contiguous()?.to_device(device)?.narrow(1, 3, cols)?,
-        ),
-        ("transposed", x.t()?.contiguous()?.to_device(device)?.t()?),
-    ])
-}

@@ -4,29 +4,14 @@ use super::matmul::{INPUTS, check_case};
 use super::quantize::{check_quantize, recipes};
 use super::routing::{check_route, logits};
 use super::{Input, uneven, width_for};
-use crate::support::{Cases, DTYPES, FORMATS};
-use anyhow::{Result, anyhow};
+use crate::support::{Cases, DTYPES, FORMATS, for_all};
+use anyhow::Result;
 use candle_core::Device;
 use candle_fp8::{Format, Routing, Scoring};
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 on_every_device!(any_quantization, any_product, any_routing);
-
-fn for_all<S: Strategy>(strategy: S, check: impl Fn(S::Value) -> Result<()>) -> Result<()> {
-    let config = Config {
-        cases: 96,
-        rng_seed: RngSeed::Fixed(8),
-        max_shrink_iters: 64,
-        failure_persistence: None,
-        ..Config::default()
-    };
-    let fail = |error| TestCaseError::fail(format!("{error:#}"));
-    TestRunner::new(config)
-        .run(&strategy, |case| check(case).map_err(fail))
-        .map_err(|e| anyhow!("{e}"))
-}
 
 fn any_block() -> impl Strategy<Value = Format> {
     (1..140usize, 1..140usize).prop_map(|(rows, cols)| Format::Fp8Block { rows, cols })

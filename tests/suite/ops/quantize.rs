@@ -1,8 +1,8 @@
 //! Quantizing and dequantizing, for all formats, shapes and dtypes.
 
-use super::{GROUP_128, ensure_same, ensure_same_parts, rounded, uneven, views};
+use super::{GROUP_128, ensure_same, ensure_same_parts, rounded, uneven};
 use crate::reference::{Decoded, is_fp4};
-use crate::support::{Cases, DTYPES, FORMATS, for_each_kernel, values};
+use crate::support::{Cases, DTYPES, FORMATS, for_each_kernel, values, views};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::ScaleRounding::{CompressedTensors, Floor, RoundUp};

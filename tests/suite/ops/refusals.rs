@@ -82,5 +82,10 @@ fn gradients_are_an_error(device: &Device) -> Result<()> {
     for (name, result) in results {
         cases.check(name, || ensure_refused(result.sum_all()?.backward(), &["backward"]));
     }
+    cases.check("bias", || {
+        let bias = Var::ones(8, DType::F32, device)?;
+        let product = ops::scaled_matmul(x.detach(), &weight, Some(&bias), DType::F32);
+        ensure_refused(product, &["bias", "gradient"])
+    });
     cases.finish()
 }

@@ -1,8 +1,8 @@
 //! `route` against the reference.
 
-use super::{ensure_near, ensure_same, views};
+use super::{ensure_near, ensure_same};
 use crate::reference;
-use crate::support::{Cases, DTYPES, randn, values};
+use crate::support::{Cases, DTYPES, randn, values, views};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::{Routing, Scoring, ops};

@@ -109,9 +109,15 @@ fn layouts_under(reader: &Reader<'_>, start: &str) -> [ExpertNames; 3] {
 }
 
 impl Reader<'_> {
-    /// Whether there is a gated MLP whose names begin with `start`.
+    /// Whether there is a gated MLP whose names begin with `start`. For a config without shared
+    /// experts transformers saves one of width 0, which counts only if it has a bias to add.
     pub(crate) fn has_mlp(&self, start: &str) -> bool {
-        layouts_under(self, start).iter().any(|[gate, ..]| self.has_layer(gate))
+        layouts_under(self, start).iter().any(|[gate, _, down]| {
+            let adds = || {
+                !self.is_empty(&format!("{gate}.weight")) || self.contains(&format!("{down}.bias"))
+            };
+            self.has_layer(gate) && adds()
+        })
     }
 
     /// A share of the width of that MLP. `extent` is the gate's.

@@ -51,6 +51,14 @@ impl<'a> Reader<'a> {
         self.root.contains_tensor(name)
     }
 
+    /// Whether `name` is stored and has no elements. Without its header, this reads the tensor.
+    pub(super) fn is_empty(&self, name: &str) -> bool {
+        match self.quant.headers.get(name) {
+            Some(header) => header.bytes.is_empty(),
+            None => self.root.get_unchecked(name).is_ok_and(|tensor| tensor.elem_count() == 0),
+        }
+    }
+
     /// A whole tensor in F32, which must have the shape `[size]`.
     pub(crate) fn vector(&self, name: &str, size: usize) -> Result<Tensor> {
         let stored = self.open(name, Role::Values)?;

@@ -152,8 +152,9 @@ impl FeedForward {
     ) -> Result<Self> {
         let FeedForwardConfig { activation, dense_width, bias, ref moe, moe_name } =
             model.feed_forward;
+        let reader = Reader::new(quant, vb);
         for mlp in ["mlp.", "mlp.shared_experts."] {
-            if Reader::new(quant, vb).has_mlp(mlp) {
+            if reader.has_layer(&reader.path(&format!("{mlp}down_proj"))) {
                 let check = |name| bias.check(&vb.pp(format!("{mlp}{name}")));
                 ["gate_proj", "up_proj", "down_proj"].into_iter().try_for_each(check)?;
             }

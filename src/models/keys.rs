@@ -25,7 +25,7 @@ impl Keys {
 
     pub(super) fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.0.get(key).filter(|value| !value.is_null()) else { return Ok(None) };
-        match T::deserialize(value) {
+        match T::deserialize(usual_spelling(value)) {
             Ok(parsed) => Ok(Some(parsed)),
             Err(error) => bail!("config key `{key}`: {error}"),
         }
@@ -69,5 +69,14 @@ impl Keys {
 
     pub(super) fn has(&self, key: &str) -> bool {
         self.0.get(key).is_some_and(|value| !value.is_null())
+    }
+}
+
+/// Names in lower case, as the loader takes them, and `256.0` as `256`.
+fn usual_spelling(value: &Value) -> Value {
+    match (value.as_str(), value.as_f64()) {
+        (Some(name), _) => name.trim().to_ascii_lowercase().into(),
+        (_, Some(number)) if number == f64::from(number as u32) => (number as u32).into(),
+        _ => value.clone(),
     }
 }

@@ -41,8 +41,9 @@ impl Rope {
         let kind: String =
             rope.required(if rope.has("rope_type") { "rope_type" } else { "type" })?;
         let (factor, kept) = match kind.as_str() {
+            "default" => (1., vec![1.; plain.len()]),
             // Dynamic scaling sets in past `max_position_embeddings`, where the decoder stops.
-            "default" | "dynamic" => (1., vec![1.; plain.len()]),
+            "dynamic" => (rope.positive("factor")?, vec![1.; plain.len()]),
             "linear" => (rope.positive("factor")?, vec![0.; plain.len()]),
             "llama3" => (rope.positive("factor")?, llama3_shares(&rope, &plain)?),
             "yarn" => {

@@ -133,6 +133,16 @@ fn names_are_found_or_configured() -> Result<()> {
 }
 
 #[test]
+fn shared_experts_of_no_width_count_as_none() -> Result<()> {
+    let mut empty = bf16_fixture()?;
+    for (name, dims) in [("gate", (0, HIDDEN)), ("up", (0, HIDDEN)), ("down", (HIDDEN, 0))] {
+        let weight = Tensor::zeros(dims, DType::BF16, &Device::Cpu)?;
+        empty = empty.with(format!("{MOE}.shared_experts.{name}_proj.weight"), &weight);
+    }
+    ensure_same_layer(&bf16_fixture()?, &empty, &config())
+}
+
+#[test]
 fn experts_with_a_bias_fall_back_with_a_warning() -> Result<()> {
     let (bias, x) = (randn(HIDDEN, 0)?, Tensor::zeros((1, HIDDEN), DType::F32, &Device::Cpu)?);
     let fixture = bf16_fixture()?.with(format!("{MOE}.experts.1.down_proj.bias"), &bias);

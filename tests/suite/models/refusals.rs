@@ -95,6 +95,7 @@ fn other_spellings_of_a_config_give_the_same_logits() -> Result<()> {
         (MIXTRAL, json!({"rope_scaling": {"type": "dynamic", "factor": 2}})),
         (MIXTRAL, json!({"sliding_window": 24, "max_position_embeddings": u64::MAX})),
         (MIXTRAL, json!({"tie_word_embeddings": true, "logits_scaling": 8})),
+        (MIXTRAL, json!({"model_type": "Mixtral", "hidden_act": " SiLU", "hidden_size": 256.0})),
         (QWEN3, json!({"rope_scaling": null, "rope_parameters": yarn})),
         (
             QWEN3,
@@ -108,6 +109,19 @@ fn other_spellings_of_a_config_give_the_same_logits() -> Result<()> {
         });
     }
     cases.finish()
+}
+
+/// Within the context neither type moves an angle, and DeepSeek's scores grow by the same factor.
+#[test]
+fn dynamic_rope_scales_deepseeks_scores() -> Result<()> {
+    let folder = Folder::shipped("deepseek_v2-bf16")?;
+    let logits = |mut rope: Value| {
+        (rope["factor"], rope["mscale_all_dim"]) = (8.into(), 1.into());
+        let config = edited(&folder, json!({"rope_scaling": rope}))?;
+        folder.one_pass(&folder.load_exact(&config, &Device::Cpu)?)
+    };
+    let all_kept = json!({"type": "llama3", "low_freq_factor": 1e-9, "high_freq_factor": 2e-9});
+    ensure_close(&logits(json!({"type": "dynamic"}))?, &logits(all_kept)?, 1e-6)
 }
 
 #[test]

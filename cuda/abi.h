@@ -116,6 +116,18 @@ struct Quantize {
   int shared_given;
 };
 
+// BF16 rows, aligned and at most 16384 wide in whole chunks, into the FP8 product's operand.
+struct RoundTokens {
+  const void* source;
+  void* values;
+  float* step_scales;  // [steps, rows],
+  float* row_scales;   // or else [rows].
+  Counts counts;
+  Rounding rounding;
+  int rows, cols;
+  int admits_early;  // See `take_turn`.
+};
+
 struct Dequantize {
   Source source;
   void* out;
@@ -180,7 +192,10 @@ struct Output {
 struct Schedule {
   const Tile* tiles;  // Null: one group of `Tokens::rows` rows.
   const int* tile_count;
+  uint64_t by_columns;  // 2^63 / columns, rounded up.
   int tile_tokens, tile_strips;
+  int columns;    // Tiles across the weight rows.
+  int band_log2;  // Token tiles that are walked side by side.
   int blocks;
   int split;  // Blocks of a cluster that share the K axis of one tile. Then no block has two tiles.
   int paired;  // Clusters of two blocks share each load of weights.
@@ -188,10 +203,9 @@ struct Schedule {
   int shared_bytes;
   int tiles_are_old;  // The tile list was complete before the previous kernel started work.
   int tokens_by_tma;
+  int reads_weights_once;
   int prefetch_steps;  // Weights that go to L2 while the previous kernel ends.
-  int band;
-  int early_trigger;
-  int debug;
+  int admits_early;    // See `take_turn`.
 };
 
 struct Gemm {

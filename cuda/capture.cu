@@ -11,65 +11,45 @@
 
 namespace {
 
-struct Nodes {
-  static constexpr size_t kMost = 4;
-  cudaGraphNode_t values[kMost];
-  size_t count = 0;
-
-  // Counts more nodes than it holds if there are too many.
-  cudaError_t set_to_those_before(cudaGraphNode_t node) {
-    cudaGraphEdgeData edges[kMost];
-    const cudaError_t status = cudaGraphNodeGetDependencies(node, nullptr, nullptr, &count);
-    if (status != cudaSuccess || count == 0 || count > kMost) return status;
-    return cudaGraphNodeGetDependencies(node, values, edges, &count);
-  }
-};
-
-cudaGraphNodeType type_of(cudaGraphNode_t node) {
+bool is(cudaGraphNode_t node, cudaGraphNodeType wanted) {
   cudaGraphNodeType type;
-  return cudaGraphNodeGetType(node, &type) == cudaSuccess ? type : cudaGraphNodeTypeEmpty;
+  return cudaGraphNodeGetType(node, &type) == cudaSuccess && type == wanted;
 }
 
-bool is_memory(cudaGraphNode_t node) {
-  return type_of(node) == cudaGraphNodeTypeMemAlloc || type_of(node) == cudaGraphNodeTypeMemFree;
+// Fills `ends` if the nodes are at most one kernel and one free.
+bool sort_ends(const cudaGraphNode_t* nodes, size_t count, Detour& ends) {
+  ends = {};
+  for (size_t i = 0; i < count && i < 2; ++i) {
+    if (is(nodes[i], cudaGraphNodeTypeKernel)) ends.kernel = nodes[i];
+    if (is(nodes[i], cudaGraphNodeTypeMemFree)) ends.last_free = nodes[i];
+  }
+  return count > 0 && count == size_t(bool(ends.kernel) + bool(ends.last_free));
 }
 
 }  // namespace
 
-// If the capture ends in one kernel and then frees, steps back to the memory nodes before it.
+// If the capture ends in one kernel and some frees, makes its next node depend on nothing.
 extern "C" cudaError_t fp8_leave_capture_path(cudaStream_t stream, Detour* detour) {
-  *detour = {};
   cudaStreamCaptureStatus capture;
   const cudaGraphNode_t* last = nullptr;
-  const cudaGraphEdgeData* edges = nullptr;
-  Nodes nodes;
-  if (cudaError_t status = cudaStreamGetCaptureInfo(stream, &capture, nullptr, nullptr, &last,
-                                                    &edges, &nodes.count)) {
+  const cudaGraphEdgeData* last_edges = nullptr;
+  size_t count = 0;
+  cudaError_t status =
+      cudaStreamGetCaptureInfo(stream, &capture, nullptr, nullptr, &last, &last_edges, &count);
+  Detour ends;
+  if (status || capture != cudaStreamCaptureStatusActive || !sort_ends(last, count, ends)) {
     return status;
   }
-  if (capture != cudaStreamCaptureStatusActive || nodes.count > Nodes::kMost) return cudaSuccess;
-  std::copy_n(last, nodes.count, nodes.values);
-
-  Detour found{};
-  while (nodes.count == 1 && type_of(nodes.values[0]) == cudaGraphNodeTypeMemFree) {
-    if (!found.last_free) found.last_free = nodes.values[0];
-    if (cudaError_t status = nodes.set_to_those_before(nodes.values[0])) return status;
+  const cudaGraphNode_t last_free = ends.last_free;
+  while (!ends.kernel) {
+    cudaGraphNode_t before[3];
+    cudaGraphEdgeData edges[3];
+    status = cudaGraphNodeGetDependencies(ends.last_free, before, edges, &(count = 3));
+    if (status || !sort_ends(before, count, ends)) return status;
   }
-  if (nodes.count > Nodes::kMost) return cudaSuccess;
-  cudaGraphNode_t* end = nodes.values + nodes.count;
-  cudaGraphNode_t* other = std::partition(nodes.values, end, is_memory);
-  if (end - other != 1 || type_of(*other) != cudaGraphNodeTypeKernel) return cudaSuccess;
-  found.kernel = *other;
-
-  // The allocations must follow earlier frees, or they could not reuse that memory.
-  if (other == nodes.values) {
-    if (cudaError_t status = nodes.set_to_those_before(found.kernel)) return status;
-    if (nodes.count > Nodes::kMost) return cudaSuccess;
-    other = nodes.values + nodes.count;
-  }
-  const cudaError_t status = cudaStreamUpdateCaptureDependencies(
-      stream, nodes.values, nullptr, other - nodes.values, cudaStreamSetCaptureDependencies);
-  if (status == cudaSuccess) *detour = found;
+  status = cudaStreamUpdateCaptureDependencies(stream, nullptr, nullptr, 0,
+                                               cudaStreamSetCaptureDependencies);
+  if (status == cudaSuccess) *detour = {ends.kernel, last_free};
   return status;
 }
 

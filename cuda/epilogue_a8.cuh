@@ -97,7 +97,7 @@ class TokenEpilogue {
     });
   }
 
-  // A warp has 16 rows of the staging area to itself, and a lane sends off each.
+  // A warp has 16 rows of the staging area to itself, and sends them off.
   template <class T>
   DEVICE void store_staged(StagedRow<kRows>* staging) const {
     await_bulk_reads();
@@ -110,11 +110,14 @@ class TokenEpilogue {
     }
     fence_async_proxy();
     __syncwarp();
-    const int own = threadIdx.x / 32 * 16 + lane_id(), cols = p_.weights.rows;
-    if (lane_id() < 16 && own < work_.rows) {
-      T* to = static_cast<T*>(p_.out.data) + int64_t{work_.first_row + own} * cols + first_;
-      bulk_store(to, staging[own], min(kRows, cols - first_) * sizeof(T));
+    const int own = __shfl_sync(kWholeWarp, threadIdx.x / 32 * 16, 0), cols = p_.weights.rows;
+    if (!elect_one()) return;
+    T* to = static_cast<T*>(p_.out.data) + int64_t{work_.first_row + own} * cols + first_;
+#pragma unroll 4
+    for (int row = own; row < min(own + 16, work_.rows); ++row, to += cols) {
+      bulk_store(to, staging[row], min(kRows, cols - first_) * sizeof(T));
     }
+    commit_bulk_stores();
     if (p_.out.completed) await_bulk_stores();
   }
 

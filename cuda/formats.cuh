@@ -96,7 +96,7 @@ struct E4M3 {
 };
 
 // A word holds eight columns of one row as four pairs. Three pairs lie where a shift and a mask
-// make BF16 of them, and the fourth fills the gaps.
+// make BF16 of them. The fourth fills the gaps, and one multiplication moves all its bits home.
 struct E2M1 {
   static constexpr int kBytes = kStripRows * kStepCols / 2, kMissingExponent = 126;
   static constexpr uint32_t kBits = 0x81c081c0;
@@ -112,8 +112,8 @@ struct E2M1 {
       }
       const int half = piece.chunk() / 4, word = piece.chunk() % 4 + piece.parity();
       reinterpret_cast<uint32_t*>(piece.codes)[(half * 128 + piece.reader(t)) * 4 + word] =
-          pairs[0] | pairs[1] >> 3 | pairs[2] >> 6 | (pairs[3] & kSign) >> 1 |
-          (pairs[3] & kTopBit) << 5 | (pairs[3] & kLowBits) << 4;
+          pairs[0] | pairs[1] >> 3 | pairs[2] >> 6 | (pairs[3] & kSign) >> 4 |
+          (pairs[3] & kTopBit) << 2 | (pairs[3] & kLowBits) << 7;
     }
   }
 
@@ -127,18 +127,14 @@ struct E2M1 {
       a[k][parity] = word & kBits;
       a[k][parity + 2] = word << 3 & kBits;
       a[k + 1][parity] = word << 6 & kBits;
-      a[k + 1][parity + 2] = (word << 1 & kSign) | (word >> 5 & kTopBit) | (word >> 4 & kLowBits);
+      a[k + 1][parity + 2] = (word >> 10 & 0x001b001b) * 0x4108 & kBits;
     }
   }
 };
 
-template <class Element>
-DEVICE void decode_exactly(const uint8_t* codes, int half, Fragments& a) {
-  Element::decode(codes, half, a);
+DEVICE void multiply_all(Fragments& a, uint32_t by) {
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    a[i / 4][i % 4] = multiply(a[i / 4][i % 4], bf16_power_of_two(Element::kMissingExponent));
-  }
+  for (int i = 0; i < 16; ++i) a[i / 4][i % 4] = multiply(a[i / 4][i % 4], by);
 }
 
 // Byte scales. A word holds two blocks of a thread's two rows, so that one mask picks both rows.
@@ -152,11 +148,16 @@ struct ByteScales {
                  block % 2] = byte;
   }
 
+  // Those of this thread's rows in 64 columns.
+  using Words = Vector<uint32_t, kPerStep / 4>;
+
+  static DEVICE Words load(const uint8_t* scales, int half) {
+    return reinterpret_cast<const Words*>(scales)[thread_in_strip() / 4 * 2 + half];
+  }
+
   // `widen(word, second)` gives the BF16 scales of both rows for the word's first or second block.
   template <class Widen>
-  static DEVICE void apply(const uint8_t* scales, int half, Fragments& a, Widen widen) {
-    using Words = Vector<uint32_t, kPerStep / 4>;
-    const Words words = reinterpret_cast<const Words*>(scales)[thread_in_strip() / 4 * 2 + half];
+  static DEVICE void apply(const Words& words, Fragments& a, Widen widen) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       const int block = k * 16 / kBlockCols;
@@ -182,7 +183,8 @@ struct Fp8 : FormatDefaults {
   static DEVICE float row_scale(const SourceRow& row) { return row.scale(0); }
   static DEVICE void pack(Piece& piece) { E4M3::pack(piece); }
   static DEVICE void decode(const TileView& tile, int half, int, Fragments& a) {
-    decode_exactly<E4M3>(tile.codes, half, a);
+    E4M3::decode(tile.codes, half, a);
+    multiply_all(a, bf16_power_of_two(E4M3::kMissingExponent));
   }
 };
 
@@ -203,24 +205,37 @@ struct Fp8Block : Fp8 {
   }
 };
 
-// Two exact multiplications: folding the missing exponent into the scale would overflow it.
+// A scale is stored with the missing exponent added, so that one multiplication applies both. The
+// top bit of the byte says that this sum is a BF16 number, as it is for any trained weight.
 template <class Element>
 struct Mx : FormatDefaults {
   using Scales = ByteScales<32>;
   static constexpr int kCodeBytes = Element::kBytes, kScaleBytes = Scales::kBytes;
+  static constexpr int kAdded = Element::kMissingExponent + 1;
 
   static DEVICE void pack(Piece& piece) {
     Element::pack(piece);
-    Scales::pack(piece, 0, piece.source.scale_code(piece.col / 32));
+    Scales::pack(piece, 0, piece.source.scale_code(piece.col / 32) + kAdded);
   }
 
   static DEVICE void decode(const TileView& tile, int half, int, Fragments& a) {
-    decode_exactly<Element>(tile.codes, half, a);
-    Scales::apply(tile.scales, half, a, [](uint32_t word, bool second) {
-      const uint32_t shifted = (second ? word >> 1 : word << 7) & 0x7f807f80;
+    Element::decode(tile.codes, half, a);
+    typename Scales::Words words = Scales::load(tile.scales, half);
+    uint32_t& word = words.values[0];
+    const auto exponents = [](uint32_t word, bool second) {
+      return (second ? word >> 1 : word << 7) & 0x7f807f80;
+    };
+    if (__builtin_expect(__any_sync(kWholeWarp, ~word & 0x80808080), 0)) {
+      multiply_all(a, bf16_power_of_two(Element::kMissingExponent));
+      word = __vsub4(word, kAdded * 0x01010101);
       // Code 0 is 2^-127, a BF16 subnormal.
-      return __hmax2(bit_cast<__nv_bfloat162>(shifted), bit_cast<__nv_bfloat162>(0x00400040u));
-    });
+      Scales::apply(words, a, [&](uint32_t word, bool second) {
+        return __vmaxu2(exponents(word, second), 0x00400040);
+      });
+    } else {
+      word -= 0x01010101;
+      Scales::apply(words, a, exponents);
+    }
   }
 };
 
@@ -243,8 +258,8 @@ struct Nvfp4 : FormatDefaults {
 
   static DEVICE void decode(const TileView& tile, int half, int, Fragments& a) {
     E2M1::decode(tile.codes, half, a);
-    Scales::apply(tile.scales, half, a, [](uint32_t word, bool second) {
-      return ((second ? word >> 4 : word << 4) & 0x0ff00ff0) | 0x70007000;
+    Scales::apply(Scales::load(tile.scales, half), a, [](uint32_t word, bool second) {
+      return select_bits(0x0ff00ff0, second ? word >> 4 : word << 4, 0x70007000);
     });
   }
 };

@@ -35,17 +35,15 @@ struct Operands {
 
 // The tensor cores keep the whole sum, in their own short precision.
 template <int kRows, class Stage>
-DEVICE void multiply_unpromoted(const Gemm& p, Ring<Stage>& ring, float (&sums)[kRows / 2]) {
-  const Steps steps(p);
+DEVICE void multiply_unpromoted(const Steps& steps, Ring<Stage>& ring, float (&sums)[kRows / 2]) {
   int in_use = -1;
   for (int step = steps.begin; step < steps.end; ++step) {
     const Operands operands(ring);
-    await_operands(p, ring);
+    ring.await_full();
     operands.multiply<kRows>(sums, 0, true);
     await_products<1>();
     if (in_use >= 0) ring.release(in_use);
-    in_use = ring.index();
-    ring.advance();
+    in_use = ring.move_on();
   }
   await_products<0>();
   if (in_use >= 0) ring.release(in_use);
@@ -54,15 +52,14 @@ DEVICE void multiply_unpromoted(const Gemm& p, Ring<Stage>& ring, float (&sums)[
 
 // Each step is scaled and added in F32. One warpgroup does that while the other multiplies.
 template <int kRows, class Stage>
-DEVICE void multiply_promoted(const Gemm& p, Ring<Stage>& ring, float (&sums)[kRows / 2]) {
+DEVICE void multiply_promoted(const Gemm& p, const Steps& steps, Ring<Stage>& ring, float (&sums)[kRows / 2]) {
   using Format = typename Stage::Format;
-  const Steps steps(p);
   const int token = TokenEpilogue<kRows>::token(0);
   const bool has_token_scales = p.tokens.step_scales;
   float partial[64];
+  Operands operands(ring);
   for (int step = steps.begin; step < steps.end; ++step) {
-    const Operands operands(ring);
-    Stage& stage = await_operands(p, ring);
+    Stage& stage = ring.await_full();
 #pragma unroll
     for (int first_strip = 0; first_strip < Stage::kStrips; first_strip += 2) {
       operands.multiply<128>(partial, first_strip, false);
@@ -78,38 +75,42 @@ DEVICE void multiply_promoted(const Gemm& p, Ring<Stage>& ring, float (&sums)[kR
         scales[strip][1][i] = weight.y * (has_token_scales ? stored : 1);
       }
       pin(reinterpret_cast<float (&)[8]>(scales));
+      const bool ends_step = first_strip + 2 == Stage::kStrips;
+      const int used = ends_step ? ring.move_on() : 0;
+      if (ends_step) operands = Operands(ring);
       await_products<0>();
       pin(partial);
-      if (first_strip + 2 == Stage::kStrips) ring.release(ring.index());
+      if (ends_step) ring.release(used);
 #pragma unroll
       for (int n = 0; n < 64; ++n) {
         sums[32 * first_strip + n] += partial[n] * scales[n / 32][n / 4 % 2][n / 2 % 2];
       }
     }
-    ring.advance();
   }
 }
 
 // For a warpgroup that has no tokens in this tile.
 template <class Stage>
-DEVICE void pass_over(const Gemm& p, Ring<Stage>& ring) {
-  const Steps steps(p);
+DEVICE void pass_over(const Steps& steps, Ring<Stage>& ring) {
 #pragma unroll 1
   for (int step = steps.begin; step < steps.end; ++step) {
     ring.await_full();
-    ring.release(ring.index());
-    ring.advance();
+    ring.release(ring.move_on());
   }
 }
 
+// The narrow tile leaves registers for the kernel that rounds the next layer's tokens.
+template <int kRows>
+constexpr int kRegisters = kRows == 128 ? 128 : 168;
+
 template <class Format, int kRows, bool kPromoted>
-__global__ void __launch_bounds__(kPipelineThreads, 1)
+__global__ void __maxnreg__(kRegisters<kRows>)
     gemm_a8(const __grid_constant__ Gemm p, const __grid_constant__ CUtensorMap map, int stages) {
 #ifdef HOPPER_PASS
   using Stage = A8Stage<Format, kRows>;
   using Epilogue = TokenEpilogue<kRows>;
   constexpr bool kRowScales = !Format::kPromoted;
-  run_pipeline<Stage, true>(p, map, stages, [&](Ring<Stage>& ring, const Work& work) {
+  const auto consume = [&](Ring<Stage>& ring, const Steps& steps, const Work& work) {
     // What the epilogue reads is asked for now, so that the main loop hides the wait.
     float token_scales[2];
 #pragma unroll
@@ -128,13 +129,13 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
     pin(sums);
     const bool has_tokens = __shfl_sync(kWholeWarp, threadIdx.x / 128 * 64 < work.rows, 0);
     if (!has_tokens) {
-      pass_over(p, ring);
+      pass_over(steps, ring);
     } else if constexpr (kPromoted) {
-      multiply_promoted<kRows>(p, ring, sums);
+      multiply_promoted<kRows>(p, steps, ring, sums);
     } else {
-      multiply_unpromoted<kRows>(p, ring, sums);
+      multiply_unpromoted<kRows>(steps, ring, sums);
     }
-    if (add_across_cluster<kRows / 2>(p, ring.begin(), sums) && has_tokens) {
+    if (add_across_cluster<kRows / 2>(p, ring, sums) && has_tokens) {
       if (p.out.alpha) {
         for (float& scale : token_scales) scale *= p.out.alpha[work.group];
       }
@@ -143,7 +144,8 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
       epilogue.store(reinterpret_cast<StagedRow<kRows>*>(ring.end()));
     }
     report_finished(p, work, kConsumerWarps);
-  });
+  };
+  run_pipeline<Stage, Registers<kRegisters<kRows>>>(p, map, stages, consume);
 #endif
 }
 

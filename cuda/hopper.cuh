@@ -16,8 +16,17 @@ DEVICE int cluster_rank() {
   return rank;
 }
 
+// The cluster's barrier orders no writes: whatever blocks tell each other goes through a `Barrier`.
 DEVICE void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// True in one lane. Unlike a test of the lane's number, this lets the compiler use uniform registers.
+DEVICE bool elect_one() {
+  int elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected;
 }
 
 // The same place in the shared memory of another block of the cluster.
@@ -29,10 +38,13 @@ DEVICE uint32_t peer_address(const void* shared, int rank) {
   return address;
 }
 
-DEVICE void store_to_peer(uint32_t address, const float* four) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(four[0]),
-               "f"(four[1]), "f"(four[2]), "f"(four[3])
-               : "memory");
+// Both addresses are from `peer_address`. The barrier counts the bytes.
+DEVICE void send_to_peer(uint32_t address, const float* four, uint32_t barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
+          "r"(address),
+      "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier)
+      : "memory");
 }
 
 // Orders ordinary writes to shared memory before reads by the tensor cores or the copy engine.
@@ -72,11 +84,6 @@ struct Barrier {
                  : "memory");
   }
 
-  DEVICE void expect(int bytes) {
-    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
-                 : "memory");
-  }
-
   DEVICE void arrive_and_expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -89,6 +96,17 @@ struct Barrier {
                  : "memory");
   }
 
+  DEVICE bool has_passed(int parity) {
+    int passed;
+    asm volatile(
+        "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, p;\n}"
+        : "=r"(passed)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return passed;
+  }
+
   DEVICE void await(int parity) {
     asm volatile(
         "{\n.reg .pred done;\n"
@@ -99,11 +117,25 @@ struct Barrier {
   }
 };
 
-DEVICE void bulk_load(void* shared, const void* global, int bytes, Barrier& barrier) {
+// Bytes that are read once leave L2 first, and so spare activations and kernels' code.
+struct L2Policy {
+  uint64_t bits;
+
+  DEVICE explicit L2Policy(bool read_once) {
+    if (read_once) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
+    }
+  }
+};
+
+DEVICE void bulk_load(void* shared, const void* global, int bytes, Barrier& barrier,
+                      L2Policy policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(barrier.address())
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(barrier.address()), "l"(policy.bits)
       : "memory");
 }
 
@@ -133,12 +165,12 @@ DEVICE void tensor_load(void* shared, const CUtensorMap& map, int col, int row, 
 }
 
 DEVICE void bulk_store(void* global, const void* shared, int bytes) {
-  asm volatile(
-      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\ncp.async.bulk.commit_group;" ::
-          "l"(global),
-      "r"(shared_address(shared)), "r"(bytes)
-      : "memory");
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),
+               "r"(shared_address(shared)), "r"(bytes)
+               : "memory");
 }
+
+DEVICE void commit_bulk_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // After this the shared memory of this thread's `bulk_store` calls may be written again.
 DEVICE void await_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }

@@ -10,17 +10,17 @@ constexpr int kSharedWords = 48 * 1024 / 4;
 
 extern __shared__ uint32_t shared_words[];
 
-DEVICE void route_tokens(const Route& p, uint32_t* shared) {
+DEVICE void route_tokens(const Route& p, uint32_t* ids, uint32_t* shared) {
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32;
   TokenRouter router(p, shared + warp * TokenRouter::shared_words(p));
   for (int token = blockIdx.x * warps + warp; token < p.tokens; token += gridDim.x * warps) {
-    router.route(token);
+    router.route(token, ids);
   }
 }
 
 __global__ void route(const __grid_constant__ Route p) {
   take_turn();
-  route_tokens(p, shared_words);
+  route_tokens(p, p.ids, shared_words);
 }
 
 // Exclusive prefix sums of `value(i)` by one warp. Entry `count` is the total.
@@ -58,16 +58,28 @@ __global__ void __launch_bounds__(1024) plan(const __grid_constant__ Plan p) {
   int* first_tile = first_row + p.experts + 1;
   for (int e = threadIdx.x; e < 2 * p.experts; e += blockDim.x) earlier[e] = 0;
   take_turn();
-  if constexpr (kRoutes) route_tokens(p.route, shared_words + 4 * p.experts + 2);
+  const int slots = p.route.tokens * p.route.top_k;
+  uint32_t* ids = kRoutes ? shared_words + 4 * p.experts + 2 : p.route.ids;
+  if constexpr (kRoutes) route_tokens(p.route, ids, ids + slots);
   __syncthreads();
 
-  const int slots = p.route.tokens * p.route.top_k, share = ceil_div<int>(slots, gridDim.x);
+  const int share = kRoutes ? slots : ceil_div<int>(slots, gridDim.x);
   const int begin = blockIdx.x * share, end = min(begin + share, slots);
-  const auto expert_of = [&](int slot) { return p.route.ids[slot] - p.first_expert; };
-#pragma unroll 8
-  for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
-    const uint32_t expert = expert_of(slot);
-    if (expert < p.experts) atomicAdd((slot < begin ? earlier : later) + expert, 1);
+  const auto expert_of = [&](int slot) { return ids[slot] - p.first_expert; };
+  // Reads come in batches, since none may pass an atomic.
+  constexpr int kBatch = kRoutes ? 1 : 16;
+  for (int first = threadIdx.x; first < slots; first += kBatch * blockDim.x) {
+    uint32_t experts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int slot = first + i * blockDim.x;
+      experts[i] = slot < slots ? expert_of(slot) : UINT_MAX;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      int* counts = first + i * blockDim.x < begin ? earlier : later;
+      if (experts[i] < p.experts) atomicAdd(counts + experts[i], 1);
+    }
   }
   __syncthreads();
 
@@ -186,7 +198,8 @@ extern "C" cudaError_t fp8_route(const Route* p, const Queue* queue) {
 
 extern "C" cudaError_t fp8_plan(const Plan* p, const Queue* queue) {
   const int tokens = p->route.tokens, sort_words = 4 * p->experts + 2;
-  const int all_words = sort_words + std::max(tokens, 8) * TokenRouter::shared_words(p->route);
+  const int warp_words = p->route.top_k + TokenRouter::shared_words(p->route);
+  const int all_words = sort_words + std::max(tokens, 8) * warp_words;
   // With a warp for every token, one block routes and sorts, which saves a launch.
   if (tokens <= 32 && all_words <= kSharedWords) {
     return launch<plan<true>>({1, 32u * std::max(tokens, 8), 4u * all_words}, *queue, *p);

@@ -11,6 +11,23 @@ DEVICE int lane_id() { return threadIdx.x % 32; }
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Without clusters, each block is one.
+DEVICE unsigned cluster_id() {
+#if __CUDA_ARCH__ >= 900
+  return __clusterIdx().x;
+#else
+  return blockIdx.x;
+#endif
+}
+
+DEVICE unsigned cluster_count() {
+#if __CUDA_ARCH__ >= 900
+  return __clusterGridDimInClusters().x;
+#else
+  return gridDim.x;
+#endif
+}
+
 // Programmatic dependent launch. Older chips run kernels strictly in turn, so these do nothing.
 DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -24,8 +41,10 @@ DEVICE void admit_next_kernel() {
 #endif
 }
 
-// In this order the next kernel may read, before its own wait, all that this one may read.
-DEVICE void take_turn() {
+// The next kernel may read, before its own wait, all that this one may read. One that reads only
+// weights can be admitted `early`, and then starts as soon as there is room for it.
+DEVICE void take_turn(bool early = false) {
+  if (early) admit_next_kernel();
   await_previous_kernel();
   admit_next_kernel();
 }
@@ -34,6 +53,13 @@ DEVICE void take_turn() {
 DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selectors) {
   uint32_t result;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selectors));
+  return result;
+}
+
+// One instruction, where `&` and `|` with two constants compile to two.
+DEVICE uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(result) : "r"(mask), "r"(where_set), "r"(elsewhere));
   return result;
 }
 

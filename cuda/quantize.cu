@@ -112,20 +112,20 @@ class RowScales {
         found(block, begin, end, scale);
       });
     } else if (rounds_ && block_cols == INT_MAX) {
-      divide_by(wide_, values);
+      divide_all(values, wide_);
     } else if (rounds_) {
       uint32_t amax = chunk_amax(values);
       for (int lanes = 1; lanes < block_cols / kChunk; lanes *= 2) {
         amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, lanes));
       }
       const BlockScale scale = block_scale(p_.recipe, __uint_as_float(amax), global_);
-      divide_by(scale.divisor, values);
+      divide_all(values, scale.divisor);
       if (col < cols) found(col >> (__ffs(block_cols) - 1), 0, kChunk, scale);
     }
   }
 
  private:
-  static DEVICE void divide_by(float divisor, Chunk& values, int begin = 0, int end = kChunk) {
+  static DEVICE void divide_by(float divisor, Chunk& values, int begin, int end) {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       if (i >= begin && i < end) values[i] = quotient(values[i], divisor);

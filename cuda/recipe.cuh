@@ -69,3 +69,24 @@ DEVICE BlockScale block_scale(const Recipe& recipe, float amax, GlobalScale glob
 // What is encoded for `value`. Adding `value * 0` turns an infinity into NaN, which must not
 // saturate.
 DEVICE float quotient(float value, float divisor) { return fmaf(value, 0, value / divisor); }
+
+// `quotient` of each value. One correction makes the product by the reciprocal the correctly
+// rounded quotient (Markstein), unless something under- or overflows on the way.
+template <int kCount>
+DEVICE void divide_all(float (&values)[kCount], float divisor) {
+  float largest = 0;
+#pragma unroll
+  for (float value : values) largest = fmaxf(largest, fabsf(value));
+  if (divisor > 0x1p-60f && divisor < 0x1p60f && largest < 0x1p60f) {
+    const float reciprocal = 1 / divisor;
+#pragma unroll
+    for (float& value : values) {
+      const float estimate = value * reciprocal;
+      // In this form a zero keeps its sign.
+      value = fmaf(fmaf(estimate, divisor, -value), -reciprocal, estimate);
+    }
+  } else {
+#pragma unroll
+    for (float& value : values) value = quotient(value, divisor);
+  }
+}

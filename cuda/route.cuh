@@ -32,10 +32,10 @@ class TokenRouter {
         group_keys_(shared + 2 * p.experts) {}
 
   // Writes the token's weights and ids.
-  DEVICE void route(int64_t token) {
+  DEVICE void route(int64_t token, uint32_t* ids) {
     score(token);
     if (p_.kept_groups < p_.groups) exclude_weak_groups();
-    choose(token);
+    choose(token, ids);
     __syncwarp();
   }
 
@@ -90,7 +90,7 @@ class TokenRouter {
     __syncwarp();
   }
 
-  DEVICE void choose(int64_t token) {
+  DEVICE void choose(int64_t token, uint32_t* ids) {
     uint32_t chosen[2] = {};  // Lane l keeps choices l and l + 32.
     float sum = 0;
     for (int choice = 0; choice < p_.top_k; ++choice) {
@@ -110,7 +110,7 @@ class TokenRouter {
       const int choice = lane_id() + 32 * i;
       if (choice >= p_.top_k) break;
       const float score = scores_[chosen[i]];
-      p_.ids[token * p_.top_k + choice] = chosen[i];
+      ids[token * p_.top_k + choice] = chosen[i];
       p_.weights[token * p_.top_k + choice] =
           (p_.renormalize && sum > 0 ? score / sum : score) * p_.scaling_factor;
     }

@@ -9,8 +9,9 @@ struct Work {
   int group_tiles;
 };
 
-DEVICE int column_tiles(const Gemm& p) {
-  return ceil_div(p.weights.strips, p.schedule.tile_strips);
+// `value / d` for a value under 2^31, given 2^63 / d rounded up.
+DEVICE unsigned divide(unsigned value, uint64_t reciprocal) {
+  return __umul64hi(2 * value, reciprocal);
 }
 
 // The steps of K that this block sums. Each term of the tokens counts as a step.
@@ -18,41 +19,51 @@ struct Steps {
   int begin, end;
 
   DEVICE explicit Steps(const Gemm& p) {
-    const int steps = p.weights.steps * p.tokens.terms, split = p.schedule.split;
-    const int rank = blockIdx.x % split;
+    const unsigned steps = p.weights.steps * p.tokens.terms, split = p.schedule.split;
+    const unsigned rank = blockIdx.x % split;
     begin = steps * rank / split;
     end = steps * (rank + 1) / split;
   }
 };
 
+// Only the largest tiles pair, and the others' loops are the shorter for knowing it.
+template <int kTokens>
+DEVICE bool is_paired(const Gemm& p) {
+  return kTokens == 128 && p.schedule.paired;
+}
+
 // Calls `body(work)` for each of this block's tiles. Every warp that calls it sees the same list.
+//
+// Blocks that run together cover a band of token tiles by a few columns, and so share L2.
 template <int kTokens, class Body>
 DEVICE void for_each_work(const Gemm& p, Body body) {
   const Schedule& schedule = p.schedule;
-  const int cluster = schedule.split << schedule.paired, tile_rows = kTokens << schedule.paired;
-  const int skipped_rows = (blockIdx.x & schedule.paired) * kTokens;
+  const bool paired = is_paired<kTokens>(p);
+  const int tile_rows = kTokens << paired, skipped_rows = (blockIdx.x & paired) * kTokens;
   // `__ldcg`: these reads may precede the wait that refreshes L1.
   const int token_tiles =
       schedule.tiles ? __ldcg(schedule.tile_count) : ceil_div(p.tokens.rows, tile_rows);
-  const int columns = column_tiles(p), count = token_tiles * columns;
+  const unsigned count = token_tiles * schedule.columns;
+  const int band = 1 << schedule.band_log2;
 
-  // Blocks that run together cover a band of token tiles by a few columns, and so share L2.
-  const auto fetch = [&](int index) {
-    const int first = index / (schedule.band * columns) * schedule.band;
-    const int height = min(schedule.band, token_tiles - first), within = index - first * columns;
-    const int tile = first + within % height;
+  // Tiles can be so short that a division would show, so only the last band has one.
+  const auto fetch = [&](unsigned index) {
+    const int first = divide(index >> schedule.band_log2, schedule.by_columns) * band;
+    const unsigned height = min(band, token_tiles - first), place = index - first * schedule.columns;
+    const int column = height == band ? place >> schedule.band_log2 : place / height;
+    const int tile = first + place - column * height;
     const int4 found = schedule.tiles
                            ? __ldcg(reinterpret_cast<const int4*>(schedule.tiles + tile))
                            : int4{0, tile * tile_rows, p.tokens.rows - tile * tile_rows, 0};
-    return Work{found.x, found.y, found.z, within / height * schedule.tile_strips, found.w};
+    return Work{found.x, found.y, found.z, column * schedule.tile_strips, found.w};
   };
 
-  int index = blockIdx.x / cluster;
+  unsigned index = cluster_id();
   if (index >= count) return;
   // The next tile is fetched a turn ahead, which hides the read.
   for (Work next = fetch(index); index < count;) {
     Work work = next;
-    index += gridDim.x / cluster;
+    index += cluster_count();
     if (index < count) next = fetch(index);
     work.first_row += skipped_rows;
     work.rows = max(min(work.rows - skipped_rows, kTokens), 0);
@@ -75,7 +86,7 @@ DEVICE void report_finished(const Gemm& p, const Work& work, int warps) {
   if (!p.out.completed) return;
   __threadfence();
   __syncwarp();
-  const uint32_t all = work.group_tiles * column_tiles(p) * warps;
+  const uint32_t all = work.group_tiles * p.schedule.columns * warps;
   if (lane_id() == 0 && atomicAdd(p.out.finished + work.group, 1) == all - 1) {
     __threadfence_system();
     atomicAdd(p.out.completed + work.group, 1);

@@ -39,8 +39,15 @@ DEVICE void pin(float (&sums)[kCount]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
+// Keeps the making of fragments from sinking between the products that read them.
+DEVICE void pin(uint32_t (&fragments)[4][4]) {
+#pragma unroll
+  for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
+}
+
 // clang-format off
-#define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_4 "%0, %1, %2, %3"
+#define NAMES_8 NAMES_4 ", %4, %5, %6, %7"
 #define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_32 NAMES_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -73,7 +80,8 @@ DEVICE void pin(float (&sums)[kCount]) {
 // sums[64 x kN] (+)= a[64 x 16] * b[kN x 16]^T, with `a` in registers.
 template <int kN>
 DEVICE void wgmma_bf16(float* sums, const uint32_t (&a)[4], uint64_t b, bool add) {
-  static_assert(kN == 16 || kN == 32 || kN == 64 || kN == 128);
+  static_assert(kN == 8 || kN == 16 || kN == 32 || kN == 64 || kN == 128);
+  if constexpr (kN == 8) WGMMA_BF16(8, 4, "{%4, %5, %6, %7}, %8", "%9");
   if constexpr (kN == 16) WGMMA_BF16(16, 8, "{%8, %9, %10, %11}, %12", "%13");
   if constexpr (kN == 32) WGMMA_BF16(32, 16, "{%16, %17, %18, %19}, %20", "%21");
   if constexpr (kN == 64) WGMMA_BF16(64, 32, "{%32, %33, %34, %35}, %36", "%37");

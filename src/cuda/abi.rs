@@ -163,6 +163,20 @@ pub(super) struct Quantize {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
+pub(super) struct RoundTokens {
+    pub source: Pointer,
+    pub values: Pointer,
+    pub step_scales: Pointer,
+    pub row_scales: Pointer,
+    pub counts: Counts,
+    pub rounding: Rounding,
+    pub rows: i32,
+    pub cols: i32,
+    pub admits_early: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Dequantize {
     pub source: Source,
     pub out: Pointer,
@@ -253,8 +267,11 @@ pub(super) struct Output {
 pub(super) struct Schedule {
     pub tiles: Pointer,
     pub tile_count: Pointer,
+    pub by_columns: u64,
     pub tile_tokens: i32,
     pub tile_strips: i32,
+    pub columns: i32,
+    pub band_log2: i32,
     pub blocks: i32,
     pub split: i32,
     pub paired: i32,
@@ -262,10 +279,9 @@ pub(super) struct Schedule {
     pub shared_bytes: i32,
     pub tiles_are_old: i32,
     pub tokens_by_tma: i32,
+    pub reads_weights_once: i32,
     pub prefetch_steps: i32,
-    pub band: i32,
-    pub early_trigger: i32,
-    pub debug: i32,
+    pub admits_early: i32,
 }
 
 #[repr(C)]

@@ -15,6 +15,10 @@ use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, DType, Storage, Tensor, bail};
 use std::sync::Arc;
 
+/// Of scratch memory. The rehearsal's addresses start here: aligned and not null, they make it take
+/// the same branches.
+const ALIGNMENT: usize = 256;
+
 /// Applies `$body` to the `CudaSlice` in a storage of any dtype that the ops use.
 macro_rules! with_slice {
     ($storage:expr, $slice:ident => $body:expr) => {
@@ -100,7 +104,9 @@ impl Call {
     /// memory. That makes one allocation of it, which fails, if it does, before any kernel runs.
     pub fn run(device: &CudaDevice, body: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
         let stream = device.cuda_stream();
-        Self::new(&stream)?.perform(device, Detour::none(&stream), body)
+        let mut call = Self::new(&stream)?;
+        body(&mut call)?;
+        call.perform(device, Detour::none(&stream), body)
     }
 
     /// The same for a `body` that fills one new tensor, whose address it gets.
@@ -110,8 +116,10 @@ impl Call {
         body: impl Fn(&mut Self, Pointer) -> Result<()>,
     ) -> Result<CudaStorage> {
         let stream = device.cuda_stream();
-        let call = Self::new(&stream)?;
-        let overlaps = call.is_dependent() && call.tuning.detour.unwrap_or(true);
+        let mut call = Self::new(&stream)?;
+        body(&mut call, ALIGNMENT as Pointer)?;
+        let is_small = call.scratch_bytes + len * dtype.size_in_bytes() <= Detour::MOST_BYTES;
+        let overlaps = call.is_dependent() && call.tuning.detour.unwrap_or(is_small);
         let detour = if overlaps { Detour::leave(&stream)? } else { Detour::none(&stream) };
         let out = Buffer::new(device, dtype, len)?;
         call.perform(device, detour, |call| body(call, out.pointer()))?;
@@ -137,8 +145,7 @@ impl Call {
         mut detour: Detour,
         body: impl Fn(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        body(&mut self)?;
-
+        self.launches = 0;
         let bytes = std::mem::take(&mut self.scratch_bytes);
         // SAFETY: any byte is a `u8`. The slice is freed in stream order, after the kernels.
         let allocate = || unsafe { device.alloc(bytes) };
@@ -213,8 +220,6 @@ impl Call {
 
     /// Uninitialized memory, valid until the call ends.
     pub fn scratch(&mut self, bytes: usize) -> Pointer {
-        const ALIGNMENT: usize = 256;
-        // The rehearsal's addresses are aligned and not null, so it takes the same branches.
         let start = self.scratch.unwrap_or(ALIGNMENT as Pointer) + self.scratch_bytes as Pointer;
         self.scratch_bytes += bytes.next_multiple_of(ALIGNMENT);
         start

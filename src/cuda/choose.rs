@@ -93,7 +93,7 @@ impl Chooser {
         may_pair: bool,
     ) -> ([Family; N], Tiling) {
         use TileFormat::{F16, F32, Fp8, Fp8Block, Fp8Fine};
-        let fitting = self.load.busy_rows.next_power_of_two().clamp(16, 128);
+        let fitting = self.load.busy_rows.next_power_of_two().clamp(8, 128);
         let tokens = self.tuning.tokens.unwrap_or(fitting);
         let has_two_terms =
             products.iter().any(|(format, _)| matches!(format, Fp8Fine | F16 | F32));
@@ -126,21 +126,29 @@ impl Chooser {
         let token_tiles = self.load.tiles(tiling.rows());
         let tiles = |strips: usize| token_tiles * (weights.strips as usize).div_ceil(strips);
         let most_blocks = limits.blocks.unwrap_or(i32::MAX as usize);
-        let common = Schedule {
-            tile_tokens: tiling.tokens as i32,
-            band: self.tuning.band.unwrap_or(2048 / tiling.rows()).min(16) as i32,
-            debug: self.tuning.debug.unwrap_or(0) as i32,
-            ..Schedule::default()
+        let band_log2 = self.tuning.band.unwrap_or(2048 / tiling.rows()).min(16).ilog2();
+        let is_one_tile = self.load.busy_rows <= tiling.rows();
+        let tiled = |strips: usize| {
+            let columns = (weights.strips as u64).div_ceil(strips as u64);
+            Schedule {
+                tile_tokens: tiling.tokens as i32,
+                tile_strips: strips as i32,
+                columns: columns as i32,
+                by_columns: (1u64 << 63).div_ceil(columns),
+                band_log2: if is_one_tile { 0 } else { band_log2 as i32 },
+                reads_weights_once: self.tuning.once.unwrap_or(is_one_tile).into(),
+                ..Schedule::default()
+            }
         };
         if family == Family::Portable {
-            let blocks = tiles(1).min(most_blocks) as i32;
-            return Schedule { tile_strips: 1, split: 1, blocks, ..common };
+            return Schedule { split: 1, blocks: tiles(1).min(most_blocks) as i32, ..tiled(1) };
         }
 
         let is_small = tiling.tokens <= 32;
         let cluster = 1 + usize::from(tiling.paired);
-        let workers =
-            (self.tuning.blocks.unwrap_or(self.chip.sms).min(most_blocks) / cluster).max(1);
+        // Experts take both halves of every SM: with some halves free, blocks would pile up unevenly.
+        let slots = self.chip.sms << usize::from(is_small && self.load.groups > 1);
+        let workers = (self.tuning.blocks.unwrap_or(slots).min(most_blocks) / cluster).max(1);
         let candidates =
             self.strip_counts(family, tiling, weights.format, limits).flat_map(|strips| {
                 let may_split = !limits.unsplit && !tiling.paired;
@@ -162,17 +170,16 @@ impl Chooser {
         let blocks =
             if split == 1 && self.load.groups > 1 { tiles.min(workers) * cluster } else { blocks };
         Schedule {
-            tile_strips: strips as i32,
             blocks: blocks as i32,
             split: split as i32,
             paired: tiling.paired.into(),
-            shared_bytes: self
-                .tuning
-                .shared
-                .map_or(self.chip.shared_bytes[usize::from(is_small)], |kib| kib * 1024)
-                as i32,
+            shared_bytes: self.tuning.shared.map_or(
+                self.chip.shared_bytes[usize::from(is_small)]
+                    - if family == Family::A8 && strips == 2 { 8192 } else { 0 },
+                |kib| kib * 1024,
+            ) as i32,
             prefetch_steps: self.tuning.prefetch.unwrap_or(0) as i32,
-            ..common
+            ..tiled(strips)
         }
     }
 
@@ -198,7 +205,9 @@ impl Chooser {
     fn splits(&self, may_split: bool, tiles: usize, is_small: bool) -> impl Iterator<Item = usize> {
         let clusters = self.chip.clusters.map(|counts| counts[usize::from(is_small)]);
         let (sms, forced) = (
-            self.tuning.blocks.unwrap_or(self.chip.sms),
+            self.tuning
+                .blocks
+                .unwrap_or(self.chip.sms << usize::from(is_small && self.load.groups > 1)),
             if may_split { self.tuning.split } else { Some(1) },
         );
         let all = [(1, usize::MAX)].into_iter().chain(SPLITS.into_iter().zip(clusters));

@@ -22,6 +22,9 @@ pub(super) struct Detour<'a> {
 }
 
 impl<'a> Detour<'a> {
+    /// Memory that follows no free is not shared within the graph, so only small calls take it.
+    pub const MOST_BYTES: usize = 8 << 20;
+
     pub fn none(stream: &'a CudaStream) -> Self {
         Self { stream, skipped: abi::Detour::default() }
     }

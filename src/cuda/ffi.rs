@@ -15,6 +15,7 @@ pub(super) type Launcher<Args> = unsafe extern "C" fn(&Args, &Queue) -> Status;
 unsafe extern "C" {
     pub(super) fn fp8_amax(args: &abi::Amax, queue: &Queue) -> Status;
     pub(super) fn fp8_quantize(args: &abi::Quantize, queue: &Queue) -> Status;
+    pub(super) fn fp8_round_tokens(args: &abi::RoundTokens, queue: &Queue) -> Status;
     pub(super) fn fp8_dequantize(args: &abi::Dequantize, queue: &Queue) -> Status;
     pub(super) fn fp8_swizzle(args: &abi::Swizzle, queue: &Queue) -> Status;
     pub(super) fn fp8_pack(args: &abi::Pack, queue: &Queue) -> Status;

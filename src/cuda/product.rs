@@ -131,7 +131,7 @@ impl Product {
             tokens_by_tma: by_tma.into(),
             promoted: (tokens.step_scales != 0 || call.tuning.promoted.unwrap_or(!may_truncate))
                 .into(),
-            early_trigger: (tiles.list == 0 && call.tuning.early.unwrap_or(true)).into(),
+            admits_early: (tiles.list == 0 && call.tuning.early.unwrap_or(true)).into(),
             ..tiles.chooser.schedule(family, tiles.tiling, &weights, steps, limits)
         };
         // SAFETY: the weights live as long as `self`, and the caller vouches for the rest.

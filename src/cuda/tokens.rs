@@ -133,6 +133,18 @@ impl TokenRule {
             _ if family == Family::A8 => tokens.step_scales = call.scratch(4 * steps * rows),
             _ => {}
         }
+        if let Some(args) = recipe.and_then(|recipe| self.quick_rounding(&input, recipe, family)) {
+            let args = abi::RoundTokens {
+                values: tokens.data,
+                step_scales: tokens.step_scales,
+                row_scales: tokens.row_scales,
+                // With no launch before it there is no plan that the product could read too soon.
+                admits_early: (call.launches() == 0 && call.tuning.early.unwrap_or(true)).into(),
+                ..args
+            };
+            // SAFETY: the operand and its scales were sized just now for the rows of `input`.
+            return unsafe { call.launch(ffi::fp8_round_tokens, &args) }.map(|()| tokens);
+        }
         let given = call.read_optional(self.scales.as_ref())?;
         let args = abi::Quantize {
             values: tokens.data,
@@ -148,6 +160,33 @@ impl TokenRule {
         // SAFETY: the operand and its scales were sized just now for the rows of `input`.
         unsafe { call.launch(ffi::fp8_quantize, &args) }?;
         Ok(tokens)
+    }
+
+    /// The input side of `round.cu`, if that kernel can do the rounding.
+    fn quick_rounding(
+        &self,
+        input: &abi::Reading,
+        recipe: Recipe,
+        family: Family,
+    ) -> Option<abi::RoundTokens> {
+        const WIDEST: usize = 16384;
+        let (source, cols) = (input.source, input.cols());
+        let is_dynamic = self.scales.is_none() && recipe.amax_bound.is_none();
+        let has_scales = matches!(recipe.format, Format::Fp8Channel | STEP_GROUPS);
+        let is_plain = source.kind == Type::Bf16
+            && input.gate.kind == GateKind::None
+            && (input.rows.source_row, input.rows.groups) == (0, 0);
+        let fits = source.data.is_multiple_of(16) && cols.is_multiple_of(16) && cols <= WIDEST;
+        (family == Family::A8 && is_dynamic && has_scales && is_plain && fits).then(|| {
+            abi::RoundTokens {
+                source: source.data,
+                counts: input.rows.counts,
+                rounding: abi::Recipe::from(recipe).rounding,
+                rows: input.rows.len() as i32,
+                cols: cols as i32,
+                ..Default::default()
+            }
+        })
     }
 }
 

@@ -5,9 +5,10 @@ use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, Result, bail};
 
 /// Between them these reach every kernel and every way of feeding one.
-const HOPPER_VARIANTS: [&str; 8] = [
+const HOPPER_VARIANTS: [&str; 9] = [
     "default",
     "mma",
+    "tokens=8,split=4",
     "tokens=16,split=1",
     "tokens=32,split=2",
     "tokens=64,split=3,tma=0",
@@ -27,7 +28,7 @@ pub(crate) fn kernel_names(device: &CudaDevice) -> Result<Vec<&'static str>> {
 pub(super) struct Tuning {
     /// `mma`: the portable product.
     pub portable: bool,
-    /// `tokens=16|32|64|128`: tokens in a tile.
+    /// `tokens=8|16|32|64|128`: tokens in a tile.
     pub tokens: Option<usize>,
     /// `strips=2|4`: strips of weights in a tile.
     pub strips: Option<usize>,
@@ -42,7 +43,7 @@ pub(super) struct Tuning {
     pub prefetch: Option<usize>,
     pub band: Option<usize>,
     pub early: Option<bool>,
-    pub debug: Option<usize>,
+    pub once: Option<bool>,
     pub blocks: Option<usize>,
     pub shared: Option<usize>,
     pub promoted: Option<bool>,
@@ -60,7 +61,7 @@ impl Tuning {
                 continue;
             };
             match (key, value.parse()) {
-                ("tokens", Ok(tokens @ (16 | 32 | 64 | 128))) => tuning.tokens = Some(tokens),
+                ("tokens", Ok(tokens @ (8 | 16 | 32 | 64 | 128))) => tuning.tokens = Some(tokens),
                 ("strips", Ok(strips @ (2 | 4))) => tuning.strips = Some(strips),
                 ("split", Ok(split)) if split == 1 || SPLITS.contains(&split) => {
                     tuning.split = Some(split);
@@ -71,7 +72,7 @@ impl Tuning {
                 ("prefetch", Ok(n)) => tuning.prefetch = Some(n),
                 ("band", Ok(n)) => tuning.band = Some(n),
                 ("early", Ok(n)) => tuning.early = Some(n == 1),
-                ("debug", Ok(n)) => tuning.debug = Some(n),
+                ("once", Ok(n)) => tuning.once = Some(n == 1),
                 ("blocks", Ok(n)) => tuning.blocks = Some(n),
                 ("shared", Ok(n)) => tuning.shared = Some(n),
                 ("promoted", Ok(n)) => tuning.promoted = Some(n == 1),

@@ -1,0 +1,141 @@
+// The warps that fill the ring. Token rows past `work.rows` get any bytes, and give sums that
+// nobody stores.
+#pragma once
+
+#include "ring.cuh"
+#include "scheduler.cuh"
+
+// Run by one thread. Weights depend on no earlier kernel, so it starts before that has ended.
+template <class Stage>
+DEVICE void load_weights(const Gemm& p, const Steps& steps, Ring<Stage>& ring) {
+  using Format = typename Stage::Format;
+  constexpr int kCodeBytes = Format::kCodeBytes, kScaleBytes = Format::kScaleBytes;
+  const Weights& weights = p.weights;
+  const bool paired = is_paired<Stage::kTokens>(p);
+  const int first_step = steps.begin / p.tokens.terms, first_term = steps.begin % p.tokens.terms;
+  const L2Policy policy(p.schedule.reads_weights_once);
+  int until_prefetch = p.schedule.prefetch_steps ? ring.end() - ring.begin() : -1;
+  if (p.schedule.tiles && !p.schedule.tiles_are_old) await_previous_kernel();
+
+  for_each_work<Stage::kTokens>(p, [&](const Work& work) {
+    const int strips = min(Stage::kStrips, weights.strips - work.first_strip);
+    uint32_t tile = tile_index(weights, work.group, work.first_strip, first_step);
+    const auto tile_of = [&](int strip) { return uint64_t{tile + strip * weights.steps}; };
+    // A short tile is over before the epilogue's own read could come from memory.
+    bulk_prefetch_l2(row_scales_of(p, work, work.first_strip * kStripRows), strips * kStripRows * 4);
+    for (int step = steps.begin, term = first_term; step < steps.end; ++step) {
+      // The ring is full for the first time and stays so until tokens come: keep the memory busy.
+      if (until_prefetch-- == 0) {
+        const int tiles = min(p.schedule.prefetch_steps, (steps.end - step) / p.tokens.terms);
+#pragma unroll 1
+        for (int strip = 0; strip < strips && tiles > 0; ++strip) {
+          bulk_prefetch_l2(weights.codes + tile_of(strip) * kCodeBytes, tiles * kCodeBytes);
+        }
+      }
+      Stage& stage = ring.await_empty();
+      ring.full().arrive_and_expect(strips * (kCodeBytes + kScaleBytes));
+      const auto load = [&](uint8_t* to, const uint8_t* from, int bytes) {
+        paired ? bulk_load_to_pair(to, from, bytes, ring.full())
+               : bulk_load(to, from, bytes, ring.full(), policy);
+      };
+#pragma unroll
+      for (int strip = 0; strip < Stage::kStrips; ++strip) {
+        if (strip >= strips || (paired && strip % 2 != blockIdx.x % 2)) continue;
+        load(stage.codes[strip], weights.codes + tile_of(strip) * kCodeBytes, kCodeBytes);
+        if constexpr (kScaleBytes > 0) {
+          load(stage.weight_scales(strip), weights.scales + tile_of(strip) * kScaleBytes,
+               kScaleBytes);
+        }
+      }
+      ring.advance();
+      if (++term == p.tokens.terms) term = 0, ++tile;
+    }
+  });
+}
+
+// Run by one thread, when the tokens of a tile are consecutive rows.
+template <class Stage>
+DEVICE void load_tokens(const Gemm& p, const CUtensorMap& map, const Steps& steps,
+                        Ring<Stage>& ring) {
+  for_each_work<Stage::kTokens>(p, [&](const Work& work) {
+    for (int step = steps.begin; step < steps.end; ++step) {
+      Stage& stage = ring.await_empty();
+      ring.full().arrive_and_expect(sizeof stage.tokens);
+#pragma unroll
+      for (int slab = 0; slab < Stage::kSlabs; ++slab) {
+        const int byte = (step * Stage::kSlabs + slab) * 128;
+        tensor_load(stage.tokens[slab], map, byte, work.first_row, ring.full());
+      }
+      ring.advance();
+    }
+  });
+}
+
+// Run by one thread in place of `load_tokens`. The tensor cores do not see ordinary copies without
+// a fence, which would stall a warp that has work in flight.
+template <class Stage>
+DEVICE void publish_gathered_tokens(const Gemm& p, const Steps& steps, Ring<Stage>& ring) {
+  for_each_work<Stage::kTokens>(p, [&](const Work&) {
+    for (int step = steps.begin; step < steps.end; ++step) {
+      ring.await_copied();
+      fence_async_proxy();
+      ring.full().arrive();
+      ring.advance();
+    }
+  });
+}
+
+// Opaque, or the compiler would keep two registers for every row of a tile.
+DEVICE const uint8_t* row_address(const uint8_t* first, uint32_t row, uint32_t row_bytes) {
+  const uint8_t* address;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;"
+               : "=l"(address)
+               : "r"(row), "r"(row_bytes), "l"(first));
+  return address;
+}
+
+// Run by `kCopierThreads`: the tokens' scales, and with `kGathers` the tokens, eight lanes a row.
+template <bool kGathers, class Stage>
+DEVICE void copy_tokens(const Gemm& p, const Steps& steps, Ring<Stage>& ring) {
+  constexpr int kRows = kGathers ? Stage::kTokens / 8 : 0;
+  constexpr int kScales = Stage::kSlabs == 1 ? Stage::kTokens / kCopierThreads : 0;
+  const Tokens& tokens = p.tokens;
+  const int thread = threadIdx.x % kCopierThreads, first = thread / 8, chunk = thread % 8;
+
+  for_each_work<Stage::kTokens>(p, [&](const Work& work) {
+    const auto source_of = [&](int row) {
+      return row < work.rows ? source_row_of(tokens, work.first_row + row) : -1;
+    };
+    int rows[kRows + 1], scale_rows[kScales + 1];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) rows[i] = source_of(first + 8 * i);
+#pragma unroll
+    for (int i = 0; i < kScales; ++i) {
+      scale_rows[i] = tokens.step_scales ? source_of(thread + kCopierThreads * i) : -1;
+    }
+    for (int step = steps.begin; step < steps.end; ++step) {
+      Stage& stage = ring.await_empty();
+      const int byte = step * Stage::kSlabs * 128 + chunk * 16;
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (rows[i] < 0) continue;
+        const uint8_t* from = row_address(tokens.data + byte, rows[i], tokens.row_bytes);
+#pragma unroll
+        for (int slab = 0; slab < Stage::kSlabs; ++slab) {
+          copy_async_16(stage.tokens[slab] + swizzled(first, chunk) + i * 8 * 128,
+                        from + slab * 128, byte + slab * 128 < tokens.row_bytes);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kScales; ++i) {
+        if (scale_rows[i] < 0) continue;
+        copy_async_4(stage.token_scales() + thread + kCopierThreads * i,
+                     tokens.step_scales + int64_t{step} * tokens.rows + scale_rows[i]);
+      }
+      (kGathers ? ring.copied() : ring.full()).arrive_after_copies();
+      ring.advance();
+    }
+  });
+  commit_copies();
+  await_copies<0>();
+}

@@ -1,0 +1,95 @@
+// The ring of stages in shared memory that producers fill and consumers drain.
+#pragma once
+
+#include <algorithm>
+
+#include "formats.cuh"
+#include "hopper.cuh"
+
+constexpr int kConsumerWarps = 8, kCopierThreads = 64, kMostStages = 16;
+
+// One step of K. A "slab" is 128 bytes of each token: one for FP8 tokens, two for BF16.
+template <class WeightFormat, int kStripCount, int kTokenCount, int kSlabCount>
+struct alignas(1024) Stage {
+  using Format = WeightFormat;
+  static constexpr int kStrips = kStripCount, kTokens = kTokenCount, kSlabs = kSlabCount;
+
+  uint8_t tokens[kSlabs][kTokens * 128];
+  uint8_t codes[kStrips][Format::kCodeBytes];
+  // The weights' scales; with FP8 tokens, theirs follow.
+  uint8_t scales[std::max(kStrips * Format::kScaleBytes + (kSlabs == 1) * kTokens * 4, 1)];
+
+  DEVICE uint8_t* weight_scales(int strip) { return scales + strip * Format::kScaleBytes; }
+  DEVICE float* token_scales() { return reinterpret_cast<float*>(weight_scales(kStrips)); }
+};
+
+struct alignas(1024) RingBarriers {
+  Barrier full[kMostStages], empty[kMostStages];
+  Barrier copied[kMostStages];  // Gathered tokens have landed.
+  Barrier summands;             // A split product's partial sums have landed.
+};
+
+// Each warp walks the ring with its own copy of this.
+template <class Stage>
+class Ring {
+ public:
+  DEVICE Ring(void* shared, int stages, bool paired)
+      : barriers_(*static_cast<RingBarriers*>(shared)), stages_(stages), paired_(paired) {}
+
+  // A stage is full after `producers` arrivals.
+  DEVICE void init(int producers) {
+    if (threadIdx.x < stages_) {
+      barriers_.full[threadIdx.x].init(producers);
+      barriers_.empty[threadIdx.x].init(kConsumerWarps << paired_);
+      barriers_.copied[threadIdx.x].init(kCopierThreads);
+      if (threadIdx.x == 0) barriers_.summands.init(1);
+      Barrier::publish_inits();
+    }
+    __syncthreads();
+    if (paired_) cluster_sync();
+  }
+
+  DEVICE Stage* begin() const { return reinterpret_cast<Stage*>(&barriers_ + 1); }
+  DEVICE Stage* end() const { return begin() + stages_; }
+  DEVICE Stage& next() const { return begin()[index_]; }
+  DEVICE Barrier& full() const { return barriers_.full[index_]; }
+  DEVICE Barrier& copied() const { return barriers_.copied[index_]; }
+  DEVICE Barrier& summands() const { return barriers_.summands; }
+
+  DEVICE Stage& await_empty() const {
+    barriers_.empty[index_].await(parity_ ^ 1);
+    return next();
+  }
+
+  DEVICE void await_copied() const { copied().await(parity_); }
+
+  DEVICE Stage& await_full() const {
+    if (!is_full_) full().await(parity_);
+    return next();
+  }
+
+  DEVICE void advance() {
+    if (++index_ == stages_) index_ = 0, parity_ ^= 1;
+  }
+
+  // A consumer's `advance`. Called while products are in flight, it hides the look at the next
+  // barrier. Returns what to `release` when they are done.
+  DEVICE int move_on() {
+    const int left = index_;
+    advance();
+    is_full_ = full().has_passed(parity_);
+    return left;
+  }
+
+  // In a pair either block's producer writes to both, so both must hear of it.
+  DEVICE void release(int index) const {
+    __syncwarp();
+    if (lane_id() == 0) barriers_.empty[index].arrive();
+    if (paired_ && lane_id() == 0) barriers_.empty[index].arrive_at(~blockIdx.x & 1);
+  }
+
+ private:
+  RingBarriers& barriers_;
+  int stages_, index_ = 0, parity_ = 0;
+  bool paired_, is_full_ = false;
+};

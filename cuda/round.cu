@@ -1,0 +1,59 @@
+// Rounds BF16 activations to FP8 with dynamic scales, at memory speed: the one case of
+// `quantize.cu` that stands before most products. The bytes and scales are the same.
+#include "formats.cuh"
+#include "recipe.cuh"
+
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+// A block rounds a row, and a thread holds one chunk of it.
+__global__ void __launch_bounds__(kMostThreads, 2) round_tokens(const RoundTokens p) {
+  __shared__ uint32_t of_warp[kMostThreads / 32];
+  const int row = blockIdx.x, col = threadIdx.x * kChunk, steps = ceil_div(p.cols, kStepCols);
+  take_turn(p.admits_early);
+  if (p.counts.values && row % p.counts.limit >= count_of(p.counts, row / p.counts.limit)) return;
+
+  Vector<uint32_t, kChunk / 2> pairs{};
+  if (col < p.cols) {
+    pairs = static_cast<const decltype(pairs)*>(p.source)[(int64_t{row} * p.cols + col) / kChunk];
+  }
+  uint32_t amax = 0;
+#pragma unroll
+  for (uint32_t pair : pairs.values) amax = __vmaxu2(amax, pair & 0x7fff7fff);
+  amax = max(amax << 16, amax & 0xffff0000);
+  if (p.row_scales) {
+    amax = __reduce_max_sync(kWholeWarp, amax);
+    if (lane_id() == 0) of_warp[threadIdx.x / 32] = amax;
+    __syncthreads();
+    amax = __reduce_max_sync(kWholeWarp, lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : 0);
+  } else {
+#pragma unroll
+    for (int lanes = 1; lanes < kStepCols / kChunk; lanes *= 2) {
+      amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, lanes));
+    }
+  }
+  if (col / kStepCols >= steps) return;
+
+  const Recipe recipe{Type::E4M3, Type::F32, p.rounding, INFINITY};
+  const float scale = block_scale(recipe, __uint_as_float(amax)).stored;
+  if (p.row_scales && col == 0) p.row_scales[row] = scale;
+  if (p.step_scales && col % kStepCols == 0) {
+    p.step_scales[int64_t{col / kStepCols} * p.rows + row] = scale;
+  }
+  Chunk values;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    values[i] = __uint_as_float(i % 2 ? pairs.values[i / 2] & 0xffff0000 : pairs.values[i / 2] << 16);
+  }
+  divide_all(values, scale);
+  static_cast<uint4*>(p.values)[(int64_t{row} * steps * kStepCols + col) / kChunk] =
+      encode_permuted_e4m3(values);
+}
+
+}  // namespace
+
+extern "C" cudaError_t fp8_round_tokens(const RoundTokens* p, const Queue* queue) {
+  const unsigned threads = 32 * ceil_div(p->cols, 32 * kChunk);
+  return launch<round_tokens>({unsigned(p->rows), threads}, *queue, *p);
+}

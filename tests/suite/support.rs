@@ -1,5 +1,4 @@
 //! What all tests share: devices, kernel variants, seeded inputs and comparisons on the CPU.
-#![allow(dead_code)]
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Shape, Tensor};

@@ -140,8 +140,8 @@ fn silu_mul_quantize_matches_its_parts(device: &Device) -> Result<()> {
         let (found, expected) =
             (reference::dequantize(found)?, mask.fill(reference::dequantize(expected)?, 0.));
         // The last bit of an F32 exponential can tip a value that lies on a tie, and nothing else.
-        let differs = |(a, b): &(&f64, &f64)| !((*a - *b).abs() <= 1e-5 * b.abs());
-        let wrong = found.iter().zip(&expected).filter(differs).count();
+        let agrees = |(a, b): &(&f64, &f64)| (*a - *b).abs() <= 1e-5 * b.abs();
+        let wrong = found.len() - found.iter().zip(&expected).filter(agrees).count();
         ensure!(wrong <= found.len() / 1000, "{wrong} of {} values differ", found.len());
         ensure_near(&found, &expected, cols, 1e-2)
     })

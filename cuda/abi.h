@@ -178,7 +178,7 @@ struct Tokens {
 
 struct Output {
   void* data;
-  const float* bias;   // [64 * strips], or null.
+  const float* bias;   // Padded to whole tiles, or null.
   const float* alpha;  // [groups], or null.
   float* step_scales;  // With Type::E4M3: the output is the next product's `Tokens`.
   uint32_t* finished;  // [groups], zero at the start. Only with `completed`.

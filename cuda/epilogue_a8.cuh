@@ -64,14 +64,11 @@ class TokenEpilogue {
     return sums_[8 * quad + j % 2 * 4 + 2 * i + j / 2];
   }
 
-  // Visits the strips that exist; the sums of the others are not numbers to rely on.
+  // Row scales and biases are padded to whole tiles. Sums past the last row are never stored.
   template <class Body>
   DEVICE void for_each_quad(Body body) const {
 #pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      if (quad % 4 == 0 && work_.first_strip + quad / 4 >= p_.weights.strips) break;
-      body(quad);
-    }
+    for (int quad = 0; quad < kQuads; ++quad) body(quad);
   }
 
   template <class Change>
@@ -111,14 +108,17 @@ class TokenEpilogue {
     fence_async_proxy();
     __syncwarp();
     const int own = __shfl_sync(kWholeWarp, threadIdx.x / 32 * 16, 0), cols = p_.weights.rows;
-    if (!elect_one()) return;
-    T* to = static_cast<T*>(p_.out.data) + int64_t{work_.first_row + own} * cols + first_;
-#pragma unroll 4
-    for (int row = own; row < min(own + 16, work_.rows); ++row, to += cols) {
-      bulk_store(to, staging[row], min(kRows, cols - first_) * sizeof(T));
+    if (elect_one()) {
+      T* to = static_cast<T*>(p_.out.data) + int64_t{work_.first_row + own} * cols + first_;
+#pragma unroll
+      for (int row = 0; row < 16; ++row, to += cols) {
+        if (own + row >= work_.rows) break;
+        bulk_store(to, staging[own + row], min(kRows, cols - first_) * sizeof(T));
+      }
+      commit_bulk_stores();
+      if (p_.out.completed) await_bulk_stores();
     }
-    commit_bulk_stores();
-    if (p_.out.completed) await_bulk_stores();
+    __syncwarp();
   }
 
   template <class T>
@@ -142,15 +142,21 @@ class TokenEpilogue {
   DEVICE void store_requantized() const {
     const Recipe recipe{Type::E4M3, Type::F32, p_.out.rounding, INFINITY, 1, kStepCols};
     const int step = first_ / kRows, row_bytes = ceil_div(p_.weights.rows, kRows) * kStepCols;
+    if (first_ + kRows > p_.weights.rows) {
+      for_each_quad([&](int quad) {
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          if (row(quad) + n % 2 * 2 >= p_.weights.rows) sum(quad, n / 2, n % 2) = 0;
+        }
+      });
+    }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      uint32_t amax = 0;
-#pragma unroll
-      for (int n = 0; n < 2 * kQuads; ++n) {
-        float& value = sum(n / 2, i, n % 2);
-        if (row(n / 2) + n % 2 * 2 >= p_.weights.rows) value = 0;
-        amax = max(amax, magnitude_bits(value));
-      }
+      float largest = 0;
+      for_each_quad([&](int quad) {
+        largest = max_or_nan(largest, max_or_nan(fabsf(sum(quad, i, 0)), fabsf(sum(quad, i, 1))));
+      });
+      uint32_t amax = magnitude_bits(largest);
       amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 1));
       amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 2));
       if (token(i) >= work_.rows) continue;

@@ -7,14 +7,15 @@
 // x * sigmoid(x * (linear + cubic * x^2)), which is SiLU or tanh GELU, with approximate
 // instructions: good to a few units in the last place.
 struct SigmoidGate {
-  float linear, cubic;
+  static constexpr float kMinusLog2E = -1.44269504089f, kGelu = 1.5957691216f * kMinusLog2E;
+  float linear, cubic;  // Times `kMinusLog2E`.
 
   DEVICE explicit SigmoidGate(GateKind kind)
-      : linear(kind == GateKind::Silu ? 1 : 1.5957691216f),
-        cubic(kind == GateKind::Silu ? 0 : 1.5957691216f * 0.044715f) {}
+      : linear(kind == GateKind::Silu ? kMinusLog2E : kGelu),
+        cubic(kind == GateKind::Silu ? 0 : kGelu * 0.044715f) {}
 
   DEVICE float operator()(float x) const {
-    return __fdividef(x, 1 + __expf(-x * fmaf(cubic * x, x, linear)));
+    return x * quick_reciprocal(1 + quick_exp2(x * fmaf(cubic * x, x, linear)));
   }
 };
 

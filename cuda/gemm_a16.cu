@@ -8,9 +8,14 @@
 
 namespace {
 
-// Each consumer warpgroup has `kStrips` strips of its own, and they share the tokens.
-template <class Format, int kTokens, int kStrips>
-using A16Stage = Stage<Format, 2 * kStrips, kTokens, 2>;
+template <class Format, int kTokens, int kTileStrips>
+using A16Stage = Stage<Format, kTileStrips, kTokens, 2>;
+
+// The warpgroups halve the tile's strips and share the tokens, or else halve the steps of one strip.
+template <class Stage>
+DEVICE int first_own_strip() {
+  return threadIdx.x / 128 * (Stage::kStrips / 2);
+}
 
 // With few tokens two blocks share an SM, so that the next kernel loads while this one computes.
 template <int kTokens>
@@ -21,11 +26,11 @@ template <int kUsed, class Stage, int kStrips, int kSums>
 DEVICE void multiply_tile(const Gemm& p, const Steps& steps, Ring<Stage>& ring,
                           float (&sums)[kStrips][kSums]) {
   using Format = typename Stage::Format;
-  const int own_strips = threadIdx.x / 128 * kStrips;
+  const int own_strips = first_own_strip<Stage>(), team = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0) % Stage::kTeams;
   static_assert(!Format::kPromoted || kStrips == 1,
                 "partial sums leave no registers for two strips");
   Operand tokens(ring.next().tokens);
-  for (int step = steps.begin; step < steps.end; ++step) {
+  for (int step = steps.begin + team; step < steps.end; step += Stage::kTeams) {
     Stage& stage = ring.await_full();
     Fragments a[2];
     float partial[kUsed / 2];
@@ -76,17 +81,18 @@ DEVICE void multiply_tile(const Gemm& p, const Steps& steps, Ring<Stage>& ring,
   for (auto& strip : sums) pin(strip);
 }
 
-template <class Format, int kTokens, int kStrips>
+template <class Format, int kTokens, int kTileStrips>
 __global__ void __maxnreg__(kRegisters<kTokens>)
     gemm_a16(const __grid_constant__ Gemm p, const __grid_constant__ CUtensorMap map, int stages) {
 #ifdef HOPPER_PASS
-  using Stage = A16Stage<Format, kTokens, kStrips>;
+  using Stage = A16Stage<Format, kTokens, kTileStrips>;
+  constexpr int kStrips = ceil_div(kTileStrips, 2);
   const auto consume = [&](Ring<Stage>& ring, const Steps& steps, const Work& work) {
     StripEpilogue epilogues[kStrips];
     float sums[kStrips][kTokens / 2] = {};
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      epilogues[strip] = {p, work, work.first_strip + int(threadIdx.x) / 128 * kStrips + strip};
+      epilogues[strip] = {p, work, work.first_strip + first_own_strip<Stage>() + strip};
       pin(sums[strip]);
     }
     // An expert's last tile is often nearly empty.
@@ -95,7 +101,7 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
     } else {
       multiply_tile<kTokens>(p, steps, ring, sums);
     }
-    if (!add_across_cluster<kStrips * kTokens / 2>(p, ring, sums[0])) return;
+    if (!add_parts<kStrips * kTokens / 2>(p, ring, sums[0])) return;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) epilogues[strip].finish(p, work, sums[strip]);
     report_finished(p, work, kConsumerWarps);
@@ -104,9 +110,9 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
 #endif
 }
 
-template <class Format, int kTokens, int kStrips>
+template <class Format, int kTokens, int kTileStrips>
 cudaError_t launch_a16(const Gemm& p, const Queue& queue) {
-  return launch_pipeline<gemm_a16<Format, kTokens, kStrips>, A16Stage<Format, kTokens, kStrips>>(
+  return launch_pipeline<gemm_a16<Format, kTokens, kTileStrips>, A16Stage<Format, kTokens, kTileStrips>>(
       p, queue);
 }
 
@@ -119,13 +125,15 @@ extern "C" cudaError_t fp8_gemm_a16(const Gemm* p, const Queue* queue) {
       return p->schedule.tile_tokens == tokens && p->schedule.tile_strips == strips;
     };
     if constexpr (Format::kTerms == 1) {
-      if (tile_is(8, 2)) return launch_a16<Format, 8, 1>(*p, *queue);
-      if (tile_is(16, 2)) return launch_a16<Format, 16, 1>(*p, *queue);
-      if (tile_is(32, 2)) return launch_a16<Format, 32, 1>(*p, *queue);
-      if (tile_is(64, 2)) return launch_a16<Format, 64, 1>(*p, *queue);
-      if (tile_is(128, 2)) return launch_a16<Format, 128, 1>(*p, *queue);
+      if (tile_is(8, 1)) return launch_a16<Format, 8, 1>(*p, *queue);
+      if (tile_is(8, 2)) return launch_a16<Format, 8, 2>(*p, *queue);
+      if (tile_is(16, 1)) return launch_a16<Format, 16, 1>(*p, *queue);
+      if (tile_is(16, 2)) return launch_a16<Format, 16, 2>(*p, *queue);
+      if (tile_is(32, 2)) return launch_a16<Format, 32, 2>(*p, *queue);
+      if (tile_is(64, 2)) return launch_a16<Format, 64, 2>(*p, *queue);
+      if (tile_is(128, 2)) return launch_a16<Format, 128, 2>(*p, *queue);
       if constexpr (!Format::kPromoted && Format::kCodeBytes <= E4M3::kBytes) {
-        if (tile_is(128, 4)) return launch_a16<Format, 128, 2>(*p, *queue);
+        if (tile_is(128, 4)) return launch_a16<Format, 128, 4>(*p, *queue);
       }
     }
     return cudaErrorInvalidValue;

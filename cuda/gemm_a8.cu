@@ -54,27 +54,34 @@ DEVICE void multiply_unpromoted(const Steps& steps, Ring<Stage>& ring, float (&s
 template <int kRows, class Stage>
 DEVICE void multiply_promoted(const Gemm& p, const Steps& steps, Ring<Stage>& ring, float (&sums)[kRows / 2]) {
   using Format = typename Stage::Format;
-  const int token = TokenEpilogue<kRows>::token(0);
+  const int token = in_register(TokenEpilogue<kRows>::token(0));
   const bool has_token_scales = p.tokens.step_scales;
   float partial[64];
   Operands operands(ring);
   for (int step = steps.begin; step < steps.end; ++step) {
     Stage& stage = ring.await_full();
+    // Read first, so that no product waits behind them.
+    float token_scales[2];
+    float2 weight_scales[Stage::kStrips];  // Of even and odd rows.
+#pragma unroll
+    for (int i = 0; i < 2; ++i) token_scales[i] = stage.token_scales()[token + 8 * i];
+#pragma unroll
+    for (int strip = 0; strip < Stage::kStrips; ++strip) {
+      weight_scales[strip] = {1, 1};
+      if constexpr (Format::kPromoted) {
+        weight_scales[strip] = Format::step_scales(stage.weight_scales(strip));
+      }
+    }
 #pragma unroll
     for (int first_strip = 0; first_strip < Stage::kStrips; first_strip += 2) {
       operands.multiply<128>(partial, first_strip, false);
-      float scales[2][2][2];  // By strip, parity of the weight row, and token.
+      float scales[8];  // By strip, parity of the weight row, and token.
 #pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        const int strip = n / 2, i = n % 2;
-        float2 weight{1, 1};
-        if constexpr (Format::kPromoted)
-          weight = Format::step_scales(stage.weight_scales(first_strip + strip));
-        const float stored = stage.token_scales()[token + 8 * i];
-        scales[strip][0][i] = weight.x * (has_token_scales ? stored : 1);
-        scales[strip][1][i] = weight.y * (has_token_scales ? stored : 1);
+      for (int n = 0; n < 8; ++n) {
+        const float2 weight = weight_scales[first_strip + n / 4];
+        scales[n] = (n / 2 % 2 ? weight.y : weight.x) * (has_token_scales ? token_scales[n % 2] : 1);
       }
-      pin(reinterpret_cast<float (&)[8]>(scales));
+      pin(scales);
       const bool ends_step = first_strip + 2 == Stage::kStrips;
       const int used = ends_step ? ring.move_on() : 0;
       if (ends_step) operands = Operands(ring);
@@ -83,7 +90,7 @@ DEVICE void multiply_promoted(const Gemm& p, const Steps& steps, Ring<Stage>& ri
       if (ends_step) ring.release(used);
 #pragma unroll
       for (int n = 0; n < 64; ++n) {
-        sums[32 * first_strip + n] += partial[n] * scales[n / 32][n / 4 % 2][n / 2 % 2];
+        sums[32 * first_strip + n] += partial[n] * scales[n / 32 * 4 + n / 2 % 4];
       }
     }
   }
@@ -135,7 +142,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
     } else {
       multiply_unpromoted<kRows>(steps, ring, sums);
     }
-    if (add_across_cluster<kRows / 2>(p, ring, sums) && has_tokens) {
+    if (add_parts<kRows / 2>(p, ring, sums) && has_tokens) {
       if (p.out.alpha) {
         for (float& scale : token_scales) scale *= p.out.alpha[work.group];
       }

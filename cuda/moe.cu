@@ -6,68 +6,96 @@
 
 namespace {
 
-constexpr int kSharedWords = 48 * 1024 / 4;
+constexpr int kSharedWords = 47 * 1024 / 4;
 
 extern __shared__ uint32_t shared_words[];
 
+template <int kEach>
 DEVICE void route_tokens(const Route& p, uint32_t* ids, uint32_t* shared) {
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  TokenRouter router(p, shared + warp * TokenRouter::shared_words(p));
+  TokenRouter<kEach> router(p, shared + warp * router_words(p));
+#pragma unroll 1
   for (int token = blockIdx.x * warps + warp; token < p.tokens; token += gridDim.x * warps) {
     router.route(token, ids);
   }
 }
 
+template <int kEach>
 __global__ void route(const __grid_constant__ Route p) {
   take_turn();
-  route_tokens(p, p.ids, shared_words);
+  route_tokens<kEach>(p, p.ids, shared_words);
 }
 
-// Exclusive prefix sums of `value(i)` by one warp. Entry `count` is the total.
-template <class Value>
-DEVICE void prefix_sums(int* sums, int count, Value value) {
-  const int each = ceil_div(count, 32);
-  const int begin = min(lane_id() * each, count), end = min(begin + each, count);
-  int own = 0;
-  for (int i = begin; i < end; ++i) own += value(i);
-  int running = own;
+// Rows and tiles, of one expert or of several.
+struct Extent {
+  int rows, tiles;
+};
+
+// The block calls `place(e, before, own)` for each expert, and gets the total. `tile_rows` is a
+// power of two.
+template <class RowsOf, class Place>
+DEVICE Extent lay_out(int experts, int tile_rows, RowsOf rows_of, Place place) {
+  __shared__ Extent of_warp[32];
+  const int warp = threadIdx.x / 32, warps = blockDim.x / 32;
+  Extent total{};
+#pragma unroll 1
+  for (int e = threadIdx.x; e - int(threadIdx.x) < experts; e += blockDim.x) {
+    const int rows = e < experts ? rows_of(e) : 0;
+    const Extent own{rows, (rows + tile_rows - 1) >> (__ffs(tile_rows) - 1)};
+    Extent through = own;
 #pragma unroll
-  for (int lanes = 1; lanes < 32; lanes *= 2) {
-    const int before = __shfl_up_sync(kWholeWarp, running, lanes);
-    if (lane_id() >= lanes) running += before;
+    for (int lanes = 1; lanes < 32; lanes *= 2) {
+      const int rows = __shfl_up_sync(kWholeWarp, through.rows, lanes);
+      const int tiles = __shfl_up_sync(kWholeWarp, through.tiles, lanes);
+      if (lane_id() >= lanes) through.rows += rows, through.tiles += tiles;
+    }
+    if (lane_id() == 31) of_warp[warp] = through;
+    __syncthreads();
+    const auto total_before = [&](int end) {
+      const Extent part = lane_id() < end ? of_warp[lane_id()] : Extent{};
+      return Extent{total.rows + __reduce_add_sync(kWholeWarp, part.rows),
+                    total.tiles + __reduce_add_sync(kWholeWarp, part.tiles)};
+    };
+    const Extent before = total_before(warp);
+    total = total_before(warps);
+    if (e < experts) {
+      place(e, {before.rows + through.rows - own.rows, before.tiles + through.tiles - own.tiles},
+            own);
+    }
+    __syncthreads();
   }
-  if (lane_id() == 31) sums[count] = running;
-  running -= own;
-  for (int i = begin; i < end; ++i) sums[i] = running, running += value(i);
+  return total;
 }
 
-DEVICE void write_tiles(Tile* tiles, int group, int first_row, int rows, int tile_rows) {
-  const int count = ceil_div(rows, tile_rows);
-  for (int i = 0; i < count; ++i) {
-    tiles[i] = {group, first_row + i * tile_rows, min(tile_rows, rows - i * tile_rows), count};
+DEVICE void write_tiles(Tile* tiles, int group, int first_row, Extent own, int tile_rows) {
+#pragma unroll 1
+  for (int i = 0; i < own.tiles; ++i) {
+    tiles[i] = {group, first_row + i * tile_rows, min(tile_rows, own.rows - i * tile_rows),
+                own.tiles};
   }
 }
 
 // Every block counts all slots and places its own share of them, so that blocks need no zeroed
 // memory and no word from each other. The order within an expert varies, and changes no result.
-template <bool kRoutes>
+//
+// Given a `kEach`, one block also routes.
+template <int kEach>
 __global__ void __launch_bounds__(1024) plan(const __grid_constant__ Plan p) {
+  constexpr bool kRoutes = kEach > 0;
   int* earlier = reinterpret_cast<int*>(shared_words);  // Slots of the blocks before this one.
   int* later = earlier + p.experts;
-  int* first_row = later + p.experts;
-  int* first_tile = first_row + p.experts + 1;
+  const int slots = p.route.tokens * p.route.top_k, share = ceil_div<int>(slots, gridDim.x);
+  const int begin = blockIdx.x * share, end = min(begin + share, slots);
+  uint32_t* ids = kRoutes ? shared_words + 2 * p.experts : p.route.ids;
   for (int e = threadIdx.x; e < 2 * p.experts; e += blockDim.x) earlier[e] = 0;
   take_turn();
-  const int slots = p.route.tokens * p.route.top_k;
-  uint32_t* ids = kRoutes ? shared_words + 4 * p.experts + 2 : p.route.ids;
-  if constexpr (kRoutes) route_tokens(p.route, ids, ids + slots);
+  if constexpr (kRoutes) route_tokens<kEach>(p.route, ids, ids + slots);
   __syncthreads();
 
-  const int share = kRoutes ? slots : ceil_div<int>(slots, gridDim.x);
-  const int begin = blockIdx.x * share, end = min(begin + share, slots);
   const auto expert_of = [&](int slot) { return ids[slot] - p.first_expert; };
   // Reads come in batches, since none may pass an atomic.
-  constexpr int kBatch = kRoutes ? 1 : 16;
+  constexpr int kBatch = kRoutes ? 1 : 8;
+#pragma unroll 1
   for (int first = threadIdx.x; first < slots; first += kBatch * blockDim.x) {
     uint32_t experts[kBatch];
 #pragma unroll
@@ -77,53 +105,40 @@ __global__ void __launch_bounds__(1024) plan(const __grid_constant__ Plan p) {
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      int* counts = first + i * blockDim.x < begin ? earlier : later;
-      if (experts[i] < p.experts) atomicAdd(counts + experts[i], 1);
+      const int table = int(first + i * blockDim.x) < begin ? 0 : p.experts;
+      if (experts[i] < p.experts) atomicAdd(earlier + table + experts[i], 1);
     }
   }
   __syncthreads();
 
+  int* next_row = earlier;
   const auto rows_of = [&](int e) { return earlier[e] + later[e]; };
-  if (threadIdx.x < 32) {
-    prefix_sums(first_row, p.experts, rows_of);
-  } else if (threadIdx.x < 64) {
-    prefix_sums(first_tile, p.experts, [&](int e) { return ceil_div(rows_of(e), p.tile_rows); });
-  }
-  __syncthreads();
-
-  if (blockIdx.x == 0) {
-    if (threadIdx.x == 0) *p.tile_count = first_tile[p.experts];
-    for (int e = threadIdx.x; e < p.experts; e += blockDim.x) {
-      write_tiles(p.tiles + first_tile[e], e, first_row[e], first_row[e + 1] - first_row[e],
-                  p.tile_rows);
-    }
-  }
+  const Extent all = lay_out(p.experts, p.tile_rows, rows_of, [&](int e, Extent before, Extent own) {
+    next_row[e] += before.rows;
+    if (blockIdx.x == 0) write_tiles(p.tiles + before.tiles, e, before.rows, own, p.tile_rows);
+  });
+  if (blockIdx.x == 0 && threadIdx.x == 0) *p.tile_count = all.tiles;
+#pragma unroll 1
   for (int slot = begin + threadIdx.x; slot < end; slot += blockDim.x) {
     const uint32_t expert = expert_of(slot);
-    const int row = expert < p.experts ? first_row[expert] + atomicAdd(earlier + expert, 1) : -1;
+    const int row = expert < p.experts ? atomicAdd(next_row + expert, 1) : -1;
     p.slot_row[slot] = row;
     if (row >= 0) p.source_row[row] = slot / p.route.top_k, p.groups[row] = expert;
-    if (slot >= first_row[p.experts]) p.groups[slot] = -1;
+    if (slot >= all.rows) p.groups[slot] = -1;
   }
 }
 
 __global__ void plan_masked(const PlanMasked p) {
-  int* first_tile = reinterpret_cast<int*>(shared_words);
   take_turn();
-  if (threadIdx.x < 32) {
-    prefix_sums(first_tile, p.experts,
-                [&](int e) { return ceil_div(count_of(p.counts, e), p.tile_rows); });
-  }
-  __syncthreads();
-  if (threadIdx.x == 0) *p.tile_count = first_tile[p.experts];
-  for (int e = threadIdx.x; e < p.experts; e += blockDim.x) {
-    const int rows = count_of(p.counts, e);
-    write_tiles(p.tiles + first_tile[e], e, e * p.counts.limit, rows, p.tile_rows);
-    if (!p.completed) continue;
+  const auto rows_of = [&](int e) { return count_of(p.counts, e); };
+  const Extent all = lay_out(p.experts, p.tile_rows, rows_of, [&](int e, Extent before, Extent own) {
+    write_tiles(p.tiles + before.tiles, e, e * p.counts.limit, own, p.tile_rows);
+    if (!p.completed) return;
     p.finished[e] = 0;
     // No product will visit this expert, and its zeros are in place.
-    if (rows == 0) atomicAdd(p.completed + e, 1);
-  }
+    if (own.rows == 0) atomicAdd(p.completed + e, 1);
+  });
+  if (threadIdx.x == 0) *p.tile_count = all.tiles;
 }
 
 template <class Word>
@@ -191,26 +206,27 @@ __global__ void __launch_bounds__(kCombineThreads) combine(const Combine p) {
 }  // namespace
 
 extern "C" cudaError_t fp8_route(const Route* p, const Queue* queue) {
-  const int words = TokenRouter::shared_words(*p), warps = std::min(4, kSharedWords / words);
+  const int words = router_words(*p), warps = std::clamp(kSharedWords / words, 1, 4);
   const Shape shape{capped_blocks(ceil_div(p->tokens, warps)), 32u * warps, 4u * warps * words};
-  return launch<route>(shape, *queue, *p);
+  return with_router_size(*p, [&](auto each) { return launch<route<each()>>(shape, *queue, *p); });
 }
 
 extern "C" cudaError_t fp8_plan(const Plan* p, const Queue* queue) {
-  const int tokens = p->route.tokens, sort_words = 4 * p->experts + 2;
-  const int warp_words = p->route.top_k + TokenRouter::shared_words(p->route);
-  const int all_words = sort_words + std::max(tokens, 8) * warp_words;
+  const int tokens = p->route.tokens, warps = std::max(tokens, 8), sort_words = 2 * p->experts;
+  const int warp_words = p->route.top_k + router_words(p->route);
   // With a warp for every token, one block routes and sorts, which saves a launch.
-  if (tokens <= 32 && all_words <= kSharedWords) {
-    return launch<plan<true>>({1, 32u * std::max(tokens, 8), 4u * all_words}, *queue, *p);
+  if (tokens <= 32 && sort_words + warps * warp_words <= kSharedWords) {
+    const Shape shape{1, 32u * warps, 4u * (sort_words + warps * warp_words)};
+    return with_router_size(p->route,
+                            [&](auto each) { return launch<plan<each()>>(shape, *queue, *p); });
   }
   if (cudaError_t status = fp8_route(&p->route, queue)) return status;
   const unsigned blocks = std::min(ceil_div(tokens * p->route.top_k, 1024), 64);
-  return launch<plan<false>>({blocks, 1024, 4u * sort_words}, *queue, *p);
+  return launch<plan<0>>({blocks, 1024, 4u * sort_words}, *queue, *p);
 }
 
 extern "C" cudaError_t fp8_plan_masked(const PlanMasked* p, const Queue* queue) {
-  return launch<plan_masked>({1, 256, 4u * (p->experts + 1)}, *queue, *p);
+  return launch<plan_masked>({1, 256}, *queue, *p);
 }
 
 extern "C" cudaError_t fp8_zero_idle_rows(const ZeroIdleRows* p, const Queue* queue) {

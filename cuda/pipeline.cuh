@@ -7,6 +7,7 @@
 #pragma once
 
 #include "producers.cuh"
+#include "split.cuh"
 
 constexpr int kWeightWarp = 8, kTokenWarp = 9, kPipelineThreads = 384;
 
@@ -17,48 +18,20 @@ struct Registers {
   static constexpr int kConsumer = (3 * kAtLaunch - kProducer) / 16 * 8;
 };
 
-// Split K: the sums of consumer warp w go to block w % split of the cluster, which adds them in the
-// order of the blocks. Returns whether this warp holds a total. The ring's memory carries them.
-template <int kSums, class Stage>
-DEVICE bool add_across_cluster(const Gemm& p, const Ring<Stage>& ring, float* sums) {
-  const unsigned split = p.schedule.split;
-  if (split == 1) return true;
-  const unsigned warp = threadIdx.x / 32, owner = warp % split, rank = cluster_rank();
-  float4* const parts =
-      reinterpret_cast<float4*>(ring.begin()) + (warp - owner) * kSums * 8 + lane_id();
-  if (threadIdx.x == 0) {
-    ring.summands().arrive_and_expect(ceil_div(kConsumerWarps - rank, split) * split * kSums * 128);
-  }
-  cluster_sync();
-  const uint32_t to = peer_address(parts + rank * kSums * 8, owner);
-  const uint32_t barrier = peer_address(&ring.summands(), owner);
-#pragma unroll
-  for (int i = 0; i < kSums; i += 4) send_to_peer(to + i * 128, sums + i, barrier);
-  if (owner != rank) return false;
-
-  ring.summands().await(0);
-#pragma unroll
-  for (int i = 0; i < kSums; ++i) sums[i] = 0;
-#pragma unroll 1
-  for (int from = 0; from < split; ++from) {
-#pragma unroll
-    for (int i = 0; i < kSums; i += 4) {
-      const float4 part = parts[(from * kSums + i) * 8];
-      sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
-    }
-  }
-  return true;
-}
-
 template <class Stage>
 DEVICE void produce(const Gemm& p, const CUtensorMap& map, const Steps& steps, Ring<Stage>& ring,
                     int warp) {
   const bool by_tma = p.schedule.tokens_by_tma;
   if (warp == kWeightWarp) {
-    if (elect_one()) load_weights(p, steps, ring);
+    if (p.schedule.admits_early == 1) admit_next_kernel();
+    if (elect_one()) {
+      load_weights(p, steps, ring);
+      take_turn();
+    }
   } else if (warp == kTokenWarp) {
     if (by_tma) prefetch_tensor_map(map);
-    take_turn(p.schedule.admits_early);
+    await_previous_kernel();
+    if (p.schedule.admits_early == 0) admit_next_kernel();
     if (elect_one()) {
       by_tma ? load_tokens(p, map, steps, ring) : publish_gathered_tokens(p, steps, ring);
     }
@@ -87,16 +60,17 @@ DEVICE void run_pipeline(const Gemm& p, const CUtensorMap& map, int stages, Cons
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   if (warp < kConsumerWarps) {
     grow_registers<Registers::kConsumer>();
+    ring.advance(warp / Stage::kTeamWarps);
     await_previous_kernel();
     bool worked = false;
     for_each_work<Stage::kTokens>(
         p, [&](const Work& work) { consume(ring, steps, work), worked = true; });
     await_bulk_reads();
-    if (p.schedule.split > 1 && !worked) cluster_sync();
+    if (is_split<Stage>(p) && !worked) cluster_sync();
   } else {
     shrink_registers<Registers::kProducer>();
     produce(p, map, steps, ring, warp);
-    if (p.schedule.split > 1) cluster_sync();
+    if (is_split<Stage>(p)) cluster_sync();
   }
   // A block must outlive the signals that its partner sends it.
   if (paired) cluster_sync();
@@ -107,12 +81,9 @@ template <auto kKernel, class Stage>
 cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes = 0) {
   const Schedule& schedule = p.schedule;
   const int fixed_bytes = sizeof(RingBarriers) + extra_bytes;
-  const int stages =
-      std::min<int>((schedule.shared_bytes - fixed_bytes) / sizeof(Stage), kMostStages);
-  const int warp_sum_bytes = Stage::kStrips * kStripRows * Stage::kTokens * 4 / kConsumerWarps;
-  const int split_bytes =
-      ceil_div(kConsumerWarps, schedule.split) * schedule.split * warp_sum_bytes;
-  if (stages < 2 || (schedule.split > 1 && split_bytes > stages * sizeof(Stage))) {
+  const int room = std::min<int>((schedule.shared_bytes - fixed_bytes) / sizeof(Stage), kMostStages);
+  const int stages = room - room % Stage::kTeams;
+  if (stages < 2 || split_bytes<Stage>(schedule.split) > stages * sizeof(Stage)) {
     return cudaErrorInvalidConfiguration;
   }
 

@@ -101,35 +101,43 @@ DEVICE void copy_tokens(const Gemm& p, const Steps& steps, Ring<Stage>& ring) {
   constexpr int kScales = Stage::kSlabs == 1 ? Stage::kTokens / kCopierThreads : 0;
   const Tokens& tokens = p.tokens;
   const int thread = threadIdx.x % kCopierThreads, first = thread / 8, chunk = thread % 8;
+  const uint32_t row_bytes = in_register(tokens.row_bytes);
 
   for_each_work<Stage::kTokens>(p, [&](const Work& work) {
     const auto source_of = [&](int row) {
-      return row < work.rows ? source_row_of(tokens, work.first_row + row) : -1;
+      return row < work.rows ? source_row_of(tokens, work.first_row + row) : 0;
     };
-    int rows[kRows + 1], scale_rows[kScales + 1];
+    uint32_t rows[kRows + 1], scale_rows[kScales + 1];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) rows[i] = source_of(first + 8 * i);
 #pragma unroll
-    for (int i = 0; i < kScales; ++i) {
-      scale_rows[i] = tokens.step_scales ? source_of(thread + kCopierThreads * i) : -1;
-    }
+    for (int i = 0; i < kScales; ++i) scale_rows[i] = source_of(thread + kCopierThreads * i);
     for (int step = steps.begin; step < steps.end; ++step) {
-      Stage& stage = ring.await_empty();
       const int byte = step * Stage::kSlabs * 128 + chunk * 16;
+      const uint8_t* column = in_register(tokens.data + byte);
+      // A branch or a predicate for each row would make the copies wait for each other, so rows and
+      // columns that do not exist are filled with zeros, and skipped only in runs.
+      int real_rows[Stage::kSlabs];
+#pragma unroll
+      for (int slab = 0; slab < Stage::kSlabs; ++slab) {
+        real_rows[slab] = byte + slab * 128 < row_bytes ? work.rows - first : 0;
+      }
+      Stage& stage = ring.await_empty();
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        if (rows[i] < 0) continue;
-        const uint8_t* from = row_address(tokens.data + byte, rows[i], tokens.row_bytes);
+        if (i % 4 == 0 && i > 0 && 8 * i >= work.rows) break;
+        const uint8_t* from = row_address(column, rows[i], row_bytes);
 #pragma unroll
         for (int slab = 0; slab < Stage::kSlabs; ++slab) {
           copy_async_16(stage.tokens[slab] + swizzled(first, chunk) + i * 8 * 128,
-                        from + slab * 128, byte + slab * 128 < tokens.row_bytes);
+                        from + slab * 128, 8 * i < real_rows[slab]);
         }
       }
 #pragma unroll
       for (int i = 0; i < kScales; ++i) {
-        if (scale_rows[i] < 0) continue;
-        copy_async_4(stage.token_scales() + thread + kCopierThreads * i,
+        const int row = thread + kCopierThreads * i;
+        if (!tokens.step_scales || row >= work.rows) break;
+        copy_async_4(stage.token_scales() + row,
                      tokens.step_scales + int64_t{step} * tokens.rows + scale_rows[i]);
       }
       (kGathers ? ring.copied() : ring.full()).arrive_after_copies();

@@ -11,6 +11,14 @@ DEVICE int lane_id() { return threadIdx.x % 32; }
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The value, hidden from the compiler, which would otherwise work it out anew at every use.
+DEVICE uint32_t in_register(uint32_t value) { return __shfl_sync(kWholeWarp, value, lane_id()); }
+
+DEVICE const uint8_t* in_register(const uint8_t* pointer) {
+  return reinterpret_cast<const uint8_t*>(
+      __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(pointer), lane_id()));
+}
+
 // Without clusters, each block is one.
 DEVICE unsigned cluster_id() {
 #if __CUDA_ARCH__ >= 900
@@ -47,6 +55,22 @@ DEVICE void take_turn(bool early = false) {
   if (early) admit_next_kernel();
   await_previous_kernel();
   admit_next_kernel();
+}
+
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// One instruction each: subnormal numbers count as zero.
+DEVICE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // Unlike `__byte_perm`, a selector with its top bit set gives the byte's sign eight times.

@@ -13,6 +13,8 @@ template <class WeightFormat, int kStripCount, int kTokenCount, int kSlabCount>
 struct alignas(1024) Stage {
   using Format = WeightFormat;
   static constexpr int kStrips = kStripCount, kTokens = kTokenCount, kSlabs = kSlabCount;
+  // Both consumer warpgroups read each stage, unless it has one strip: then they take turns.
+  static constexpr int kTeams = kStrips == 1 ? 2 : 1, kTeamWarps = kConsumerWarps / kTeams;
 
   uint8_t tokens[kSlabs][kTokens * 128];
   uint8_t codes[kStrips][Format::kCodeBytes];
@@ -40,9 +42,9 @@ class Ring {
   DEVICE void init(int producers) {
     if (threadIdx.x < stages_) {
       barriers_.full[threadIdx.x].init(producers);
-      barriers_.empty[threadIdx.x].init(kConsumerWarps << paired_);
+      barriers_.empty[threadIdx.x].init(Stage::kTeamWarps << paired_);
       barriers_.copied[threadIdx.x].init(kCopierThreads);
-      if (threadIdx.x == 0) barriers_.summands.init(1);
+      if (threadIdx.x == 0) barriers_.summands.init(32 * kConsumerWarps);
       Barrier::publish_inits();
     }
     __syncthreads();
@@ -68,15 +70,15 @@ class Ring {
     return next();
   }
 
-  DEVICE void advance() {
-    if (++index_ == stages_) index_ = 0, parity_ ^= 1;
+  DEVICE void advance(int by = 1) {
+    if ((index_ += by) >= stages_) index_ -= stages_, parity_ ^= 1;
   }
 
   // A consumer's `advance`. Called while products are in flight, it hides the look at the next
   // barrier. Returns what to `release` when they are done.
   DEVICE int move_on() {
     const int left = index_;
-    advance();
+    advance(Stage::kTeams);
     is_full_ = full().has_passed(parity_);
     return left;
   }

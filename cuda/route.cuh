@@ -1,6 +1,9 @@
 // Top-k routing of one token by one warp.
 #pragma once
 
+#include <type_traits>
+
+#include "launch.cuh"
 #include "numbers.cuh"
 
 // Selection works on keys: unsigned numbers that order as the scores do, above these two.
@@ -21,14 +24,17 @@ DEVICE float warp_sum(float value) {
   return value;
 }
 
+__host__ DEVICE int router_words(const Route& p) { return 2 * p.experts + p.groups; }
+
+// Expert e belongs to lane e % 32, which has up to `kEach` of them. A few stay in registers.
+template <int kEach>
 class TokenRouter {
  public:
-  static __host__ DEVICE int shared_words(const Route& p) { return 2 * p.experts + p.groups; }
-
+  // `shared` has `router_words`.
   DEVICE TokenRouter(const Route& p, uint32_t* shared)
       : p_(p),
         scores_(reinterpret_cast<float*>(shared)),
-        keys_(shared + p.experts),
+        shared_keys_(shared + p.experts),
         group_keys_(shared + 2 * p.experts) {}
 
   // Writes the token's weights and ids.
@@ -40,38 +46,49 @@ class TokenRouter {
   }
 
  private:
-  // Expert e belongs to lane e % 32.
+  // Calls `body(i, expert)`, also for some experts past the last: branches would be slower.
   template <class Body>
   DEVICE void for_own_experts(Body body) const {
-#pragma unroll 4
-    for (int expert = lane_id(); expert < p_.experts; expert += 32) body(expert);
+    const int count = kEach <= 8 ? kEach : ceil_div(p_.experts, 32);
+#pragma unroll(kEach <= 8 ? kEach : 1)
+    for (int i = 0; i < count; ++i) body(i, 32 * i + lane_id());
   }
 
   DEVICE void score(int64_t token) {
-    uint32_t top = kExcluded;
+    float scores[kEach], biases[kEach];
     with_float_type(p_.type, [&](auto tag) {
       const auto* logits = static_cast<const decltype(tag)*>(p_.logits) + token * p_.experts;
-      for_own_experts([&](int e) { top = max(top, key_of(scores_[e] = __ldcg(logits + e))); });
+      for_own_experts([&](int i, int e) { scores[i] = __ldcg(logits + min(e, p_.experts - 1)); });
     });
-    float sum = 0;
-    if (!p_.sigmoid) {
-      const float largest = score_of(__reduce_max_sync(kWholeWarp, top));
-      for_own_experts([&](int e) { sum += scores_[e] = expf(scores_[e] - largest); });
-      sum = warp_sum(sum);
+    for_own_experts([&](int i, int e) { biases[i] = p_.bias && e < p_.experts ? p_.bias[e] : 0; });
+    if (p_.sigmoid) {
+      for_own_experts([&](int i, int) { scores[i] = 1 / (1 + expf(-scores[i])); });
+    } else {
+      float largest = -INFINITY, sum = 0;
+      for_own_experts([&](int i, int) { largest = fmaxf(largest, scores[i]); });
+      largest = score_of(__reduce_max_sync(kWholeWarp, key_of(largest)));
+      for_own_experts(
+          [&](int i, int e) { sum += scores[i] = e < p_.experts ? expf(scores[i] - largest) : 0; });
+      const float share = 1 / warp_sum(sum);
+      for_own_experts([&](int i, int) { scores[i] = __fmul_rn(scores[i], share); });
     }
-    for_own_experts([&](int e) {
-      scores_[e] = p_.sigmoid ? 1 / (1 + expf(-scores_[e])) : scores_[e] / sum;
-      keys_[e] = key_of(scores_[e] + (p_.bias ? p_.bias[e] : 0));
+    for_own_experts([&](int i, int e) {
+      keys_[i] = e < p_.experts ? key_of(scores[i] + biases[i]) : kExcluded;
+      if (e < p_.experts) scores_[e] = scores[i];
     });
     __syncwarp();
   }
 
   DEVICE void exclude_weak_groups() {
     const int size = p_.experts / p_.groups;
+    for_own_experts([&](int i, int e) {
+      if (e < p_.experts) shared_keys_[e] = keys_[i];
+    });
+    __syncwarp();
     for (int group = lane_id(); group < p_.groups; group += 32) {
       uint32_t best = kExcluded, second = kExcluded;
       for (int i = 0; i < size; ++i) {
-        const uint32_t key = keys_[group * size + i];
+        const uint32_t key = shared_keys_[group * size + i];
         second = max(second, min(best, key));
         best = max(best, key);
       }
@@ -84,33 +101,36 @@ class TokenRouter {
         better += group_keys_[other] > group_keys_[group] ||
                   (group_keys_[other] == group_keys_[group] && other < group);
       }
-      if (better < p_.kept_groups) continue;
-      for (int i = 0; i < size; ++i) keys_[group * size + i] = kExcluded;
+      shared_keys_[group] = better < p_.kept_groups;
     }
     __syncwarp();
+    for_own_experts([&](int i, int e) {
+      if (e < p_.experts && !shared_keys_[e / size]) keys_[i] = kExcluded;
+    });
   }
 
   DEVICE void choose(int64_t token, uint32_t* ids) {
     uint32_t chosen[2] = {};  // Lane l keeps choices l and l + 32.
-    float sum = 0;
+#pragma unroll 1
     for (int choice = 0; choice < p_.top_k; ++choice) {
-      uint32_t best = kExcluded, best_expert = 0;
-      for_own_experts([&](int e) {
-        if (keys_[e] > best) best = keys_[e], best_expert = e;
-      });
-      const bool ties_for_best = best == __reduce_max_sync(kWholeWarp, best);
-      const uint32_t expert = __reduce_min_sync(kWholeWarp, ties_for_best ? best_expert : UINT_MAX);
-      if (expert % 32 == lane_id()) keys_[expert] = kExcluded;
+      uint32_t best = kExcluded, expert = UINT_MAX;
+      for_own_experts([&](int i, int) { best = max(best, keys_[i]); });
+      best = __reduce_max_sync(kWholeWarp, best);
+      for_own_experts([&](int i, int e) { expert = min(expert, keys_[i] == best ? e : UINT_MAX); });
+      expert = __reduce_min_sync(kWholeWarp, expert);
+      for_own_experts([&](int i, int e) { keys_[i] = e == expert ? kExcluded : keys_[i]; });
       if (choice == lane_id()) chosen[0] = expert;
       if (choice == lane_id() + 32) chosen[1] = expert;
-      sum += scores_[expert];
     }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int choice = lane_id() + 32 * i;
-      if (choice >= p_.top_k) break;
-      const float score = scores_[chosen[i]];
-      ids[token * p_.top_k + choice] = chosen[i];
+    const auto score_of_choice = [&](int i) {
+      return lane_id() + 32 * i < p_.top_k ? scores_[chosen[i]] : 0;
+    };
+    const float sum = warp_sum(score_of_choice(0) + score_of_choice(1));
+#pragma unroll 1
+    for (int choice = lane_id(); choice < p_.top_k; choice += 32) {
+      const uint32_t expert = choice < 32 ? chosen[0] : chosen[1];
+      const float score = scores_[expert];
+      ids[token * p_.top_k + choice] = expert;
       p_.weights[token * p_.top_k + choice] =
           (p_.renormalize && sum > 0 ? score / sum : score) * p_.scaling_factor;
     }
@@ -118,6 +138,16 @@ class TokenRouter {
 
   const Route& p_;
   float* scores_;
-  uint32_t* keys_;
+  uint32_t* shared_keys_;  // Then whether each group is kept.
   uint32_t* group_keys_;
+  uint32_t keys_[kEach];
 };
+
+// Calls `body` with the smallest `kEach` that holds the experts, as an integral constant.
+template <class Body>
+cudaError_t with_router_size(const Route& p, Body body) {
+  if (p.experts <= 32 * 4) return body(std::integral_constant<int, 4>{});
+  if (p.experts <= 32 * 8) return body(std::integral_constant<int, 8>{});
+  if (p.experts <= 32 * 128) return body(std::integral_constant<int, 128>{});
+  return cudaErrorInvalidValue;
+}

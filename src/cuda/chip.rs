@@ -17,8 +17,8 @@ pub(super) struct Chip {
     pub has_wgmma: bool,
     /// The shared memory of a block that has an SM to itself, and of one of two.
     pub shared_bytes: [usize; 2],
-    /// For each of [`SPLITS`], the clusters that run at once with one block on an SM, and with two.
-    pub clusters: [[usize; 2]; SPLITS.len()],
+    /// For each of [`SPLITS`], the clusters that run at once with one block on an SM.
+    pub clusters: [usize; SPLITS.len()],
 }
 
 impl Chip {
@@ -50,14 +50,12 @@ impl Chip {
             clusters: Default::default(),
         };
         if chip.has_wgmma {
-            for (size, counts) in SPLITS.into_iter().zip(&mut chip.clusters) {
-                for (bytes, count) in chip.shared_bytes.into_iter().zip(counts) {
-                    let (device, mut found) = (context.ordinal() as i32, 0);
-                    let status =
-                        ffi::fp8_cluster_capacity(device, size as i32, bytes as i32, &mut found);
-                    ffi::check("counting clusters", status)?;
-                    *count = found as usize;
-                }
+            let (device, bytes) = (context.ordinal() as i32, chip.shared_bytes[0] as i32);
+            for (size, count) in SPLITS.into_iter().zip(&mut chip.clusters) {
+                let mut found = 0;
+                let status = ffi::fp8_cluster_capacity(device, size as i32, bytes, &mut found);
+                ffi::check("counting clusters", status)?;
+                *count = found as usize;
             }
         }
         Ok(chip)

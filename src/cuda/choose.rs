@@ -77,6 +77,7 @@ pub(super) struct Limits {
     /// A block finishes its tiles alone.
     pub unsplit: bool,
     pub blocks: Option<usize>,
+    pub second: bool, // TEMP
 }
 
 pub(super) struct Chooser {
@@ -146,39 +147,49 @@ impl Chooser {
 
         let is_small = tiling.tokens <= 32;
         let cluster = 1 + usize::from(tiling.paired);
-        // Experts take both halves of every SM: with some halves free, blocks would pile up unevenly.
-        let slots = self.chip.sms << usize::from(is_small && self.load.groups > 1);
-        let workers = (self.tuning.blocks.unwrap_or(slots).min(most_blocks) / cluster).max(1);
-        let candidates =
-            self.strip_counts(family, tiling, weights.format, limits).flat_map(|strips| {
-                let may_split = !limits.unsplit && !tiling.paired;
-                self.splits(may_split, tiles(strips), is_small).map(move |split| (strips, split))
+        let sms = (self.chip.sms.min(most_blocks) / cluster).max(1);
+        let may_split = !limits.unsplit && !tiling.paired;
+        let candidates = self
+            .strip_counts(family, tiling, weights.format, limits, may_split)
+            .flat_map(|strips| {
+                let splits = self.splits(may_split && strips < 4, tiles(strips));
+                splits.map(move |split| (strips, split))
             });
         let cycles = |&(strips, split): &(usize, usize)| {
             let tile = Cost { family, tokens: tiling.tokens, strips };
-            tiles(strips).div_ceil(workers) * tile.cycles(steps, split)
+            tiles(strips).div_ceil(sms) * tile.cycles(steps, split)
         };
         let (strips, split) = candidates.min_by_key(cycles).unwrap_or((2, 1));
+        let (strips, split) = match self.tuning.forced[usize::from(limits.second)] {
+            Some(n) => (n / 10, n % 10),
+            None => (strips, split),
+        }; // TEMP
 
+        // Small tiles that outnumber the SMs take both halves of each. With only some halves free,
+        // blocks would pile up unevenly.
         let tiles = tiles(strips);
-        // The fewest blocks that need no more rounds: they end together, and share the bandwidth.
-        let blocks = if split > 1 {
+        let workers = if is_small && limits.blocks.is_none() { 2 * sms } else { sms };
+        let blocks = if split > 1 || strips == 1 {
             tiles * split
+        } else if self.load.groups > 1 {
+            tiles.min(workers) * cluster
         } else {
+            // The fewest that need no more rounds: they end together, and share the bandwidth.
             tiles.div_ceil(tiles.div_ceil(workers)) * cluster
         };
-        let blocks =
-            if split == 1 && self.load.groups > 1 { tiles.min(workers) * cluster } else { blocks };
+        // The narrow FP8 tile leaves room for the kernel that rounds the next layer's tokens.
+        let spare = if family == Family::A8 && strips == 2 { 8 * 1024 } else { 0 };
         Schedule {
             blocks: blocks as i32,
             split: split as i32,
             paired: tiling.paired.into(),
-            shared_bytes: self.tuning.shared.map_or(
-                self.chip.shared_bytes[usize::from(is_small)]
-                    - if family == Family::A8 && strips == 2 { 8192 } else { 0 },
-                |kib| kib * 1024,
-            ) as i32,
+            shared_bytes: (self.chip.shared_bytes[usize::from(is_small)] - spare) as i32,
             prefetch_steps: self.tuning.prefetch.unwrap_or(0) as i32,
+            admits_early: self.tuning.early.unwrap_or(if is_small || self.load.groups > 1 {
+                2
+            } else {
+                1
+            }) as i32,
             ..tiled(strips)
         }
     }
@@ -189,33 +200,28 @@ impl Chooser {
         tiling: Tiling,
         format: TileFormat,
         limits: Limits,
+        may_split: bool,
     ) -> impl Iterator<Item = usize> {
         // Partial sums would not fit the registers, nor BF16 weights the shared memory.
         let fits = !matches!(format, TileFormat::Fp8Block | TileFormat::Bf16);
-        let has_wide = family == Family::A8 || (tiling.tokens == 128 && fits);
-        let only = match (has_wide, limits.wide) {
-            (false, _) => Some(2),
-            (true, true) => Some(4),
-            (true, false) => self.tuning.strips,
+        let counts: &[usize] = match (family, tiling.tokens) {
+            _ if limits.wide => &[4],
+            (Family::A8, _) => &[4, 2],
+            (_, 128) if fits => &[4, 2],
+            // The warpgroups split the K axis of a single strip.
+            (_, ..=16) if may_split => &[2, 1],
+            _ => &[2],
         };
-        [4, 2].into_iter().filter(move |&strips| only.is_none_or(|only| strips == only))
+        let forced = self.tuning.strips.filter(|strips| counts.contains(strips));
+        counts.iter().copied().filter(move |&strips| forced.is_none_or(|only| strips == only))
     }
 
-    /// Splitting pays only while all the clusters run at once.
-    fn splits(&self, may_split: bool, tiles: usize, is_small: bool) -> impl Iterator<Item = usize> {
-        let clusters = self.chip.clusters.map(|counts| counts[usize::from(is_small)]);
-        let (sms, forced) = (
-            self.tuning
-                .blocks
-                .unwrap_or(self.chip.sms << usize::from(is_small && self.load.groups > 1)),
-            if may_split { self.tuning.split } else { Some(1) },
-        );
-        let all = [(1, usize::MAX)].into_iter().chain(SPLITS.into_iter().zip(clusters));
-        all.filter(move |&(split, clusters)| match forced {
-            Some(forced) => split == forced,
-            None => split == 1 || (tiles <= clusters && tiles * split <= sms),
-        })
-        .map(|(split, _)| split)
+    /// Splitting pays only while every block has an SM to itself.
+    fn splits(&self, may_split: bool, tiles: usize) -> impl Iterator<Item = usize> {
+        let forced = if may_split { self.tuning.split } else { Some(1) };
+        let all = [(1, usize::MAX)].into_iter().chain(SPLITS.into_iter().zip(self.chip.clusters));
+        all.filter(move |&(split, clusters)| forced.map_or(tiles <= clusters, |only| split == only))
+            .map(|(split, _)| split)
     }
 }
 
@@ -230,8 +236,11 @@ impl Cost {
     fn cycles(&self, steps: usize, split: usize) -> usize {
         let area = self.tokens * self.strips;
         let products = if self.family == Family::A8 { 2 * area } else { 4 * area };
-        let step = products.max(400) + 130;
-        let (epilogue, exchange) = (300 + 4 * area, if split > 1 { 500 + 8 * area } else { 0 });
-        steps.div_ceil(split) * step + epilogue + exchange
+        let step = products.max(200 * self.strips) + 130 * self.strips.min(2) / 2;
+        let epilogue = 300 + 4 * area + if self.strips == 1 { 300 } else { 0 };
+        let exchange = if split > 1 { 500 + 8 * area } else { 0 };
+        // Larger clusters of half-SM blocks often get both halves of an SM.
+        let crowding = if self.tokens <= 32 && split > 2 { 3 } else { 2 };
+        steps.div_ceil(split) * step * crowding / 2 + epilogue + exchange
     }
 }

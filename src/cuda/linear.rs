@@ -4,7 +4,7 @@ use super::abi;
 use super::call::Call;
 use super::choose::Load;
 use super::product::{Product, Tiles};
-use super::weights::{Part, STRIP_ROWS};
+use super::weights::{Part, WIDEST_TILE};
 use crate::format::InputRounding;
 use crate::tensor::Operand;
 use candle_core::{CudaDevice, CudaStorage, DType, Device, Result, Tensor};
@@ -13,7 +13,7 @@ use candle_core::{CudaDevice, CudaStorage, DType, Device, Result, Tensor};
 pub(crate) struct Linear {
     device: CudaDevice,
     product: Product,
-    /// F32, padded to whole strips.
+    /// F32, padded to whole tiles.
     bias: Option<Tensor>,
 }
 
@@ -33,7 +33,7 @@ impl Linear {
         };
         let parts: Vec<_> = parts.iter().map(place).collect();
         let padded = |bias: &Tensor| {
-            let bias = bias.pad_with_zeros(0, 0, rows.next_multiple_of(STRIP_ROWS) - rows)?;
+            let bias = bias.pad_with_zeros(0, 0, rows.next_multiple_of(WIDEST_TILE) - rows)?;
             // A copy starts at an aligned address.
             bias.force_contiguous()?.to_device(&Device::Cuda(device.clone()))
         };

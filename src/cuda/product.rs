@@ -120,7 +120,12 @@ impl Product {
     ) -> Result<()> {
         let weights = self.weights.tiles();
         let unsplit = blocks.is_some() || out.completed != 0;
-        let limits = Limits { wide: out.kind == abi::Type::E4M3, unsplit, blocks };
+        let limits = Limits {
+            wide: out.kind == abi::Type::E4M3,
+            unsplit,
+            blocks,
+            second: out.gate.kind == abi::GateKind::None,
+        };
         let steps = (weights.steps * tokens.terms) as usize;
         let may_truncate = self.rule.is_lenient() && weights.steps <= MOST_UNPROMOTED_STEPS;
         let by_tma = tokens.source_row == 0 && tiles.is_padded && call.tuning.tma.unwrap_or(true);
@@ -131,7 +136,6 @@ impl Product {
             tokens_by_tma: by_tma.into(),
             promoted: (tokens.step_scales != 0 || call.tuning.promoted.unwrap_or(!may_truncate))
                 .into(),
-            admits_early: (tiles.list == 0 && call.tuning.early.unwrap_or(true)).into(),
             ..tiles.chooser.schedule(family, tiles.tiling, &weights, steps, limits)
         };
         // SAFETY: the weights live as long as `self`, and the caller vouches for the rest.

@@ -139,7 +139,7 @@ impl TokenRule {
                 step_scales: tokens.step_scales,
                 row_scales: tokens.row_scales,
                 // With no launch before it there is no plan that the product could read too soon.
-                admits_early: (call.launches() == 0 && call.tuning.early.unwrap_or(true)).into(),
+                admits_early: (call.launches() == 0).into(),
                 ..args
             };
             // SAFETY: the operand and its scales were sized just now for the rows of `input`.

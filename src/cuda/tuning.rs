@@ -5,16 +5,18 @@ use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, Result, bail};
 
 /// Between them these reach every kernel and every way of feeding one.
-const HOPPER_VARIANTS: [&str; 9] = [
+const HOPPER_VARIANTS: [&str; 11] = [
     "default",
     "mma",
-    "tokens=8,split=4",
-    "tokens=16,split=1",
+    "tokens=8,strips=1,split=1",
+    "tokens=8,strips=2,split=8",
+    "tokens=16,strips=1,split=3,tma=0",
+    "tokens=16,strips=2,split=1",
     "tokens=32,split=2",
     "tokens=64,split=3,tma=0",
     "tokens=128,strips=2,split=4",
-    "tokens=128,strips=4,split=1,pair=1",
-    "tokens=128,strips=4,split=8,tma=0",
+    "tokens=128,strips=4,pair=1",
+    "tokens=128,strips=4,tma=0",
 ];
 
 pub(crate) fn kernel_names(device: &CudaDevice) -> Result<Vec<&'static str>> {
@@ -30,7 +32,7 @@ pub(super) struct Tuning {
     pub portable: bool,
     /// `tokens=8|16|32|64|128`: tokens in a tile.
     pub tokens: Option<usize>,
-    /// `strips=2|4`: strips of weights in a tile.
+    /// `strips=1|2|4`: strips of weights in a tile.
     pub strips: Option<usize>,
     /// `split=1|2|3|4|8`: blocks that share the K axis of a tile.
     pub split: Option<usize>,
@@ -42,10 +44,9 @@ pub(super) struct Tuning {
     pub dependent: Option<bool>,
     pub prefetch: Option<usize>,
     pub band: Option<usize>,
-    pub early: Option<bool>,
+    pub early: Option<usize>,
     pub once: Option<bool>,
-    pub blocks: Option<usize>,
-    pub shared: Option<usize>,
+    pub forced: [Option<usize>; 2],
     pub promoted: Option<bool>,
     pub detour: Option<bool>,
     pub a8: Option<bool>,
@@ -62,7 +63,7 @@ impl Tuning {
             };
             match (key, value.parse()) {
                 ("tokens", Ok(tokens @ (8 | 16 | 32 | 64 | 128))) => tuning.tokens = Some(tokens),
-                ("strips", Ok(strips @ (2 | 4))) => tuning.strips = Some(strips),
+                ("strips", Ok(strips @ (1 | 2 | 4))) => tuning.strips = Some(strips),
                 ("split", Ok(split)) if split == 1 || SPLITS.contains(&split) => {
                     tuning.split = Some(split);
                 }
@@ -71,10 +72,10 @@ impl Tuning {
                 ("pdl", Ok(flag @ 0..=1)) => tuning.dependent = Some(flag == 1),
                 ("prefetch", Ok(n)) => tuning.prefetch = Some(n),
                 ("band", Ok(n)) => tuning.band = Some(n),
-                ("early", Ok(n)) => tuning.early = Some(n == 1),
+                ("early", Ok(n)) => tuning.early = Some(n),
                 ("once", Ok(n)) => tuning.once = Some(n == 1),
-                ("blocks", Ok(n)) => tuning.blocks = Some(n),
-                ("shared", Ok(n)) => tuning.shared = Some(n),
+                ("s1", Ok(n)) => tuning.forced[0] = Some(n),
+                ("s2", Ok(n)) => tuning.forced[1] = Some(n),
                 ("promoted", Ok(n)) => tuning.promoted = Some(n == 1),
                 ("detour", Ok(n)) => tuning.detour = Some(n == 1),
                 ("a8", Ok(n)) => tuning.a8 = Some(n == 1),

@@ -7,7 +7,8 @@ use crate::format::Format;
 use crate::tensor::Operand;
 use candle_core::{CudaDevice, DType, Device, Result, bail};
 
-pub(super) const STRIP_ROWS: usize = 64;
+const STRIP_ROWS: usize = 64;
+pub(super) const WIDEST_TILE: usize = 4 * STRIP_ROWS;
 pub(super) const STEP_COLS: usize = 128;
 
 /// A matrix, or a stack of them for consecutive groups, and the rows that it fills in each.
@@ -68,7 +69,8 @@ impl Weights {
         let (code_bytes, scale_bytes) = format.strip_bytes(steps, blocks);
         let [code_bytes, scale_bytes, row_scale_bytes] = [code_bytes, scale_bytes, 4 * STRIP_ROWS]
             .map(|bytes| (groups * strips * bytes).next_multiple_of(256));
-        let bytes = code_bytes + scale_bytes + row_scale_bytes;
+        // The last tile reads row scales for all of its width.
+        let bytes = code_bytes + scale_bytes + row_scale_bytes + 4 * (WIDEST_TILE - STRIP_ROWS);
         let memory = Buffer::zeros(device, DType::U8, bytes)?;
         let tiles = abi::Weights {
             codes: memory.pointer(),

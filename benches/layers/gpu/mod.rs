@@ -15,6 +15,7 @@ use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use data::Scheme;
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 const TOKENS: [usize; 4] = [1, 16, 128, 4096];
 const SWEEP_TOKENS: [usize; 21] =
@@ -155,8 +156,11 @@ impl Case<'_> {
     /// The time of a call comes first.
     fn measure(&self, scheme: Scheme, device: &Device) -> Result<Vec<(&'static str, f64)>> {
         let error = self.check(scheme.tolerance())?;
-        let eager_us = timer::host_micros(device, self.round, &self.call)?;
+        let start = Instant::now();
         let us = timer::device_micros(device, self.round, &self.call)?;
+        let eager_us = timer::host_micros(device, self.round, &self.call)?;
+        // A chip at its power limit slows down, and the next case must not inherit that.
+        std::thread::sleep(2 * start.elapsed().min(Duration::from_millis(100)));
         Ok(vec![("us", us), ("floor_us", self.floor_us), ("eager_us", eager_us), ("error", error)])
     }
 

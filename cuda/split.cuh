@@ -1,0 +1,63 @@
+// Split K: adds up the sums of the blocks of a cluster, and of the two teams of a block.
+#pragma once
+
+#include "ring.cuh"
+
+// The widest tiles have no registers to spare for it.
+template <class Stage>
+DEVICE bool is_split(const Gemm& p) {
+  return Stage::kStrips < 4 && p.schedule.split * Stage::kTeams > 1;
+}
+
+// Warp w of every team sends its sums to the first team of block w % split, whose warp w adds them
+// in a fixed order. Returns whether this warp holds a total. The ring's memory carries them, so a
+// block has no further tile.
+template <int kSums, class Stage>
+DEVICE bool add_parts(const Gemm& p, const Ring<Stage>& ring, float* sums) {
+  if (!is_split<Stage>(p)) return true;
+  constexpr int kPartWords = kSums * 8, kPartBytes = kPartWords * sizeof(float4);
+  const unsigned split = p.schedule.split, rank = cluster_rank(), parts = split * Stage::kTeams;
+  const unsigned team = threadIdx.x / 32 / Stage::kTeamWarps;
+  const unsigned warp = threadIdx.x / 32 % Stage::kTeamWarps, owner = warp % split;
+  float4* const first_part = reinterpret_cast<float4*>(ring.begin()) +
+                             (warp - owner) * Stage::kTeams * kPartWords + lane_id();
+  float4* const own_part = first_part + (rank * Stage::kTeams + team) * kPartWords;
+  const int owned_warps = (Stage::kTeamWarps + split - 1 - rank) / split;
+
+  cluster_sync();
+  if (owner == rank) {
+#pragma unroll
+    for (int i = 0; i < kSums; i += 4) {
+      own_part[i * 8] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    }
+  } else {
+    const uint32_t to = peer_address(own_part, owner);
+    const uint32_t barrier = peer_address(&ring.summands(), owner);
+#pragma unroll
+    for (int i = 0; i < kSums; i += 4) send_to_peer(to + i * 128, sums + i, barrier);
+  }
+  const int arriving_bytes = owned_warps * (parts - Stage::kTeams) * kPartBytes;
+  threadIdx.x == 0 ? ring.summands().arrive_and_expect(arriving_bytes) : ring.summands().arrive();
+  if (owner != rank || team != 0) return false;
+
+  ring.summands().await(0);
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) sums[i] = 0;
+#pragma unroll 1
+  for (int index = 0; index < parts; ++index) {
+#pragma unroll
+    for (int i = 0; i < kSums; i += 4) {
+      const float4 part = first_part[index * kPartWords + i * 8];
+      sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
+    }
+  }
+  return true;
+}
+
+// The shared memory that `add_parts` needs.
+template <class Stage>
+int split_bytes(int split) {
+  constexpr int kPartBytes = Stage::kStrips * kStripRows * Stage::kTokens * 4 / Stage::kTeamWarps;
+  const int parts = split * Stage::kTeams;
+  return parts > 1 ? ceil_div(Stage::kTeamWarps, split) * parts * kPartBytes : 0;
+}

@@ -1,6 +1,7 @@
 //! The layers under test and candle's own, each in enough copies that no cache holds the next one.
 
-use super::{COLD_BYTES, best_seconds};
+use super::limits::Memory;
+use super::{COLD_BYTES, best_seconds, median};
 use anyhow::{Result, ensure};
 use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
 use candle_core::{DType, Device, Module, Tensor};
@@ -9,6 +10,10 @@ use candle_fp8::{
     Weight, ops,
 };
 use candle_nn::Activation;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rayon::prelude::*;
+use std::time::Instant;
 
 /// A weight format, and what is done to activations.
 #[derive(Clone, Copy)]
@@ -58,9 +63,14 @@ impl Scheme {
 
 pub fn random(rows: usize, cols: usize) -> Result<Tensor> {
     let bound = (3. / cols as f32).sqrt();
-    // Two uniform numbers multiplied have many small values, as trained weights do.
-    let uniform = |bound: f32| Tensor::rand(-bound, bound, (rows, cols), &Device::Cpu);
-    Ok((uniform(bound)? * uniform(2.)?)?)
+    let mut values = vec![0.; rows * cols];
+    // candle's generator would take longer than the measurements.
+    values.par_chunks_mut(cols).for_each(|row| {
+        let mut rng = SmallRng::from_rng(&mut rand::rng());
+        // Two uniform numbers multiplied have many small values, as trained weights do.
+        row.fill_with(|| (rng.random::<f32>() - 0.5) * rng.random::<f32>() * 4. * bound);
+    });
+    Ok(Tensor::from_vec(values, (rows, cols), &Device::Cpu)?)
 }
 
 pub struct Layer {
@@ -68,7 +78,7 @@ pub struct Layer {
     reference: Option<Box<dyn Module>>,
     cols: usize,
     /// Of the weights of one copy.
-    pub bytes: usize,
+    bytes: usize,
 }
 
 impl Layer {
@@ -140,5 +150,16 @@ impl Layer {
             ensure!(error < 1e-2, "the output is off by {error:.1e}");
         }
         best_seconds(|call| Ok(self.copies[call % self.copies.len()].forward(&x).map(drop)?))
+    }
+
+    /// The rate at which one token would read all weights, over that of plain reads. The two take
+    /// turns, because the bandwidth of a shared host changes from one second to the next.
+    pub fn share_of_bandwidth(&self, memory: &Memory) -> Result<f64> {
+        let x = Tensor::randn(0f32, 1., (1, self.cols), &Device::Cpu)?;
+        median(|call| {
+            let (bandwidth, start) = (memory.bandwidth(), Instant::now());
+            self.copies[call % self.copies.len()].forward(&x)?;
+            Ok(self.bytes as f64 / start.elapsed().as_secs_f64() / bandwidth)
+        })
     }
 }

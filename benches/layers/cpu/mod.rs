@@ -1,6 +1,6 @@
 //! The CPU's cases, beside candle's own layers and the limits of the machine.
 //!
-//! A figure is the best of many calls, since other work on a CPU only ever adds time.
+//! A time is the best of many calls, since other work on a CPU only ever adds time.
 
 mod layers;
 mod limits;
@@ -45,18 +45,13 @@ fn best_seconds(mut call: impl FnMut(usize) -> Result<()>) -> Result<f64> {
     Ok(best.as_secs_f64())
 }
 
-/// Bytes a second, with whichever number of streams a thread does best.
-fn read_bandwidth() -> Result<f64> {
-    const PARTS: usize = 8;
-    let memory = limits::Memory::new(COLD_BYTES)?;
-    let mut best = f64::INFINITY;
-    for streams in [1, 4] {
-        best = best.min(best_seconds(|call| {
-            memory.read(call % PARTS, PARTS, streams);
-            Ok(())
-        })?);
-    }
-    Ok((COLD_BYTES / PARTS) as f64 / best)
+/// The median of the samples that half a second gives, and at least five.
+fn median(mut sample: impl FnMut(usize) -> Result<f64>) -> Result<f64> {
+    let start = Instant::now();
+    let indices = (1..).take_while(|&index| index <= 5 || start.elapsed().as_millis() < 500);
+    let mut samples = indices.map(&mut sample).collect::<Result<Vec<_>>>()?;
+    samples.sort_by(f64::total_cmp);
+    Ok(samples[samples.len() / 2])
 }
 
 /// Operations a second.
@@ -72,19 +67,20 @@ fn fma_peak() -> Result<f64> {
 struct Run<'a> {
     args: &'static Args,
     report: &'a mut Report,
-    bandwidth: f64,
+    memory: limits::Memory,
     peak: f64,
     /// Seconds, by the name of the case.
     times: HashMap<String, f64>,
 }
 
 pub fn run(args: &'static Args, report: &mut Report) -> Result<()> {
-    let (bandwidth, peak) = (read_bandwidth()?, fma_peak()?);
+    let (memory, peak) = (limits::Memory::new(COLD_BYTES)?, fma_peak()?);
+    let bandwidth = median(|_| Ok(memory.bandwidth()))?;
     report.note("kernel", candle_fp8::ops::kernel_variants(&Device::Cpu)?[0]);
     report.note("threads", limits::threads());
     report.note("read_gb_per_s", (bandwidth / 1e8).round() / 10.);
     report.note("fma_gflops", (peak / 1e9).round());
-    let mut run = Run { args, report, bandwidth, peak, times: HashMap::new() };
+    let mut run = Run { args, report, memory, peak, times: HashMap::new() };
 
     let values = std::cell::LazyCell::new(|| layers::random(SIDE, SIDE));
     let values = || -> Result<&Tensor> { values.as_ref().ok().context("cannot make the weight") };
@@ -132,12 +128,10 @@ impl Run<'_> {
         for tokens in wanted {
             self.args.for_each_kernel(|suffix| {
                 let name = case(name, tokens) + suffix;
-                let figures = layer.seconds(tokens).map(|seconds| {
+                let figures = layer.seconds(tokens).and_then(|seconds| {
                     let mut figures = vec![("us", seconds * 1e6)];
                     figures.push(match tokens {
-                        1 => {
-                            ("of_bandwidth", layer.bytes as f64 * share / seconds / self.bandwidth)
-                        }
+                        1 => ("of_bandwidth", share * layer.share_of_bandwidth(&self.memory)?),
                         _ => ("of_fma_peak", (2 * tokens * weights) as f64 / seconds / self.peak),
                     });
                     for (figure, peer) in [("vs_f32", "candle-f32"), ("vs_q8_0", "candle-q8_0")] {
@@ -148,7 +142,7 @@ impl Run<'_> {
                         );
                     }
                     self.times.insert(name.clone(), seconds);
-                    figures
+                    Ok(figures)
                 });
                 self.report.record(&name, figures);
             });

@@ -11,7 +11,7 @@ use super::token::{self, CHUNK, CHUNK_WORDS, TERM_COLS, Term};
 use super::weights::Layout;
 use super::{gate, threads};
 use crate::format::{Gate, InputRounding};
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{cast_ref, cast_slice, cast_slice_mut};
 use std::ops::Range;
 
 /// Where the tokens of a product come from.
@@ -39,7 +39,7 @@ impl Source<'_> {
     }
 }
 
-/// Tokens in tiles. A tile interleaves the words of its tokens, so one token alone is a plain row.
+/// Tokens in tiles. A tile's tokens take turns by the chunk, so one token alone is a plain row.
 pub(super) struct Input {
     words: Scratch,
     token_words: usize,
@@ -59,7 +59,7 @@ impl Input {
         let token_words = match method {
             Method::Streamed | Method::StreamedRough => cols + 1,
             Method::StreamedBytes { terms } => cols / TERM_COLS * terms * size_of::<Term>() / 4,
-            Method::Tiled => cols,
+            Method::Tiled => cols.next_multiple_of(CHUNK),
             Method::TiledIntegers => cols.div_ceil(CHUNK) * CHUNK_WORDS,
         };
         let tokens = groups.last().map_or(0, |group| group.tokens.end);
@@ -75,9 +75,7 @@ impl Input {
         }
         let unit = with_code!(kernel, layout.encoding, |C| C::UNIT);
         threads::for_each(tasks.into_iter(), tokens * layout.cols, |(tile, scaler, words)| {
-            let mut scratch = Scratch::new(cols.next_multiple_of(CHUNK) + token_words);
-            let (row, spare) = scratch.split_at_mut(cols.next_multiple_of(CHUNK));
-            let spare = cast_slice_mut(spare);
+            let row = &mut *Scratch::new(cols.next_multiple_of(CHUNK));
             with_simd!(kernel, |_| {
                 for (lane, token) in tile.clone().enumerate() {
                     source.read(token, &mut row[..layout.cols]);
@@ -90,10 +88,15 @@ impl Input {
                             token::boosted(&row[..cols], unit, words)
                         }
                         Method::StreamedBytes { terms } => token::bytes(row, terms, words),
-                        Method::Tiled => interleave(cast_slice(row), words, lane, tile.len()),
+                        Method::Tiled => {
+                            for (values, words) in chunks::<CHUNK>(row, words, lane, tile.len()) {
+                                *words = *cast_ref(values);
+                            }
+                        }
                         Method::TiledIntegers => {
-                            token::integers(row, spare);
-                            interleave(spare, words, lane, tile.len());
+                            for (values, words) in chunks(row, words, lane, tile.len()) {
+                                token::integers(values, words);
+                            }
                         }
                     }
                 }
@@ -140,9 +143,13 @@ fn pad(layout: &Layout, row: &mut [f32]) {
     }
 }
 
+/// Each chunk of `row`, and its place in a tile of `lanes` tokens.
 #[inline(always)]
-fn interleave(words: &[u32], tile: &mut [u32], lane: usize, lanes: usize) {
-    for (slots, word) in tile.chunks_exact_mut(lanes).zip(words) {
-        slots[lane] = *word;
-    }
+fn chunks<'a, const WORDS: usize>(
+    row: &'a [f32],
+    tile: &'a mut [u32],
+    lane: usize,
+    lanes: usize,
+) -> impl Iterator<Item = (&'a [f32; CHUNK], &'a mut [u32; WORDS])> {
+    row.as_chunks().0.iter().zip(tile.as_chunks_mut().0[lane..].iter_mut().step_by(lanes))
 }

@@ -4,12 +4,14 @@ use super::input::Source;
 use super::kernel::Kernel;
 use super::matrices::Matrices;
 use super::product::{Group, Product};
+use super::simd::LANES;
 use super::weights::Weights;
 use crate::format::InputRounding;
 
 #[derive(Debug)]
 pub(crate) struct Linear {
     weights: Weights,
+    /// Padded to whole panels.
     bias: Option<Vec<f32>>,
     rounding: InputRounding,
 }
@@ -17,6 +19,10 @@ pub(crate) struct Linear {
 impl Linear {
     /// The outputs of `parts` lie side by side.
     pub(crate) fn new(parts: &[Matrices], bias: Option<Vec<f32>>, rounding: InputRounding) -> Self {
+        let bias = bias.map(|mut bias| {
+            bias.resize(bias.len().next_multiple_of(LANES), 0.);
+            bias
+        });
         Self { weights: Weights::pack(parts, parts.len()), bias, rounding }
     }
 
@@ -25,7 +31,7 @@ impl Linear {
         let product = Product {
             kernel: Kernel::current(),
             weights: &self.weights,
-            bias: self.bias.as_deref(),
+            bias: self.bias.as_ref().map(|bias| bias.as_chunks().0),
             rounding: &self.rounding,
             group_size: tokens,
         };

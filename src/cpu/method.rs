@@ -1,5 +1,6 @@
 //! The choice of kernel for a product, from sizes and the room that the policy leaves.
 
+use super::input::Source;
 use super::kernel::Kernel;
 use super::weights::{Encoding, Layout};
 use crate::format::{InputRounding, Slack};
@@ -27,6 +28,7 @@ impl Method {
         kernel: Kernel,
         layout: &Layout,
         rounding: &InputRounding,
+        source: Source,
         tokens: usize,
     ) -> Self {
         // Up to these counts, decoding again for each token costs less than decoding into the cache.
@@ -35,26 +37,19 @@ impl Method {
         // From here, faster products pay for turning weights into integers.
         const FEWEST_FOR_INTEGERS: usize = 12;
 
-        let terms = match rounding {
-            InputRounding::Within(Slack::Fp8 { .. }) => Some(1),
-            InputRounding::Within(Slack::Bf16) => Some(2),
-            _ => None,
-        };
-        match terms {
-            Some(terms)
-                if layout.encoding == Encoding::E2M1 && tokens <= MOST_STREAMED_BYTES / terms =>
-            {
+        let is_lenient = matches!(rounding, InputRounding::Within(Slack::Fp8 { .. }));
+        // A gate times its up has long tails, which one byte a value rounds coarsely.
+        let terms = if is_lenient && !matches!(source, Source::Gated(..)) { 1 } else { 2 };
+        let may_round = matches!(rounding, InputRounding::Within(_));
+        match layout.encoding {
+            Encoding::E2M1 if may_round && tokens <= MOST_STREAMED_BYTES / terms => {
                 Self::StreamedBytes { terms }
             }
-            Some(1)
-                if layout.encoding == Encoding::E4M3
-                    && kernel.uses_subnormals
-                    && tokens <= MOST_STREAMED =>
-            {
+            Encoding::E4M3 if is_lenient && kernel.uses_subnormals && tokens <= MOST_STREAMED => {
                 Self::StreamedRough
             }
             _ if tokens <= MOST_STREAMED => Self::Streamed,
-            Some(1) if kernel.has_fast_integers && tokens >= FEWEST_FOR_INTEGERS => {
+            _ if is_lenient && kernel.has_fast_integers && tokens >= FEWEST_FOR_INTEGERS => {
                 Self::TiledIntegers
             }
             _ => Self::Tiled,

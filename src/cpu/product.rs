@@ -4,11 +4,11 @@ use super::input::{Input, Source};
 use super::kernel::Kernel;
 use super::method::{Method, split_evenly};
 use super::scratch::Scratch;
-use super::simd::{LANES, Line};
+use super::simd::{LANES, Line, Simd, prefetch};
 use super::weights::{Layout, Panel, Weights};
 use super::{stream, threads, tile};
 use crate::format::InputRounding;
-use bytemuck::cast_ref;
+use bytemuck::{cast, cast_ref};
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -38,7 +38,8 @@ pub(super) struct Strip<'a> {
 pub(super) struct Product<'a> {
     pub kernel: Kernel,
     pub weights: &'a Weights,
-    pub bias: Option<&'a [f32]>,
+    /// A line for each panel.
+    pub bias: Option<&'a [[f32; LANES]]>,
     pub rounding: &'a InputRounding,
     /// The usual size of a group, which decides the method. Callers work it out from sizes alone,
     /// so that no token's result depends on the values of another.
@@ -49,7 +50,7 @@ impl Product<'_> {
     /// Fills `out` with a row for each token. `groups` cover the tokens in order.
     pub(super) fn run(&self, source: Source, groups: &[Group], out: &mut [f32]) {
         let layout = &self.weights.layout;
-        let method = Method::new(self.kernel, layout, self.rounding, self.group_size);
+        let method = Method::new(self.kernel, layout, self.rounding, source, self.group_size);
         let input = Input::prepare(self.kernel, method, layout, source, self.rounding, groups);
         let cycles = out.len() * layout.cols / 8;
         let out = Output::new(out, layout.rows);
@@ -138,6 +139,8 @@ impl Product<'_> {
             last
         });
         let panels = indices.map(|index| self.weights.panel(group.matrix, index));
+        // They lie apart from the codes, and would be a miss at the very end.
+        panels.iter().for_each(|panel| prefetch(panel.factors, 0));
         Strip { kernel: self.kernel, layout: &self.weights.layout, panels, len, indices }
     }
 
@@ -146,20 +149,16 @@ impl Product<'_> {
     /// # Safety
     /// No other thread may store these panels for these tokens.
     unsafe fn store(&self, strip: &Strip, first: usize, sums: &[Sums], out: &Output) {
-        for (p, (panel, index)) in
-            strip.panels.iter().zip(strip.indices).enumerate().take(strip.len)
-        {
-            let rows = index * LANES..out.width.min((index + 1) * LANES);
-            let factors: &[f32; LANES] = cast_ref(panel.factors);
-            let mut biases = [0.; LANES];
-            self.bias.inspect(|bias| biases[..rows.len()].copy_from_slice(&bias[rows.clone()]));
-            for (token, sums) in (first..).zip(sums) {
-                let sums: &[f32; LANES] = cast_ref(&sums[p]);
-                let values = std::array::from_fn(|lane| sums[lane] * factors[lane] + biases[lane]);
+        with_simd!(self.kernel, |simd| for (token, sums) in (first..).zip(sums) {
+            for p in 0..strip.len {
+                let index = strip.indices[p];
+                let bias = simd.load(cast_ref(self.bias.map_or(&[0.; LANES], |bias| &bias[index])));
+                let factors = simd.load(strip.panels[p].factors);
+                let values = simd.to_line(simd.mul_add(simd.load(&sums[p]), factors, bias));
                 // SAFETY: the caller has these outputs to itself.
-                unsafe { out.write(token, rows.clone(), values) };
+                unsafe { out.write(token, index * LANES, cast(values)) };
             }
-        }
+        });
     }
 }
 
@@ -179,17 +178,24 @@ impl<'a> Output<'a> {
         Self { start: values.as_mut_ptr(), len: values.len(), width, borrow: PhantomData }
     }
 
+    /// Writes as many of `values` as the row has room for.
+    ///
     /// # Safety
     /// No other thread may write these elements.
     #[inline(always)]
-    unsafe fn write(&self, row: usize, cols: Range<usize>, values: [f32; LANES]) {
-        let first = row * self.width + cols.start;
-        assert!(first + cols.len() <= self.len);
+    unsafe fn write(&self, row: usize, col: usize, values: [f32; LANES]) {
+        // Inlined, it merges with the usual case into one call of `memcpy`.
+        #[inline(never)]
+        fn write_part(out: &mut [f32], values: [f32; LANES]) {
+            out.copy_from_slice(&values[..out.len()]);
+        }
+        let (first, len) = (row * self.width + col, LANES.min(self.width - col));
+        assert!(first + len <= self.len);
         // SAFETY: the range is within the borrowed slice, and the caller has it to itself.
-        let out = unsafe { std::slice::from_raw_parts_mut(self.start.add(first), cols.len()) };
+        let out = unsafe { std::slice::from_raw_parts_mut(self.start.add(first), len) };
         match out.first_chunk_mut() {
             Some(whole) => *whole = values,
-            None => out.copy_from_slice(&values[..cols.len()]),
+            None => write_part(out, values),
         }
     }
 }

@@ -1,10 +1,11 @@
 //! Buffers that a thread keeps between calls. Fresh pages can cost as much as the product itself.
 
+use super::simd::{LANES, Line};
 use std::cell::RefCell;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 /// 32 MiB of F32. A larger buffer is freed after use.
-const LARGEST_KEPT: usize = 1 << 23;
+const LARGEST_KEPT: usize = (1 << 23) + LANES;
 
 thread_local! {
     static IDLE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
@@ -12,15 +13,17 @@ thread_local! {
 
 pub(super) struct Scratch {
     buffer: Vec<f32>,
-    len: usize,
+    used: Range<usize>,
 }
 
 impl Scratch {
-    /// `len` values, left as the last user had them.
+    /// `len` values that start on a cache line, left as the last user had them.
     pub(super) fn new(len: usize) -> Self {
         let idle = IDLE.try_with(|idle| idle.borrow_mut().pop()).ok().flatten();
-        let buffer = idle.filter(|buffer| buffer.len() >= len);
-        Self { buffer: buffer.unwrap_or_else(|| vec![0.; len.next_power_of_two()]), len }
+        let buffer = idle.filter(|buffer| buffer.len() >= len + LANES);
+        let buffer = buffer.unwrap_or_else(|| vec![0.; len.next_power_of_two() + LANES]);
+        let start = buffer.as_ptr().addr().wrapping_neg() % size_of::<Line>() / size_of::<f32>();
+        Self { buffer, used: start..start + len }
     }
 }
 
@@ -36,12 +39,12 @@ impl Deref for Scratch {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        &self.buffer[..self.len]
+        &self.buffer[self.used.clone()]
     }
 }
 
 impl DerefMut for Scratch {
     fn deref_mut(&mut self) -> &mut [f32] {
-        &mut self.buffer[..self.len]
+        &mut self.buffer[self.used.clone()]
     }
 }

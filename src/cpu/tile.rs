@@ -6,18 +6,19 @@ use super::gate::ROUNDER;
 use super::input::Input;
 use super::method::{Method, TILE_TOKENS};
 use super::product::{STRIP, Strip, Sums};
-use super::simd::{LANES, Line, Simd, prefetch};
+use super::scratch::Scratch;
+use super::simd::{LANES, Line, Simd, prefetch_far};
 use super::token::{CHUNK, CHUNK_WORDS, integer_multiplier};
 use super::weights::Panel;
-use bytemuck::cast;
+use bytemuck::{Pod, Zeroable, cast, cast_slice_mut, from_bytes_mut};
 use std::ops::Range;
 
 /// The largest integer weight.
 const LARGEST_WEIGHT: f32 = 8191.;
 
 /// A chunk of one panel: a line of F32 for each column, or of I16 for each pair of columns.
-#[derive(Clone, Copy)]
-#[repr(align(64))]
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 struct Decoded {
     lines: [Line; CHUNK],
     /// F32: what the integers of each row are multiplied by.
@@ -34,10 +35,17 @@ pub(super) fn multiply(
 ) {
     let (kernel, layout) = (strip.kernel, strip.layout);
     let is_integer = method == Method::TiledIntegers;
-    let mut decoded = [Decoded { lines: [[0; LANES]; CHUNK], units: [0; LANES] }; STRIP];
+    let (run, words, steps_of): (_, _, fn(usize) -> usize) = match is_integer {
+        true => (Tiles::<true>::BY_HEIGHT, CHUNK_WORDS, |cols| cols.div_ceil(2)),
+        false => (Tiles::<false>::BY_HEIGHT, CHUNK, |cols| cols),
+    };
+    let mut scratch = Scratch::new(size_of::<[Decoded; STRIP]>() / size_of::<f32>());
+    let decoded: &mut [Decoded; STRIP] = from_bytes_mut(cast_slice_mut(&mut scratch));
+    let chunk_lines = CHUNK / layout.encoding.per_word();
+    let lines_a_tile = chunk_lines.div_ceil(tiles.len());
     for (chunk, first) in (0..layout.packed_cols()).step_by(CHUNK).enumerate() {
         let cols = CHUNK.min(layout.packed_cols() - first);
-        for (panel, decoded) in strip.panels.iter().zip(&mut decoded).take(strip.len) {
+        for (panel, decoded) in strip.panels.iter().zip(&mut *decoded).take(strip.len) {
             with_code!(kernel, layout.encoding, |C| with_simd!(kernel, |simd| {
                 decode::<_, C>(simd, strip, panel, first, &mut decoded.lines[..cols]);
             }));
@@ -45,18 +53,18 @@ pub(super) fn multiply(
                 with_simd!(kernel, |simd| to_integers(simd, decoded, cols));
             }
         }
-        let words = match is_integer {
-            true => chunk * CHUNK_WORDS..chunk * CHUNK_WORDS + 1 + cols.div_ceil(2),
-            false => first..first + cols,
-        };
+        // After its last chunk, a thread most likely goes on to the next strip.
+        let is_last = first + cols == layout.packed_cols();
+        let next = if is_last { STRIP * layout.lines } else { (chunk + 1) * chunk_lines };
+        let mut wanted = next..next + chunk_lines;
         for tile in tiles {
-            let tokens = &input.tile(tile)[words.start * tile.len()..words.end * tile.len()];
+            // A few lines before each tile arrive while it multiplies. All at once would stall.
+            for line in wanted.by_ref().take(lines_a_tile) {
+                strip.panels.iter().for_each(|panel| prefetch_far(&panel.codes[0], line));
+            }
+            let tokens = &input.tile(tile)[chunk * words * tile.len()..];
             let sums = &mut sums[tile.start - tiles[0].start..][..tile.len()];
-            let run = match is_integer {
-                true => Tiles::<true>::BY_HEIGHT,
-                false => Tiles::<false>::BY_HEIGHT,
-            };
-            run[tile.len() - 1](strip, &decoded, tokens, sums);
+            run[tile.len() - 1](strip, decoded, steps_of(cols), tokens, sums);
         }
     }
 }
@@ -79,7 +87,6 @@ fn decode<S: Simd, C: Code>(
         let lines = (block * layout.block_lines - line).min(out.len() / C::COLS);
         let (columns, rest) = out.split_at_mut(lines * C::COLS);
         for (codes, columns) in panel.codes[line..].iter().zip(columns.chunks_exact_mut(C::COLS)) {
-            prefetch(codes, CHUNK / C::COLS);
             let words = simd.load(codes);
             for (col, column) in columns.iter_mut().enumerate() {
                 *column =
@@ -118,7 +125,7 @@ fn to_integers<S: Simd>(simd: S, decoded: &mut Decoded, cols: usize) {
 
 struct Tiles<const INTEGER: bool>;
 
-type TileFn = fn(&Strip, &[Decoded; STRIP], &[u32], &mut [Sums]);
+type TileFn = fn(&Strip, &[Decoded; STRIP], usize, &[u32], &mut [Sums]);
 
 impl<const INTEGER: bool> Tiles<INTEGER> {
     const BY_HEIGHT: [TileFn; TILE_TOKENS] = [
@@ -133,11 +140,12 @@ impl<const INTEGER: bool> Tiles<INTEGER> {
     fn run<const TOKENS: usize>(
         strip: &Strip,
         decoded: &[Decoded; STRIP],
+        steps: usize,
         tokens: &[u32],
         sums: &mut [Sums],
     ) {
         with_simd!(strip.kernel, |simd| Self::across::<_, TOKENS>(
-            simd, strip.len, decoded, tokens, sums
+            simd, strip.len, decoded, steps, tokens, sums
         ));
     }
 
@@ -147,17 +155,18 @@ impl<const INTEGER: bool> Tiles<INTEGER> {
         simd: S,
         panels: usize,
         decoded: &[Decoded; STRIP],
+        steps: usize,
         tokens: &[u32],
         sums: &mut [Sums],
     ) {
-        let (units, steps) = tokens.as_chunks::<TOKENS>().0.split_at(usize::from(INTEGER));
-        let (steps, sums) = (&steps[..steps.len().min(CHUNK)], &mut sums[..TOKENS]);
+        let (words, most_steps) = if INTEGER { (CHUNK_WORDS, CHUNK / 2) } else { (CHUNK, CHUNK) };
+        let (tokens, sums) = (&tokens[..TOKENS * words], &mut sums[..TOKENS]);
         for first in (0..panels).step_by(S::TILE_VECTORS) {
             let decoded = &decoded[first..first + S::TILE_VECTORS];
             let mut tile = [[simd.splat(0); STRIP]; TOKENS];
-            for (step, values) in steps.iter().enumerate() {
+            for step in 0..steps.min(most_steps) {
                 for token in 0..TOKENS {
-                    let value = simd.splat(values[token]);
+                    let value = simd.splat(tokens[token * words + step]);
                     for p in 0..S::TILE_VECTORS {
                         let (weights, sum) = (simd.load(&decoded[p].lines[step]), tile[token][p]);
                         tile[token][p] = match INTEGER {
@@ -171,8 +180,8 @@ impl<const INTEGER: bool> Tiles<INTEGER> {
                 for p in 0..S::TILE_VECTORS {
                     let (part, unit) = match INTEGER {
                         true => {
-                            let part = simd
-                                .mul(simd.i32_to_f32(tile[token][p]), simd.splat(units[0][token]));
+                            let unit = simd.splat(tokens[token * words + most_steps]);
+                            let part = simd.mul(simd.i32_to_f32(tile[token][p]), unit);
                             (part, simd.load(&decoded[p].units))
                         }
                         false => (tile[token][p], simd.splat_f32(1.)),

@@ -7,8 +7,8 @@ use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 /// The columns that a tile takes at a time, and that share a scale once they are I16.
 pub(super) const CHUNK: usize = 128;
-/// A chunk as integers: their F32 unit, and then a pair of I16 to a word.
-pub(super) const CHUNK_WORDS: usize = 1 + CHUNK / 2;
+/// A chunk as integers: a pair of I16 to a word, and then their F32 unit.
+pub(super) const CHUNK_WORDS: usize = CHUNK / 2 + 1;
 /// The largest I16 activation. A chunk of its products with 14-bit weights just fits in I32.
 const LARGEST_I16: f32 = 2047.;
 const LARGEST_I8: f32 = 127.;
@@ -33,19 +33,15 @@ pub(super) fn boosted(values: &[f32], unit: f32, words: &mut [u32]) {
     words[values.len()] = (unit / boost).to_bits();
 }
 
-/// [`CHUNK_WORDS`] for each chunk.
 #[inline(always)]
-pub(super) fn integers(values: &[f32], words: &mut [u32]) {
-    let chunks = words.as_chunks_mut::<CHUNK_WORDS>().0;
-    for (words, values) in chunks.iter_mut().zip(values.as_chunks::<CHUNK>().0) {
-        let amax = amax(values);
-        let multiplier = integer_multiplier(LARGEST_I16, amax);
-        let integer = |value: f32| (value * multiplier + ROUNDER).to_bits() & 0xffff;
-        words[0] = (amax / LARGEST_I16).to_bits();
-        for (word, &[low, high]) in words[1..].iter_mut().zip(values.as_chunks().0) {
-            *word = integer(low) | integer(high) << 16;
-        }
+pub(super) fn integers(values: &[f32; CHUNK], words: &mut [u32; CHUNK_WORDS]) {
+    let amax = amax(values);
+    let multiplier = integer_multiplier(LARGEST_I16, amax);
+    let integer = |value: f32| (value * multiplier + ROUNDER).to_bits() & 0xffff;
+    for (word, &[low, high]) in words.iter_mut().zip(values.as_chunks().0) {
+        *word = integer(low) | integer(high) << 16;
     }
+    words[CHUNK_WORDS - 1] = (amax / LARGEST_I16).to_bits();
 }
 
 /// Columns that share a unit once they are I8: two lines of E2M1.

@@ -23,7 +23,7 @@ pub(super) enum Encoding {
 
 impl Encoding {
     /// Columns in 32 bits.
-    fn per_word(self) -> usize {
+    pub(super) fn per_word(self) -> usize {
         match self {
             Self::F32 => 1,
             Self::F16 | Self::Bf16 => 2,

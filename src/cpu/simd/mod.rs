@@ -101,11 +101,25 @@ pub(super) trait Simd: Copy {
 /// Asks for the line that lies `lines` past the start of `place`, whatever is there.
 #[inline(always)]
 pub(super) fn prefetch<T>(place: &T, lines: usize) {
-    let address = std::ptr::from_ref(place).cast::<Line>().wrapping_add(lines);
+    hint::<true>(std::ptr::from_ref(place).cast::<Line>().wrapping_add(lines));
+}
+
+/// [`prefetch`] into the second level of the cache, which leaves the first to the work at hand.
+#[inline(always)]
+pub(super) fn prefetch_far<T>(place: &T, lines: usize) {
+    hint::<false>(std::ptr::from_ref(place).cast::<Line>().wrapping_add(lines));
+}
+
+#[inline(always)]
+fn hint<const NEAR: bool>(address: *const Line) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has the instruction, and it faults on no address.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match NEAR {
+            true => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            false => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
     }
     let _ = address;
 }

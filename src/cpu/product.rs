@@ -70,18 +70,7 @@ impl Product<'_> {
         cycles: usize,
     ) {
         let panels = self.weights.layout.panels();
-        // Tasks shrink as the work runs out: long runs of memory first, and an even finish.
-        let mut left = groups.len() * panels;
-        let mut tasks = Vec::new();
-        for group in groups {
-            let mut first = 0;
-            while first < panels {
-                let len =
-                    left.div_ceil(2 * threads::count()).next_multiple_of(STRIP).min(panels - first);
-                tasks.push((group, first..first + len));
-                (first, left) = (first + len, left - len);
-            }
-        }
+        let tasks = shrinking_runs(groups.iter().map(|group| (group, 1)), panels);
         threads::for_each(tasks.into_iter(), cycles, |(group, panels)| {
             // Each place in the strip walks its own quarter: four streams fetch faster than one.
             let stride = panels.len().div_ceil(STRIP);
@@ -117,18 +106,18 @@ impl Product<'_> {
             blocks.extend(split_evenly(0..tiles.len(), most).map(|block| (group, &tiles[block])));
         }
         blocks.sort_by_key(|(_, tiles)| std::cmp::Reverse(tiles.len()));
-        let tasks = blocks
-            .iter()
-            .flat_map(|block| (0..panels).step_by(STRIP).map(move |first| (block, first)));
-        threads::for_each(tasks, cycles, |(&(group, tiles), first)| {
-            let strip = self.strip(group, first..panels.min(first + STRIP));
+        let tasks = shrinking_runs(blocks.iter().map(|block| (block, block.1.len())), panels);
+        threads::for_each(tasks.into_iter(), cycles, |(&(group, tiles), panels)| {
             let mut sums =
                 Scratch::new(tiles.iter().map(Range::len).sum::<usize>() * STRIP * LANES);
-            sums.fill(0.);
-            let sums = bytemuck::cast_slice_mut(&mut sums);
-            tile::multiply(&strip, input, tiles, method, sums);
-            // SAFETY: no other task has these panels for these tokens.
-            unsafe { self.store(&strip, tiles[0].start, sums, out) };
+            for first in panels.clone().step_by(STRIP) {
+                let strip = self.strip(group, first..panels.end.min(first + STRIP));
+                sums.fill(0.);
+                let sums = bytemuck::cast_slice_mut(&mut sums);
+                tile::multiply(&strip, input, tiles, method, sums);
+                // SAFETY: no other task has these panels for these tokens.
+                unsafe { self.store(&strip, tiles[0].start, sums, out) };
+            }
         });
     }
 
@@ -160,6 +149,28 @@ impl Product<'_> {
             }
         });
     }
+}
+
+/// Cuts the panels of each item, which comes with its cost for a panel, into runs of whole strips.
+///
+/// Runs shrink as the work runs out. Long ones read weights in order and keep an item's tokens in
+/// the caches of few cores, and short ones make for an even finish.
+fn shrinking_runs<T: Copy>(
+    items: impl Iterator<Item = (T, usize)> + Clone,
+    panels: usize,
+) -> Vec<(T, Range<usize>)> {
+    let mut left: usize = items.clone().map(|(_, cost)| cost * panels).sum();
+    let mut runs = Vec::new();
+    for (item, cost) in items {
+        let mut first = 0;
+        while first < panels {
+            let share = left.div_ceil(2 * threads::count() * cost);
+            let len = share.next_multiple_of(STRIP).min(panels - first);
+            runs.push((item, first..first + len));
+            (first, left) = (first + len, left - len * cost);
+        }
+    }
+    runs
 }
 
 /// A matrix that threads write to at once. Their shares are not contiguous, so no slice can say it.

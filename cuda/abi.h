@@ -116,16 +116,23 @@ struct Quantize {
   int shared_given;
 };
 
+// The first `bytes` of each of `parts` equal runs of steps, in every strip of FP8 weights.
+struct WeightHeads {
+  const uint8_t* codes;
+  int strips, steps, parts, bytes;
+};
+
 // BF16 rows, aligned and at most 16384 wide in whole chunks, into the FP8 product's operand.
 struct RoundTokens {
   const void* source;
   void* values;
-  float* step_scales;  // [steps, rows],
-  float* row_scales;   // or else [rows].
+  float* step_scales;  // [steps, out_rows],
+  float* row_scales;   // or else [out_rows].
+  const int* out_row;  // [rows, copies], negative for none. Null: one copy, in the same row.
   Counts counts;
+  WeightHeads prefetch;  // What the product reads first. Given only if it needs no plan.
   Rounding rounding;
-  int rows, cols;
-  int admits_early;  // See `take_turn`.
+  int rows, cols, copies;
 };
 
 struct Dequantize {
@@ -203,9 +210,8 @@ struct Schedule {
   int shared_bytes;
   int tiles_are_old;  // The tile list was complete before the previous kernel started work.
   int tokens_by_tma;
-  int reads_weights_once;
   int prefetch_steps;  // Weights that go to L2 while the previous kernel ends.
-  int admits_early;    // See `take_turn`.
+  int admit_lead;      // The next kernel may start when so many steps of a tile are left to load.
 };
 
 struct Gemm {

@@ -16,6 +16,17 @@ __host__ DEVICE bool is_staged(const Gemm& p) {
 template <int kRows>
 using StagedRow = uint16_t[kRows + 16];
 
+// The output as [token, whole tile, word], in boxes of a warp's 16 staged rows. Their padding falls
+// outside the last axis, and is not stored.
+template <int kRows>
+bool make_output_map(CUtensorMap& map, const Gemm& p) {
+  const cuuint64_t cols = p.weights.rows, any_rows = INT_MAX;
+  return cols < kRows ||
+         make_tensor_map(map, p.out.data, CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                         {kRows / 2, cols / kRows, any_rows}, {2 * kRows, 2 * cols},
+                         {sizeof(StagedRow<kRows>) / 4, 1, 16}, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
 template <int kRows>
 class TokenEpilogue {
   static constexpr int kQuads = kRows / 16;
@@ -46,10 +57,10 @@ class TokenEpilogue {
     }
   }
 
-  DEVICE void store(StagedRow<kRows>* staging) {
+  DEVICE void store(StagedRow<kRows>* staging, const CUtensorMap& map) {
     if (is_staged(p_)) {
-      p_.out.type == Type::Bf16 ? store_staged<bf16>(staging) : store_staged<half>(staging);
-      return;
+      p_.out.type == Type::Bf16 ? stage<bf16>(staging) : stage<half>(staging);
+      return send(staging, map);
     }
     const bool gated = p_.out.gate.kind != GateKind::None;
     if (gated) apply_gate();
@@ -94,9 +105,9 @@ class TokenEpilogue {
     });
   }
 
-  // A warp has 16 rows of the staging area to itself, and sends them off.
+  // A warp has 16 rows of the staging area to itself.
   template <class T>
-  DEVICE void store_staged(StagedRow<kRows>* staging) const {
+  DEVICE void stage(StagedRow<kRows>* staging) const {
     await_bulk_reads();
     __syncwarp();
 #pragma unroll
@@ -107,13 +118,20 @@ class TokenEpilogue {
     }
     fence_async_proxy();
     __syncwarp();
+  }
+
+  DEVICE void send(const StagedRow<kRows>* staging, const CUtensorMap& map) const {
     const int own = __shfl_sync(kWholeWarp, threadIdx.x / 32 * 16, 0), cols = p_.weights.rows;
     if (elect_one()) {
-      T* to = static_cast<T*>(p_.out.data) + int64_t{work_.first_row + own} * cols + first_;
-#pragma unroll
-      for (int row = 0; row < 16; ++row, to += cols) {
-        if (own + row >= work_.rows) break;
-        bulk_store(to, staging[own + row], min(kRows, cols - first_) * sizeof(T));
+      // Each copy holds the warp up, so rows go one by one only at a ragged edge.
+      if (own + 16 <= work_.rows && first_ + kRows <= cols) {
+        tensor_store(map, 0, first_ / kRows, work_.first_row + own, staging[own]);
+      } else {
+        auto* to = static_cast<uint16_t*>(p_.out.data) + int64_t{work_.first_row} * cols + first_;
+#pragma unroll 1
+        for (int row = own; row < min(own + 16, work_.rows); ++row) {
+          bulk_store(to + int64_t{row} * cols, staging[row], 2 * min(kRows, cols - first_));
+        }
       }
       commit_bulk_stores();
       if (p_.out.completed) await_bulk_stores();

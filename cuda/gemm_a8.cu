@@ -112,7 +112,8 @@ constexpr int kRegisters = kRows == 128 ? 128 : 168;
 
 template <class Format, int kRows, bool kPromoted>
 __global__ void __maxnreg__(kRegisters<kRows>)
-    gemm_a8(const __grid_constant__ Gemm p, const __grid_constant__ CUtensorMap map, int stages) {
+    gemm_a8(const __grid_constant__ Gemm p, const __grid_constant__ CUtensorMap map, int stages,
+            const __grid_constant__ CUtensorMap output_map) {
 #ifdef HOPPER_PASS
   using Stage = A8Stage<Format, kRows>;
   using Epilogue = TokenEpilogue<kRows>;
@@ -148,7 +149,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
       }
       Epilogue epilogue(p, work, sums);
       epilogue.template scale<kRowScales>(token_scales);
-      epilogue.store(reinterpret_cast<StagedRow<kRows>*>(ring.end()));
+      epilogue.store(reinterpret_cast<StagedRow<kRows>*>(ring.end()), output_map);
     }
     report_finished(p, work, kConsumerWarps);
   };
@@ -159,8 +160,10 @@ __global__ void __maxnreg__(kRegisters<kRows>)
 template <class Format, int kRows, bool kPromoted>
 cudaError_t launch_tile(const Gemm& p, const Queue& queue) {
   const int staging_bytes = is_staged(p) ? kTokens * sizeof(StagedRow<kRows>) : 0;
-  return launch_pipeline<gemm_a8<Format, kRows, kPromoted>, A8Stage<Format, kRows>>(p, queue,
-                                                                                    staging_bytes);
+  CUtensorMap output_map{};
+  if (is_staged(p) && !make_output_map<kRows>(output_map, p)) return cudaErrorInvalidValue;
+  return launch_pipeline<gemm_a8<Format, kRows, kPromoted>, A8Stage<Format, kRows>>(
+      p, queue, staging_bytes, output_map);
 }
 
 template <class Format, bool kPromoted>

@@ -117,25 +117,11 @@ struct Barrier {
   }
 };
 
-// Bytes that are read once leave L2 first, and so spare activations and kernels' code.
-struct L2Policy {
-  uint64_t bits;
-
-  DEVICE explicit L2Policy(bool read_once) {
-    if (read_once) {
-      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
-    } else {
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
-    }
-  }
-};
-
-DEVICE void bulk_load(void* shared, const void* global, int bytes, Barrier& barrier,
-                      L2Policy policy) {
+DEVICE void bulk_load(void* shared, const void* global, int bytes, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(barrier.address()), "l"(policy.bits)
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(barrier.address())
       : "memory");
 }
 
@@ -148,8 +134,17 @@ DEVICE void bulk_load_to_pair(void* shared, const void* global, int bytes, Barri
       : "memory");
 }
 
-DEVICE void bulk_prefetch_l2(const void* global, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
+// Describes an array to the copy engine, innermost axis first. `strides` are those of the other
+// axes, in bytes, and `box` is what one copy moves.
+template <int kAxes>
+bool make_tensor_map(CUtensorMap& map, const void* data, CUtensorMapDataType type,
+                     const cuuint64_t (&sizes)[kAxes], const cuuint64_t (&strides)[kAxes - 1],
+                     const cuuint32_t (&box)[kAxes], CUtensorMapSwizzle swizzle) {
+  constexpr cuuint32_t kEveryElement[] = {1, 1, 1};
+  return cuTensorMapEncodeTiled(&map, type, kAxes, const_cast<void*>(data), sizes, strides, box,
+                                kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
@@ -168,6 +163,13 @@ DEVICE void bulk_store(void* global, const void* shared, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),
                "r"(shared_address(shared)), "r"(bytes)
                : "memory");
+}
+
+DEVICE void tensor_store(const CUtensorMap& map, int x, int y, int z, const void* shared) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(x), "r"(y), "r"(z), "r"(shared_address(shared))
+      : "memory");
 }
 
 DEVICE void commit_bulk_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -23,18 +23,11 @@ DEVICE void produce(const Gemm& p, const CUtensorMap& map, const Steps& steps, R
                     int warp) {
   const bool by_tma = p.schedule.tokens_by_tma;
   if (warp == kWeightWarp) {
-    if (p.schedule.admits_early == 1) admit_next_kernel();
-    if (elect_one()) {
-      load_weights(p, steps, ring);
-      take_turn();
-    }
+    if (elect_one()) load_weights(p, steps, ring);
   } else if (warp == kTokenWarp) {
     if (by_tma) prefetch_tensor_map(map);
     await_previous_kernel();
-    if (p.schedule.admits_early == 0) admit_next_kernel();
-    if (elect_one()) {
-      by_tma ? load_tokens(p, map, steps, ring) : publish_gathered_tokens(p, steps, ring);
-    }
+    if (elect_one()) supply_tokens(p, map, steps, ring);
   } else {
     await_previous_kernel();
     if (!by_tma) {
@@ -77,8 +70,9 @@ DEVICE void run_pipeline(const Gemm& p, const CUtensorMap& map, int stages, Cons
 }
 
 // Launches with as many stages as fit beside `extra_bytes`, which follow the ring.
-template <auto kKernel, class Stage>
-cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes = 0) {
+template <auto kKernel, class Stage, class... More>
+cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes = 0,
+                            const More&... more_arguments) {
   const Schedule& schedule = p.schedule;
   const int fixed_bytes = sizeof(RingBarriers) + extra_bytes;
   const int room = std::min<int>((schedule.shared_bytes - fixed_bytes) / sizeof(Stage), kMostStages);
@@ -88,17 +82,14 @@ cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes =
   }
 
   CUtensorMap map{};
-  if (schedule.tokens_by_tma) {
-    const cuuint64_t size[2] = {cuuint64_t(p.tokens.row_bytes), cuuint64_t(p.tokens.rows)};
-    const cuuint32_t box[2] = {128, Stage::kTokens}, unit_strides[2] = {1, 1};
-    const CUresult status = cuTensorMapEncodeTiled(
-        &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<uint8_t*>(p.tokens.data), size, size,
-        box, unit_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (status != CUDA_SUCCESS) return cudaErrorInvalidValue;
+  const cuuint64_t row_bytes = p.tokens.row_bytes, rows = p.tokens.rows;
+  if (schedule.tokens_by_tma &&
+      !make_tensor_map(map, p.tokens.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, {row_bytes, rows},
+                       {row_bytes}, {128, Stage::kTokens}, CU_TENSOR_MAP_SWIZZLE_128B)) {
+    return cudaErrorInvalidValue;
   }
   const Shape shape{unsigned(schedule.blocks), kPipelineThreads,
                     fixed_bytes + stages * sizeof(Stage),
                     unsigned(schedule.split << schedule.paired)};
-  return launch<kKernel>(shape, queue, p, map, stages);
+  return launch<kKernel>(shape, queue, p, map, stages, more_arguments...);
 }

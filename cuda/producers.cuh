@@ -13,7 +13,6 @@ DEVICE void load_weights(const Gemm& p, const Steps& steps, Ring<Stage>& ring) {
   const Weights& weights = p.weights;
   const bool paired = is_paired<Stage::kTokens>(p);
   const int first_step = steps.begin / p.tokens.terms, first_term = steps.begin % p.tokens.terms;
-  const L2Policy policy(p.schedule.reads_weights_once);
   int until_prefetch = p.schedule.prefetch_steps ? ring.end() - ring.begin() : -1;
   if (p.schedule.tiles && !p.schedule.tiles_are_old) await_previous_kernel();
 
@@ -36,7 +35,7 @@ DEVICE void load_weights(const Gemm& p, const Steps& steps, Ring<Stage>& ring) {
       ring.full().arrive_and_expect(strips * (kCodeBytes + kScaleBytes));
       const auto load = [&](uint8_t* to, const uint8_t* from, int bytes) {
         paired ? bulk_load_to_pair(to, from, bytes, ring.full())
-               : bulk_load(to, from, bytes, ring.full(), policy);
+               : bulk_load(to, from, bytes, ring.full());
       };
 #pragma unroll
       for (int strip = 0; strip < Stage::kStrips; ++strip) {
@@ -53,34 +52,31 @@ DEVICE void load_weights(const Gemm& p, const Steps& steps, Ring<Stage>& ring) {
   });
 }
 
-// Run by one thread, when the tokens of a tile are consecutive rows.
+// Run by one thread, once the previous kernel has ended. It loads tokens that are consecutive rows.
+// For gathered ones it is the fence that the tensor cores need after ordinary copies, which would
+// stall a warp that has work in flight.
 template <class Stage>
-DEVICE void load_tokens(const Gemm& p, const CUtensorMap& map, const Steps& steps,
-                        Ring<Stage>& ring) {
+DEVICE void supply_tokens(const Gemm& p, const CUtensorMap& map, const Steps& steps,
+                          Ring<Stage>& ring) {
+  const int admitting_step = steps.end - p.schedule.admit_lead;
+  if (admitting_step <= steps.begin) admit_next_kernel();
   for_each_work<Stage::kTokens>(p, [&](const Work& work) {
     for (int step = steps.begin; step < steps.end; ++step) {
-      Stage& stage = ring.await_empty();
-      ring.full().arrive_and_expect(sizeof stage.tokens);
+      if (p.schedule.tokens_by_tma) {
+        Stage& stage = ring.await_empty();
+        ring.full().arrive_and_expect(sizeof stage.tokens);
 #pragma unroll
-      for (int slab = 0; slab < Stage::kSlabs; ++slab) {
-        const int byte = (step * Stage::kSlabs + slab) * 128;
-        tensor_load(stage.tokens[slab], map, byte, work.first_row, ring.full());
+        for (int slab = 0; slab < Stage::kSlabs; ++slab) {
+          const int byte = (step * Stage::kSlabs + slab) * 128;
+          tensor_load(stage.tokens[slab], map, byte, work.first_row, ring.full());
+        }
+      } else {
+        ring.await_copied();
+        fence_async_proxy();
+        ring.full().arrive();
       }
       ring.advance();
-    }
-  });
-}
-
-// Run by one thread in place of `load_tokens`. The tensor cores do not see ordinary copies without
-// a fence, which would stall a warp that has work in flight.
-template <class Stage>
-DEVICE void publish_gathered_tokens(const Gemm& p, const Steps& steps, Ring<Stage>& ring) {
-  for_each_work<Stage::kTokens>(p, [&](const Work&) {
-    for (int step = steps.begin; step < steps.end; ++step) {
-      ring.await_copied();
-      fence_async_proxy();
-      ring.full().arrive();
-      ring.advance();
+      if (step == admitting_step) admit_next_kernel();
     }
   });
 }

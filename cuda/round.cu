@@ -7,11 +7,21 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 
+// The memory is idle while the previous product ends, and this kernel is there before the next is.
+DEVICE void prefetch(const WeightHeads& heads) {
+  for (int run = blockIdx.x + threadIdx.x * gridDim.x; run < heads.strips * heads.parts;
+       run += gridDim.x * blockDim.x) {
+    const int64_t tile = int64_t{run} * heads.steps / heads.parts;
+    bulk_prefetch_l2(heads.codes + tile * E4M3::kBytes, heads.bytes);
+  }
+}
+
 // A block rounds a row, and a thread holds one chunk of it.
 __global__ void __launch_bounds__(kMostThreads, 2) round_tokens(const RoundTokens p) {
   __shared__ uint32_t of_warp[kMostThreads / 32];
   const int row = blockIdx.x, col = threadIdx.x * kChunk, steps = ceil_div(p.cols, kStepCols);
-  take_turn(p.admits_early);
+  if (p.prefetch.bytes > 0) prefetch(p.prefetch);
+  take_turn(p.prefetch.codes);
   if (p.counts.values && row % p.counts.limit >= count_of(p.counts, row / p.counts.limit)) return;
 
   Vector<uint32_t, kChunk / 2> pairs{};
@@ -37,18 +47,23 @@ __global__ void __launch_bounds__(kMostThreads, 2) round_tokens(const RoundToken
 
   const Recipe recipe{Type::E4M3, Type::F32, p.rounding, INFINITY};
   const float scale = block_scale(recipe, __uint_as_float(amax)).stored;
-  if (p.row_scales && col == 0) p.row_scales[row] = scale;
-  if (p.step_scales && col % kStepCols == 0) {
-    p.step_scales[int64_t{col / kStepCols} * p.rows + row] = scale;
-  }
   Chunk values;
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
     values[i] = __uint_as_float(i % 2 ? pairs.values[i / 2] & 0xffff0000 : pairs.values[i / 2] << 16);
   }
   divide_all(values, scale);
-  static_cast<uint4*>(p.values)[(int64_t{row} * steps * kStepCols + col) / kChunk] =
-      encode_permuted_e4m3(values);
+  const uint4 codes = encode_permuted_e4m3(values);
+
+  const int64_t out_rows = int64_t{p.rows} * p.copies;
+#pragma unroll 1
+  for (int copy = 0; copy < p.copies; ++copy) {
+    const int64_t to = p.out_row ? p.out_row[row * p.copies + copy] : row;
+    if (to < 0) continue;
+    static_cast<uint4*>(p.values)[(to * steps * kStepCols + col) / kChunk] = codes;
+    if (p.row_scales && col == 0) p.row_scales[to] = scale;
+    if (p.step_scales && col % kStepCols == 0) p.step_scales[col / kStepCols * out_rows + to] = scale;
+  }
 }
 
 }  // namespace

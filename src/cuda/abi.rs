@@ -163,16 +163,28 @@ pub(super) struct Quantize {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
+pub(super) struct WeightHeads {
+    pub codes: Pointer,
+    pub strips: i32,
+    pub steps: i32,
+    pub parts: i32,
+    pub bytes: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct RoundTokens {
     pub source: Pointer,
     pub values: Pointer,
     pub step_scales: Pointer,
     pub row_scales: Pointer,
+    pub out_row: Pointer,
     pub counts: Counts,
+    pub prefetch: WeightHeads,
     pub rounding: Rounding,
     pub rows: i32,
     pub cols: i32,
-    pub admits_early: i32,
+    pub copies: i32,
 }
 
 #[repr(C)]
@@ -279,9 +291,8 @@ pub(super) struct Schedule {
     pub shared_bytes: i32,
     pub tiles_are_old: i32,
     pub tokens_by_tma: i32,
-    pub reads_weights_once: i32,
     pub prefetch_steps: i32,
-    pub admits_early: i32,
+    pub admit_lead: i32,
 }
 
 #[repr(C)]

@@ -77,7 +77,6 @@ pub(super) struct Limits {
     /// A block finishes its tiles alone.
     pub unsplit: bool,
     pub blocks: Option<usize>,
-    pub second: bool, // TEMP
 }
 
 pub(super) struct Chooser {
@@ -137,7 +136,6 @@ impl Chooser {
                 columns: columns as i32,
                 by_columns: (1u64 << 63).div_ceil(columns),
                 band_log2: if is_one_tile { 0 } else { band_log2 as i32 },
-                reads_weights_once: self.tuning.once.unwrap_or(is_one_tile).into(),
                 ..Schedule::default()
             }
         };
@@ -149,21 +147,22 @@ impl Chooser {
         let cluster = 1 + usize::from(tiling.paired);
         let sms = (self.chip.sms.min(most_blocks) / cluster).max(1);
         let may_split = !limits.unsplit && !tiling.paired;
+        // A long product gains more from both halves of each SM than from leaving one to the next.
+        let is_long = tiles(1) * steps > 64 * sms;
+        let per_sm = 1 + usize::from(is_small && is_long);
         let candidates = self
             .strip_counts(family, tiling, weights.format, limits, may_split)
             .flat_map(|strips| {
-                let splits = self.splits(may_split && strips < 4, tiles(strips));
+                let splits = self.splits(may_split && strips < 4, tiles(strips).div_ceil(per_sm));
                 splits.map(move |split| (strips, split))
             });
         let cycles = |&(strips, split): &(usize, usize)| {
+            let rounds = tiles(strips).div_ceil(sms * per_sm);
             let tile = Cost { family, tokens: tiling.tokens, strips };
-            tiles(strips).div_ceil(sms) * tile.cycles(steps, split)
+            // Blocks of a single strip are not persistent, and a second round of them starts cold.
+            (strips == 1 && rounds > 1, rounds * tile.cycles(steps, split))
         };
         let (strips, split) = candidates.min_by_key(cycles).unwrap_or((2, 1));
-        let (strips, split) = match self.tuning.forced[usize::from(limits.second)] {
-            Some(n) => (n / 10, n % 10),
-            None => (strips, split),
-        }; // TEMP
 
         // Small tiles that outnumber the SMs take both halves of each. With only some halves free,
         // blocks would pile up unevenly.
@@ -184,12 +183,16 @@ impl Chooser {
             split: split as i32,
             paired: tiling.paired.into(),
             shared_bytes: (self.chip.shared_bytes[usize::from(is_small)] - spare) as i32,
-            prefetch_steps: self.tuning.prefetch.unwrap_or(0) as i32,
-            admits_early: self.tuning.early.unwrap_or(if is_small || self.load.groups > 1 {
-                2
+            prefetch_steps: self
+                .tuning
+                .prefetch
+                .unwrap_or(if is_small && is_long && self.load.groups > 1 { 6 } else { 0 })
+                as i32,
+            admit_lead: if blocks <= sms {
+                self.tuning.lead.unwrap_or(if is_small { 16 } else { 8 }).div_ceil(strips) as i32
             } else {
-                1
-            }) as i32,
+                i32::MAX
+            },
             ..tiled(strips)
         }
     }

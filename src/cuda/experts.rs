@@ -12,6 +12,10 @@ use crate::tensor::Operand;
 use candle_core::cuda::cudarc::driver::CudaEvent;
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 
+/// From this many rows of gate and up on, a sorted copy of FP8 tokens costs less than gathering
+/// them for every tile.
+const ROWS_WORTH_A_COPY: usize = 1024;
+
 #[derive(Debug)]
 pub(crate) struct Experts {
     device: CudaDevice,
@@ -87,15 +91,22 @@ impl Experts {
             })?;
             let sorted = abi::Rows { groups, ..abi::Rows::all(slots) };
 
-            // Where all experts round alike, a token is rounded once and the product gathers it.
-            let (rows, gather) = if self.gate_up.rule.depends_on_group() {
-                (abi::Rows { source_row, ..sorted }, 0)
+            let (rule, family) = (&self.gate_up.rule, families[0]);
+            let unsorted = abi::Reading::new(call.source(&x.into())?, abi::Rows::all(tokens));
+            let is_wide =
+                self.gate_up.weights.rows() >= call.tuning.sort.unwrap_or(ROWS_WORTH_A_COPY);
+            let staged = if rule.depends_on_group() {
+                let rows = abi::Rows { source_row, ..sorted };
+                rule.stage(call, abi::Reading { rows, ..unsorted }, None, family, dtype)?
+            } else if let Some(rounding) =
+                rule.quick_rounding(&unsorted, family).filter(|_| is_wide)
+            {
+                // SAFETY: the plan fills `slot_row`.
+                unsafe { rounding.scattering(slot_row, top_k) }.launch(call)?
             } else {
-                (abi::Rows::all(tokens), source_row)
+                // A token is rounded once, and the product gathers it.
+                abi::Tokens { source_row, ..rule.stage(call, unsorted, None, family, dtype)? }
             };
-            let input = abi::Reading::new(call.source(&x.into())?, rows);
-            let staged = self.gate_up.rule.stage(call, input, None, families[0], dtype)?;
-            let staged = abi::Tokens { source_row: gather, ..staged };
 
             let row_type = if dtype == DType::BF16 { dtype } else { DType::F32 };
             let rows = call.scratch(slots * hidden * row_type.size_in_bytes());

@@ -54,12 +54,15 @@ impl Linear {
             let kind = self.product.kind(x.format());
             let ([family], tiles) = Tiles::new(call, Load::uniform(1, rows), [kind], true);
             let input = abi::Reading::new(call.source(x)?, abi::Rows::all(rows));
-            let tokens =
-                self.product.rule.stage(call, input, x.format(), family, x.elements().dtype())?;
+            let (product, rule) = (&self.product, &self.product.rule);
+            let tokens = match rule.quick_rounding(&input, family) {
+                Some(rounding) => rounding.prefetching(product.heads(&tiles)).launch(call)?,
+                None => rule.stage(call, input, x.format(), family, x.elements().dtype())?,
+            };
             let bias = call.read_optional(self.bias.as_ref())?;
             let out = abi::Output { bias, ..abi::Output::new(out, dtype) };
             // SAFETY: the op checked the width of `x`, and `out` was sized for its rows.
-            unsafe { self.product.launch(call, family, &tiles, tokens, out, None) }
+            unsafe { product.launch(call, family, &tiles, tokens, out, None) }
         })
     }
 }

@@ -105,6 +105,20 @@ impl Product {
         (self.weights.tiles().format, self.rule.fp8_tokens(quantized))
     }
 
+    /// The weights that a dense FP8 product reads first, as many as L2 keeps until it does.
+    pub fn heads(&self, tiles: &Tiles) -> abi::WeightHeads {
+        let weights @ abi::Weights { codes, strips, steps, .. } = self.weights.tiles();
+        let (chooser, limits) = (&tiles.chooser, Limits::default());
+        let schedule = chooser.schedule(Family::A8, tiles.tiling, &weights, steps as usize, limits);
+        let budget = if schedule.band_log2 == 0 {
+            chooser.tuning.heads.unwrap_or(12) as i32 * 128
+        } else {
+            0
+        };
+        let head_steps = (budget / (strips * schedule.split)).min(steps / schedule.split);
+        abi::WeightHeads { codes, strips, steps, parts: schedule.split, bytes: head_steps * 8192 }
+    }
+
     /// # Safety
     ///
     /// `tokens` is an operand for `family`, as wide as the weights. It and `out` have every row that
@@ -120,12 +134,7 @@ impl Product {
     ) -> Result<()> {
         let weights = self.weights.tiles();
         let unsplit = blocks.is_some() || out.completed != 0;
-        let limits = Limits {
-            wide: out.kind == abi::Type::E4M3,
-            unsplit,
-            blocks,
-            second: out.gate.kind == abi::GateKind::None,
-        };
+        let limits = Limits { wide: out.kind == abi::Type::E4M3, unsplit, blocks };
         let steps = (weights.steps * tokens.terms) as usize;
         let may_truncate = self.rule.is_lenient() && weights.steps <= MOST_UNPROMOTED_STEPS;
         let by_tma = tokens.source_row == 0 && tiles.is_padded && call.tuning.tma.unwrap_or(true);

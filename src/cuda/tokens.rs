@@ -108,6 +108,9 @@ impl TokenRule {
         family: Family,
         dtype: DType,
     ) -> Result<abi::Tokens> {
+        if let Some(rounding) = self.quick_rounding(&input, family) {
+            return rounding.launch(call);
+        }
         let (rows, cols, source) = (input.rows.len(), input.cols(), input.source);
         let recipe = self.recipe(family).filter(|_| quantized.is_none());
         let is_aligned = source.data.is_multiple_of(16) && cols.is_multiple_of(8);
@@ -133,18 +136,6 @@ impl TokenRule {
             _ if family == Family::A8 => tokens.step_scales = call.scratch(4 * steps * rows),
             _ => {}
         }
-        if let Some(args) = recipe.and_then(|recipe| self.quick_rounding(&input, recipe, family)) {
-            let args = abi::RoundTokens {
-                values: tokens.data,
-                step_scales: tokens.step_scales,
-                row_scales: tokens.row_scales,
-                // With no launch before it there is no plan that the product could read too soon.
-                admits_early: (call.launches() == 0).into(),
-                ..args
-            };
-            // SAFETY: the operand and its scales were sized just now for the rows of `input`.
-            return unsafe { call.launch(ffi::fp8_round_tokens, &args) }.map(|()| tokens);
-        }
         let given = call.read_optional(self.scales.as_ref())?;
         let args = abi::Quantize {
             values: tokens.data,
@@ -162,31 +153,66 @@ impl TokenRule {
         Ok(tokens)
     }
 
-    /// The input side of `round.cu`, if that kernel can do the rounding.
-    fn quick_rounding(
-        &self,
-        input: &abi::Reading,
-        recipe: Recipe,
-        family: Family,
-    ) -> Option<abi::RoundTokens> {
+    /// The job for `round.cu`, if that kernel can make the operand of `family` from `input`.
+    pub fn quick_rounding(&self, input: &abi::Reading, family: Family) -> Option<QuickRounding> {
         const WIDEST: usize = 16384;
-        let (source, cols) = (input.source, input.cols());
+        let (source, cols, recipe) = (input.source, input.cols(), self.recipe(family)?);
         let is_dynamic = self.scales.is_none() && recipe.amax_bound.is_none();
         let has_scales = matches!(recipe.format, Format::Fp8Channel | STEP_GROUPS);
         let is_plain = source.kind == Type::Bf16
             && input.gate.kind == GateKind::None
             && (input.rows.source_row, input.rows.groups) == (0, 0);
         let fits = source.data.is_multiple_of(16) && cols.is_multiple_of(16) && cols <= WIDEST;
-        (family == Family::A8 && is_dynamic && has_scales && is_plain && fits).then(|| {
-            abi::RoundTokens {
-                source: source.data,
-                counts: input.rows.counts,
-                rounding: abi::Recipe::from(recipe).rounding,
-                rows: input.rows.len() as i32,
-                cols: cols as i32,
-                ..Default::default()
-            }
-        })
+        let args = abi::RoundTokens {
+            source: source.data,
+            counts: input.rows.counts,
+            rounding: abi::Recipe::from(recipe).rounding,
+            rows: input.rows.len() as i32,
+            cols: cols as i32,
+            copies: 1,
+            ..Default::default()
+        };
+        (family == Family::A8 && is_dynamic && has_scales && is_plain && fits)
+            .then_some(QuickRounding { args, by_steps: recipe.format == STEP_GROUPS })
+    }
+}
+
+/// BF16 tokens on their way to FP8 with dynamic scales.
+pub(super) struct QuickRounding {
+    args: abi::RoundTokens,
+    by_steps: bool,
+}
+
+impl QuickRounding {
+    /// For a product that needs no plan, since it may then start before the previous kernel ends.
+    pub fn prefetching(mut self, heads: abi::WeightHeads) -> Self {
+        self.args.prefetch = heads;
+        self
+    }
+
+    /// Writes each token to the rows of its `top_k` slots.
+    ///
+    /// # Safety
+    ///
+    /// `slot_row` maps every slot to one of as many rows, or to none.
+    pub unsafe fn scattering(mut self, slot_row: abi::Pointer, top_k: usize) -> Self {
+        (self.args.out_row, self.args.copies) = (slot_row, top_k as i32);
+        self
+    }
+
+    pub fn launch(self, call: &mut Call) -> Result<abi::Tokens> {
+        let rows = self.args.rows as usize * self.args.copies as usize;
+        let steps = (self.args.cols as usize).div_ceil(STEP_COLS);
+        let values = call.scratch(rows * steps * STEP_COLS);
+        let [step_scales, row_scales] = match self.by_steps {
+            true => [call.scratch(4 * steps * rows), 0],
+            false => [0, call.scratch(4 * rows)],
+        };
+        let args = abi::RoundTokens { values, step_scales, row_scales, ..self.args };
+        // SAFETY: the operand and its scales were sized just now for every copy of every row.
+        unsafe { call.launch(ffi::fp8_round_tokens, &args) }?;
+        let tokens = abi::Tokens::new(values, rows, steps * STEP_COLS, 1);
+        Ok(abi::Tokens { step_scales, row_scales, ..tokens })
     }
 }
 

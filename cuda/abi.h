@@ -210,7 +210,8 @@ struct Schedule {
   int shared_bytes;
   int tiles_are_old;  // The tile list was complete before the previous kernel started work.
   int tokens_by_tma;
-  int prefetch_steps;  // Weights that go to L2 while the previous kernel ends.
+  int box_rows;        // Tokens that one such copy brings.
+  int prefetch_steps;  // Weights that go to L2 while the first tokens are on their way.
   int admit_lead;      // The next kernel may start when so many steps of a tile are left to load.
 };
 

@@ -85,7 +85,7 @@ cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes =
   const cuuint64_t row_bytes = p.tokens.row_bytes, rows = p.tokens.rows;
   if (schedule.tokens_by_tma &&
       !make_tensor_map(map, p.tokens.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, {row_bytes, rows},
-                       {row_bytes}, {128, Stage::kTokens}, CU_TENSOR_MAP_SWIZZLE_128B)) {
+                       {row_bytes}, {128, cuuint32_t(schedule.box_rows)}, CU_TENSOR_MAP_SWIZZLE_128B)) {
     return cudaErrorInvalidValue;
   }
   const Shape shape{unsigned(schedule.blocks), kPipelineThreads,

@@ -60,15 +60,22 @@ DEVICE void supply_tokens(const Gemm& p, const CUtensorMap& map, const Steps& st
                           Ring<Stage>& ring) {
   const int admitting_step = steps.end - p.schedule.admit_lead;
   if (admitting_step <= steps.begin) admit_next_kernel();
+  // A box is smaller only if it holds any tile whole.
+  constexpr int kBoxRows = 64, kMostBoxes = ceil_div(Stage::kTokens, kBoxRows);
+  const int box_rows = p.schedule.box_rows;
   for_each_work<Stage::kTokens>(p, [&](const Work& work) {
+    const int boxes = kMostBoxes > 1 ? ceil_div(work.rows, kBoxRows) : 1;
     for (int step = steps.begin; step < steps.end; ++step) {
       if (p.schedule.tokens_by_tma) {
         Stage& stage = ring.await_empty();
-        ring.full().arrive_and_expect(sizeof stage.tokens);
+        ring.full().arrive_and_expect(boxes * box_rows * Stage::kSlabs * 128);
 #pragma unroll
-        for (int slab = 0; slab < Stage::kSlabs; ++slab) {
-          const int byte = (step * Stage::kSlabs + slab) * 128;
-          tensor_load(stage.tokens[slab], map, byte, work.first_row, ring.full());
+        for (int i = 0; i < kMostBoxes * Stage::kSlabs; ++i) {
+          const int box = i / Stage::kSlabs, slab = i % Stage::kSlabs;
+          if (box == boxes) break;
+          tensor_load(stage.tokens[slab] + box * kBoxRows * 128, map,
+                      (step * Stage::kSlabs + slab) * 128, work.first_row + box * kBoxRows,
+                      ring.full());
         }
       } else {
         ring.await_copied();

@@ -291,6 +291,7 @@ pub(super) struct Schedule {
     pub shared_bytes: i32,
     pub tiles_are_old: i32,
     pub tokens_by_tma: i32,
+    pub box_rows: i32,
     pub prefetch_steps: i32,
     pub admit_lead: i32,
 }

@@ -119,7 +119,7 @@ impl Call {
         let mut call = Self::new(&stream)?;
         body(&mut call, ALIGNMENT as Pointer)?;
         let is_small = call.scratch_bytes + len * dtype.size_in_bytes() <= Detour::MOST_BYTES;
-        let overlaps = call.is_dependent() && call.tuning.detour.unwrap_or(is_small);
+        let overlaps = call.is_dependent() && is_small;
         let detour = if overlaps { Detour::leave(&stream)? } else { Detour::none(&stream) };
         let out = Buffer::new(device, dtype, len)?;
         call.perform(device, detour, |call| body(call, out.pointer()))?;

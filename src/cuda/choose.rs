@@ -1,7 +1,7 @@
-//! The choice of kernel, tile and grid, as pure functions of the shapes and the chip.
+//! The choice of kernel and of the tokens in a tile, as pure functions of the shapes and the chip.
 
-use super::abi::{Schedule, TileFormat, Weights};
-use super::chip::{Chip, SPLITS};
+use super::abi::{TileFormat, Weights};
+use super::chip::Chip;
 use super::tuning::Tuning;
 
 /// The three products.
@@ -33,11 +33,18 @@ pub(super) struct Load {
     pub group_rows: usize,
     /// What a busy group is expected to have.
     pub busy_rows: usize,
+    /// The rows past a group's count belong to the caller, and are not to be read.
+    pub is_masked: bool,
 }
 
 impl Load {
-    pub fn uniform(groups: usize, group_rows: usize) -> Self {
-        Self { groups, rows: groups * group_rows, group_rows, busy_rows: group_rows }
+    pub fn dense(rows: usize) -> Self {
+        Self { is_masked: false, ..Self::masked(1, rows) }
+    }
+
+    pub fn masked(groups: usize, group_rows: usize) -> Self {
+        let rows = groups * group_rows;
+        Self { groups, rows, group_rows, busy_rows: group_rows, is_masked: true }
     }
 
     /// `groups` of the router's `experts` are held here.
@@ -45,7 +52,7 @@ impl Load {
         let mean = (tokens * top_k) as f64 / experts as f64;
         // Two standard deviations of uniform routing: few experts then need a second tile.
         let busy_rows = ((mean + 2. * mean.sqrt()).ceil() as usize).min(tokens);
-        Self { groups, rows: tokens * top_k, group_rows: tokens, busy_rows }
+        Self { groups, rows: tokens * top_k, group_rows: tokens, busy_rows, is_masked: false }
     }
 
     /// The most tiles that the rows can take.
@@ -69,16 +76,6 @@ impl Tiling {
     }
 }
 
-/// What a caller asks of one product's schedule.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Limits {
-    /// The tile is 256 weight rows wide, so that it holds whole groups of the next product's input.
-    pub wide: bool,
-    /// A block finishes its tiles alone.
-    pub unsplit: bool,
-    pub blocks: Option<usize>,
-}
-
 pub(super) struct Chooser {
     pub chip: Chip,
     pub tuning: Tuning,
@@ -89,161 +86,51 @@ impl Chooser {
     /// The products that run over one list of tiles: their families, and the tile that suits all.
     pub fn products<const N: usize>(
         &self,
-        products: [(TileFormat, Fp8Tokens); N],
-        may_pair: bool,
+        products: [(&Weights, Fp8Tokens); N],
     ) -> ([Family; N], Tiling) {
         use TileFormat::{F16, F32, Fp8, Fp8Block, Fp8Fine};
         let fitting = self.load.busy_rows.next_power_of_two().clamp(8, 128);
         let tokens = self.tuning.tokens.unwrap_or(fitting);
         let has_two_terms =
-            products.iter().any(|(format, _)| matches!(format, Fp8Fine | F16 | F32));
+            products.iter().any(|(weights, _)| matches!(weights.format, Fp8Fine | F16 | F32));
         if has_two_terms || !self.chip.has_wgmma || self.tuning.portable {
             let tokens = if tokens <= 16 { 16 } else { 64 };
             return ([Family::Portable; N], Tiling { tokens, paired: false });
         }
         // Up to 64 tokens BF16 keeps up with memory, and saves the launch that would round them.
-        let families = products.map(|product| match product {
+        let families = products.map(|(weights, fp8)| match (weights.format, fp8) {
             (Fp8 | Fp8Block, Fp8Tokens::Anyway) => Family::A8,
-            (Fp8 | Fp8Block, Fp8Tokens::IfFaster) if self.tuning.a8.unwrap_or(tokens == 128) => {
-                Family::A8
-            }
+            (Fp8 | Fp8Block, Fp8Tokens::IfFaster) if tokens == 128 => Family::A8,
             _ => Family::A16,
         });
-        let tokens = if families.contains(&Family::A8) { 128 } else { tokens };
-        let paired = may_pair && self.tuning.paired.unwrap_or(self.load.busy_rows >= 1024);
-        (families, Tiling { tokens, paired })
+        let is_fp8 = families.contains(&Family::A8);
+        let tokens = if is_fp8 { 128 } else { tokens };
+        let strips = products.iter().map(|(weights, _)| weights.strips as usize).min().unwrap_or(0);
+        let pairs = self.tuning.paired.unwrap_or_else(|| self.pairing_pays(is_fp8, strips));
+        (families, Tiling { tokens, paired: pairs && tokens == 128 && !self.load.is_masked })
     }
 
-    /// `steps` counts each term of the tokens.
-    pub fn schedule(
-        &self,
-        family: Family,
-        tiling: Tiling,
-        weights: &Weights,
-        steps: usize,
-        limits: Limits,
-    ) -> Schedule {
-        let token_tiles = self.load.tiles(tiling.rows());
-        let tiles = |strips: usize| token_tiles * (weights.strips as usize).div_ceil(strips);
-        let most_blocks = limits.blocks.unwrap_or(i32::MAX as usize);
-        let band_log2 = self.tuning.band.unwrap_or(2048 / tiling.rows()).min(16).ilog2();
-        let is_one_tile = self.load.busy_rows <= tiling.rows();
-        let tiled = |strips: usize| {
-            let columns = (weights.strips as u64).div_ceil(strips as u64);
-            Schedule {
-                tile_tokens: tiling.tokens as i32,
-                tile_strips: strips as i32,
-                columns: columns as i32,
-                by_columns: (1u64 << 63).div_ceil(columns),
-                band_log2: if is_one_tile { 0 } else { band_log2 as i32 },
-                ..Schedule::default()
-            }
-        };
-        if family == Family::Portable {
-            return Schedule { split: 1, blocks: tiles(1).min(most_blocks) as i32, ..tiled(1) };
-        }
-
-        let is_small = tiling.tokens <= 32;
-        let cluster = 1 + usize::from(tiling.paired);
-        let sms = (self.chip.sms.min(most_blocks) / cluster).max(1);
-        let may_split = !limits.unsplit && !tiling.paired;
-        // A long product gains more from both halves of each SM than from leaving one to the next.
-        let is_long = tiles(1) * steps > 64 * sms;
-        let per_sm = 1 + usize::from(is_small && is_long);
-        let candidates = self
-            .strip_counts(family, tiling, weights.format, limits, may_split)
-            .flat_map(|strips| {
-                let splits = self.splits(may_split && strips < 4, tiles(strips).div_ceil(per_sm));
-                splits.map(move |split| (strips, split))
-            });
-        let cycles = |&(strips, split): &(usize, usize)| {
-            let rounds = tiles(strips).div_ceil(sms * per_sm);
-            let tile = Cost { family, tokens: tiling.tokens, strips };
-            // Blocks of a single strip are not persistent, and a second round of them starts cold.
-            (strips == 1 && rounds > 1, rounds * tile.cycles(steps, split))
-        };
-        let (strips, split) = candidates.min_by_key(cycles).unwrap_or((2, 1));
-
-        // Small tiles that outnumber the SMs take both halves of each. With only some halves free,
-        // blocks would pile up unevenly.
-        let tiles = tiles(strips);
-        let workers = if is_small && limits.blocks.is_none() { 2 * sms } else { sms };
-        let blocks = if split > 1 || strips == 1 {
-            tiles * split
-        } else if self.load.groups > 1 {
-            tiles.min(workers) * cluster
-        } else {
-            // The fewest that need no more rounds: they end together, and share the bandwidth.
-            tiles.div_ceil(tiles.div_ceil(workers)) * cluster
-        };
-        // The narrow FP8 tile leaves room for the kernel that rounds the next layer's tokens.
-        let spare = if family == Family::A8 && strips == 2 { 8 * 1024 } else { 0 };
-        Schedule {
-            blocks: blocks as i32,
-            split: split as i32,
-            paired: tiling.paired.into(),
-            shared_bytes: (self.chip.shared_bytes[usize::from(is_small)] - spare) as i32,
-            prefetch_steps: self
-                .tuning
-                .prefetch
-                .unwrap_or(if is_small && is_long && self.load.groups > 1 { 6 } else { 0 })
-                as i32,
-            admit_lead: if blocks <= sms {
-                self.tuning.lead.unwrap_or(if is_small { 16 } else { 8 }).div_ceil(strips) as i32
-            } else {
-                i32::MAX
-            },
-            ..tiled(strips)
-        }
-    }
-
-    fn strip_counts(
-        &self,
-        family: Family,
-        tiling: Tiling,
-        format: TileFormat,
-        limits: Limits,
-        may_split: bool,
-    ) -> impl Iterator<Item = usize> {
-        // Partial sums would not fit the registers, nor BF16 weights the shared memory.
-        let fits = !matches!(format, TileFormat::Fp8Block | TileFormat::Bf16);
-        let counts: &[usize] = match (family, tiling.tokens) {
-            _ if limits.wide => &[4],
-            (Family::A8, _) => &[4, 2],
-            (_, 128) if fits => &[4, 2],
-            // The warpgroups split the K axis of a single strip.
-            (_, ..=16) if may_split => &[2, 1],
-            _ => &[2],
-        };
-        let forced = self.tuning.strips.filter(|strips| counts.contains(strips));
-        counts.iter().copied().filter(move |&strips| forced.is_none_or(|only| strips == only))
-    }
-
-    /// Splitting pays only while every block has an SM to itself.
-    fn splits(&self, may_split: bool, tiles: usize) -> impl Iterator<Item = usize> {
-        let forced = if may_split { self.tuning.split } else { Some(1) };
-        let all = [(1, usize::MAX)].into_iter().chain(SPLITS.into_iter().zip(self.chip.clusters));
-        all.filter(move |&(split, clusters)| forced.map_or(tiles <= clusters, |only| split == only))
-            .map(|(split, _)| split)
+    /// A pair reads its weights once for 256 rows, but cannot split K, and wastes more of a last tile.
+    fn pairing_pays(&self, is_fp8: bool, strips: usize) -> bool {
+        let fills_the_chip = self.load.tiles(128) * strips.div_ceil(2) > self.chip.sms / 2;
+        // An expert's second tile would read its weights from memory again, which FP8 cannot hide.
+        let has_two_tiles = self.load.groups > 1 && (145..=256).contains(&self.load.busy_rows);
+        fills_the_chip && (self.load.busy_rows >= 1024 || (is_fp8 && has_two_tiles))
     }
 }
 
-/// A rough model of one tile's time on an H100, good enough to rank tiles and splits.
-struct Cost {
-    family: Family,
-    tokens: usize,
-    strips: usize,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Cost {
-    fn cycles(&self, steps: usize, split: usize) -> usize {
-        let area = self.tokens * self.strips;
-        let products = if self.family == Family::A8 { 2 * area } else { 4 * area };
-        let step = products.max(200 * self.strips) + 130 * self.strips.min(2) / 2;
-        let epilogue = 300 + 4 * area + if self.strips == 1 { 300 } else { 0 };
-        let exchange = if split > 1 { 500 + 8 * area } else { 0 };
-        // Larger clusters of half-SM blocks often get both halves of an SM.
-        let crowding = if self.tokens <= 32 && split > 2 { 3 } else { 2 };
-        steps.div_ceil(split) * step * crowding / 2 + epilogue + exchange
+    #[test]
+    fn the_tile_list_has_room_for_any_routing() {
+        let (tokens, top_k, tile_rows) = (9, 2, 4);
+        let room = Load::routed(tokens, top_k, 3, 3).tiles(tile_rows);
+        let routings = (0..=tokens).flat_map(|a| (0..=tokens).map(move |b| (a, b)));
+        let needs = routings.filter(|(a, b)| a + b >= tokens).map(|(a, b)| {
+            [a, b, tokens * top_k - a - b].map(|rows| rows.div_ceil(tile_rows)).iter().sum()
+        });
+        assert_eq!(needs.max(), Some(room));
     }
 }

@@ -14,7 +14,7 @@ use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 
 /// From this many rows of gate and up on, a sorted copy of FP8 tokens costs less than gathering
 /// them for every tile.
-const ROWS_WORTH_A_COPY: usize = 1024;
+const ROWS_WORTH_A_COPY: usize = 4096;
 
 #[derive(Debug)]
 pub(crate) struct Experts {
@@ -68,7 +68,7 @@ impl Experts {
         Call::produce(&self.device, (dtype, x.elem_count()), |call, out| {
             let load = Load::routed(tokens, top_k, router.experts, self.count);
             let kinds = [self.gate_up.kind(None), self.down.kind(None)];
-            let (families, mut tiles) = Tiles::new(call, load, kinds, true);
+            let (families, mut tiles) = Tiles::new(call, load, kinds);
 
             let [weights, ids, source_row, groups, slot_row] =
                 [(); 5].map(|()| call.scratch(4 * slots));
@@ -93,13 +93,12 @@ impl Experts {
 
             let (rule, family) = (&self.gate_up.rule, families[0]);
             let unsorted = abi::Reading::new(call.source(&x.into())?, abi::Rows::all(tokens));
-            let is_wide =
-                self.gate_up.weights.rows() >= call.tuning.sort.unwrap_or(ROWS_WORTH_A_COPY);
+            let is_wide = self.gate_up.weights.rows() >= ROWS_WORTH_A_COPY;
+            let sorts = call.tuning.sort.unwrap_or(is_wide);
             let staged = if rule.depends_on_group() {
                 let rows = abi::Rows { source_row, ..sorted };
                 rule.stage(call, abi::Reading { rows, ..unsorted }, None, family, dtype)?
-            } else if let Some(rounding) =
-                rule.quick_rounding(&unsorted, family).filter(|_| is_wide)
+            } else if let Some(rounding) = rule.quick_rounding(&unsorted, family).filter(|_| sorts)
             {
                 // SAFETY: the plan fills `slot_row`.
                 unsafe { rounding.scattering(slot_row, top_k) }.launch(call)?
@@ -149,8 +148,7 @@ impl Experts {
         let (limit, hidden) = (x.dims()[1], self.down.weights.rows());
         Call::produce(&self.device, (dtype, self.count * limit * hidden), |call, out| {
             let kinds = [self.gate_up.kind(x.format()), self.down.kind(None)];
-            let (families, mut tiles) =
-                Tiles::new(call, Load::uniform(self.count, limit), kinds, false);
+            let (families, mut tiles) = Tiles::new(call, Load::masked(self.count, limit), kinds);
             let counts = call.counts(counts, limit)?;
             let out = abi::Output {
                 finished: call.scratch(4 * self.count),

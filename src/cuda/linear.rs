@@ -52,7 +52,7 @@ impl Linear {
         let rows = x.dims().iter().rev().skip(1).product();
         Call::produce(&self.device, (dtype, rows * self.product.weights.rows()), |call, out| {
             let kind = self.product.kind(x.format());
-            let ([family], tiles) = Tiles::new(call, Load::uniform(1, rows), [kind], true);
+            let ([family], tiles) = Tiles::new(call, Load::dense(rows), [kind]);
             let input = abi::Reading::new(call.source(x)?, abi::Rows::all(rows));
             let (product, rule) = (&self.product, &self.product.rule);
             let tokens = match rule.quick_rounding(&input, family) {
@@ -80,8 +80,8 @@ pub(crate) fn masked_matmul(
     let stack = Part { weight, first_group: 0, first_row: 0, row_step: 1 };
     let product = Product::new(device, (experts, cols), &[stack], InputRounding::Never)?;
     Call::produce(device, (dtype, experts * rows * cols), |call, out| {
-        let load = Load::uniform(experts, rows);
-        let ([family], mut tiles) = Tiles::new(call, load, [product.kind(x.format())], false);
+        let load = Load::masked(experts, rows);
+        let ([family], mut tiles) = Tiles::new(call, load, [product.kind(x.format())]);
         let counts = call.counts(counts, rows)?;
         let out = abi::Output { alpha: call.read_optional(alpha)?, ..abi::Output::new(out, dtype) };
         tiles.list_masked(call, counts, &out, cols * dtype.size_in_bytes())?;

@@ -12,6 +12,7 @@ mod linear;
 mod product;
 mod quantize;
 mod route;
+mod schedule;
 mod tokens;
 mod tuning;
 mod weights;

@@ -1,9 +1,10 @@
 //! Weights with the rule for their tokens, and the launch of their product.
 
-use super::abi::{self, Pointer, TileFormat};
+use super::abi::{self, Pointer};
 use super::call::Call;
-use super::choose::{Chooser, Family, Fp8Tokens, Limits, Load, Tiling};
+use super::choose::{Chooser, Family, Fp8Tokens, Load, Tiling};
 use super::ffi::{self, Launcher};
+use super::schedule::{Limits, Scheduler};
 use super::tokens::TokenRule;
 use super::weights::{Part, Weights};
 use crate::format::{Format, InputRounding};
@@ -28,20 +29,17 @@ pub(super) struct Tiles {
     count: Pointer,
     /// [`Call::launches`] when the list was written.
     written_at: usize,
-    /// Rows past a tile's last may be read.
-    is_padded: bool,
 }
 
 impl Tiles {
     pub fn new<const N: usize>(
         call: &Call,
         load: Load,
-        products: [(TileFormat, Fp8Tokens); N],
-        may_pair: bool,
+        products: [(&abi::Weights, Fp8Tokens); N],
     ) -> ([Family; N], Self) {
         let chooser = Chooser { chip: call.chip, tuning: call.tuning, load };
-        let (families, tiling) = chooser.products(products, may_pair);
-        (families, Self { chooser, tiling, list: 0, count: 0, written_at: 0, is_padded: true })
+        let (families, tiling) = chooser.products(products);
+        (families, Self { chooser, tiling, list: 0, count: 0, written_at: 0 })
     }
 
     /// Makes room for the list, and has `write` launch what fills it from the list's address, that
@@ -66,7 +64,6 @@ impl Tiles {
         out: &abi::Output,
         row_bytes: usize,
     ) -> Result<()> {
-        self.is_padded = false;
         let experts = self.chooser.load.groups as i32;
         let zero =
             abi::ZeroIdleRows { counts, data: out.data, row_bytes: row_bytes as i64, experts };
@@ -101,22 +98,24 @@ impl Product {
     }
 
     /// What the choice of kernel depends on. `quantized` is the tokens' format, if they have one.
-    pub fn kind(&self, quantized: Option<Format>) -> (TileFormat, Fp8Tokens) {
-        (self.weights.tiles().format, self.rule.fp8_tokens(quantized))
+    pub fn kind(&self, quantized: Option<Format>) -> (&abi::Weights, Fp8Tokens) {
+        (self.weights.tiles(), self.rule.fp8_tokens(quantized))
     }
 
-    /// The weights that a dense FP8 product reads first, as many as L2 keeps until it does.
+    /// The weights that a dense FP8 product reads first.
     pub fn heads(&self, tiles: &Tiles) -> abi::WeightHeads {
-        let weights @ abi::Weights { codes, strips, steps, .. } = self.weights.tiles();
-        let (chooser, limits) = (&tiles.chooser, Limits::default());
-        let schedule = chooser.schedule(Family::A8, tiles.tiling, &weights, steps as usize, limits);
-        let budget = if schedule.band_log2 == 0 {
-            chooser.tuning.heads.unwrap_or(12) as i32 * 128
-        } else {
-            0
-        };
-        let head_steps = (budget / (strips * schedule.split)).min(steps / schedule.split);
-        abi::WeightHeads { codes, strips, steps, parts: schedule.split, bytes: head_steps * 8192 }
+        self.scheduler(Family::A8, tiles, 1, Limits::default()).heads()
+    }
+
+    fn scheduler<'a>(
+        &'a self,
+        family: Family,
+        tiles: &'a Tiles,
+        terms: usize,
+        limits: Limits,
+    ) -> Scheduler<'a> {
+        let (chooser, weights) = (&tiles.chooser, self.weights.tiles());
+        Scheduler { chooser, family, tiling: tiles.tiling, weights, terms, limits }
     }
 
     /// # Safety
@@ -132,20 +131,18 @@ impl Product {
         out: abi::Output,
         blocks: Option<usize>,
     ) -> Result<()> {
-        let weights = self.weights.tiles();
+        let weights = *self.weights.tiles();
         let unsplit = blocks.is_some() || out.completed != 0;
         let limits = Limits { wide: out.kind == abi::Type::E4M3, unsplit, blocks };
-        let steps = (weights.steps * tokens.terms) as usize;
         let may_truncate = self.rule.is_lenient() && weights.steps <= MOST_UNPROMOTED_STEPS;
-        let by_tma = tokens.source_row == 0 && tiles.is_padded && call.tuning.tma.unwrap_or(true);
+        let is_consecutive = tokens.source_row == 0 && !tiles.chooser.load.is_masked;
         let schedule = abi::Schedule {
             tiles: tiles.list,
             tile_count: tiles.count,
             tiles_are_old: (call.launches() > tiles.written_at).into(),
-            tokens_by_tma: by_tma.into(),
-            promoted: (tokens.step_scales != 0 || call.tuning.promoted.unwrap_or(!may_truncate))
-                .into(),
-            ..tiles.chooser.schedule(family, tiles.tiling, &weights, steps, limits)
+            tokens_by_tma: (is_consecutive && call.tuning.tma.unwrap_or(true)).into(),
+            promoted: (tokens.step_scales != 0 || !may_truncate).into(),
+            ..self.scheduler(family, tiles, tokens.terms as usize, limits).schedule()
         };
         // SAFETY: the weights live as long as `self`, and the caller vouches for the rest.
         unsafe { call.launch(family.launcher(), &abi::Gemm { weights, tokens, out, schedule }) }

@@ -15,7 +15,7 @@ const HOPPER_VARIANTS: [&str; 11] = [
     "tokens=32,split=2",
     "tokens=64,split=3,tma=0",
     "tokens=128,strips=2,split=4",
-    "tokens=128,strips=4,pair=1",
+    "tokens=128,strips=4,pair=1,sort=1",
     "tokens=128,strips=4,tma=0",
 ];
 
@@ -42,14 +42,11 @@ pub(super) struct Tuning {
     pub tma: Option<bool>,
     /// `pdl=0|1`: programmatic dependent launch.
     pub dependent: Option<bool>,
-    pub prefetch: Option<usize>,
-    pub band: Option<usize>,
-    pub lead: Option<usize>,
-    pub heads: Option<usize>,
-    pub sort: Option<usize>,
-    pub promoted: Option<bool>,
-    pub detour: Option<bool>,
-    pub a8: Option<bool>,
+    /// `sort=0|1`: FP8 tokens are copied into the order of their experts, not gathered.
+    pub sort: Option<bool>,
+    pub prefetch: Option<usize>, // TEMP
+    pub lead: Option<usize>,     // TEMP
+    pub heads: Option<usize>,    // TEMP
 }
 
 impl Tuning {
@@ -70,14 +67,10 @@ impl Tuning {
                 ("pair", Ok(flag @ 0..=1)) => tuning.paired = Some(flag == 1),
                 ("tma", Ok(flag @ 0..=1)) => tuning.tma = Some(flag == 1),
                 ("pdl", Ok(flag @ 0..=1)) => tuning.dependent = Some(flag == 1),
-                ("prefetch", Ok(n)) => tuning.prefetch = Some(n),
-                ("band", Ok(n)) => tuning.band = Some(n),
-                ("lead", Ok(n)) => tuning.lead = Some(n),
-                ("heads", Ok(n)) => tuning.heads = Some(n),
-                ("sort", Ok(n)) => tuning.sort = Some(n),
-                ("promoted", Ok(n)) => tuning.promoted = Some(n == 1),
-                ("detour", Ok(n)) => tuning.detour = Some(n == 1),
-                ("a8", Ok(n)) => tuning.a8 = Some(n == 1),
+                ("sort", Ok(flag @ 0..=1)) => tuning.sort = Some(flag == 1),
+                ("prefetch", Ok(n)) => tuning.prefetch = Some(n), // TEMP
+                ("lead", Ok(n)) => tuning.lead = Some(n),         // TEMP
+                ("heads", Ok(n)) => tuning.heads = Some(n),       // TEMP
                 _ => bail!("unknown kernel setting `{setting}`; see docs/cuda.md"),
             }
         }

@@ -10,6 +10,7 @@ use candle_core::{CudaDevice, DType, Device, Result, bail};
 const STRIP_ROWS: usize = 64;
 pub(super) const WIDEST_TILE: usize = 4 * STRIP_ROWS;
 pub(super) const STEP_COLS: usize = 128;
+pub(super) const FP8_TILE_BYTES: usize = STRIP_ROWS * STEP_COLS;
 
 /// A matrix, or a stack of them for consecutive groups, and the rows that it fills in each.
 pub(super) struct Part<'a> {
@@ -103,8 +104,8 @@ impl Weights {
         Ok(Self { tiles, bytes, _memory: memory })
     }
 
-    pub fn tiles(&self) -> abi::Weights {
-        self.tiles
+    pub fn tiles(&self) -> &abi::Weights {
+        &self.tiles
     }
 
     pub fn rows(&self) -> usize {

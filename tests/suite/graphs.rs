@@ -12,6 +12,7 @@ use candle_fp8::{
     Weight, ops,
 };
 use candle_nn::Activation::Silu;
+use std::process::Command;
 
 const HIDDEN: usize = 256;
 const WIDTH: usize = 128;
@@ -89,6 +90,10 @@ fn check_layers(
             let inputs = |seed| Ok(vec![input(&[tokens, HIDDEN], seed, device)?]);
             cases.check(label(name), || check_replays(inputs, |x| layer.forward(&x[0])));
         }
+        // Each layer starts before the one before it ends, and the MLP's input is freed between two.
+        let chain = |x: &[Tensor]| x[0].apply(&sparse)?.apply(&mlp)?.apply(&mlp)?.apply(&linear);
+        let inputs = |seed| Ok(vec![input(&[tokens, HIDDEN], seed, device)?]);
+        cases.check(label("a chain"), || check_replays(inputs, chain));
         let inputs = |seed| {
             let count = |expert| ((expert * 101 + seed as usize * 37) % (tokens + 1)) as u32;
             let counts = Tensor::from_iter((0..EXPERTS).map(count), device)?;
@@ -105,6 +110,15 @@ mod replays_equal_eager_calls {
 
     #[test]
     fn cuda() -> Result<()> {
+        // A capture fails if any thread synchronizes the context, as other tests do.
+        const ALONE: &str = "CANDLE_FP8_TEST_ALONE";
+        if std::env::var_os(ALONE).is_none() {
+            let mut again = Command::new(std::env::current_exe()?);
+            again.args(["--exact", "graphs::replays_equal_eager_calls::cuda"]).env(ALONE, "1");
+            let report = String::from_utf8(again.output()?.stdout)?;
+            ensure!(report.contains("ok. 1 passed"), "{report}");
+            return Ok(());
+        }
         let (device, mut cases) = (graph::capturable_device()?, Cases::default());
         for format in FORMATS {
             for policy in [Auto, Checkpoint, Unquantized] {

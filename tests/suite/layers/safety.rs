@@ -220,3 +220,32 @@ fn several_threads_share_one_layer(device: &Device) -> Result<()> {
     }
     cases.finish()
 }
+
+#[cfg(feature = "cuda")]
+mod a_layer_works_after_running_out_of_memory {
+    use super::*;
+    use candle_fp8::{Format, MlpWeights, ops};
+
+    /// The linear layer's output and the experts' scratch memory would each be 256 GiB.
+    #[test]
+    fn cuda() -> Result<()> {
+        let (device, policy) = (&Device::new_cuda(0)?, ActivationPolicy::Auto);
+        let weight = |rows: usize, cols: usize| {
+            ops::quantize(&Tensor::full(0.01f32, (rows, cols), device)?, Format::Fp8Channel)
+        };
+        let linear = QuantLinear::new(weight(1 << 20, 16)?, None, policy, device)?;
+        let expert = MlpWeights::new(weight(16, 8192)?, weight(16, 8192)?, weight(8192, 16)?);
+        let router = random_router(64, 8192, Routing::top_k(64), None, device)?;
+        let moe = SparseMoe::new(router, &vec![expert; 64], SILU, policy)?;
+
+        for (layer, cols) in [(&linear as &dyn Module, 16), (&moe, 8192)] {
+            let x = tokens(2, cols, DType::F16)?.to_device(device)?;
+            let before = values(&layer.forward(&x)?)?;
+            let too_many = Tensor::zeros((1 << 17, cols), DType::F16, device)?;
+            ensure_refused(layer.forward(&too_many), &["out of memory"])?;
+            ensure!(before.iter().any(|&value| value != 0.), "the output is all zeros");
+            ensure!(values(&layer.forward(&x)?)? == before, "the output has changed");
+        }
+        Ok(())
+    }
+}

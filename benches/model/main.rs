@@ -8,6 +8,7 @@ mod common;
 #[path = "../../examples/quantize/dialect.rs"]
 mod dialect;
 mod layer_clock;
+mod peak_memory;
 mod random_qwen3;
 
 use anyhow::{Context, Result};
@@ -60,17 +61,25 @@ struct Bench {
 
 impl Bench {
     fn run(&self, load: impl FnOnce() -> Result<Decoder>, usual_prompt: usize) -> Result<Value> {
-        let start = Instant::now();
-        let model = load()?;
-        self.device.synchronize()?;
-        let load_s = start.elapsed().as_secs_f64();
-
         let prompt = self.args.prompt.map_or(usual_prompt, NonZeroUsize::get);
+        // One prompt counts toward the peak. The timed ones run without the sampler.
+        let (loaded, peak_bytes) = peak_memory::during(|| -> Result<_> {
+            let start = Instant::now();
+            let model = load()?;
+            self.device.synchronize()?;
+            let load_s = start.elapsed().as_secs_f64();
+            let vocabulary = (0..model.config().vocab_size() as u32).cycle();
+            model.sequence()?.forward_last(&vocabulary.take(prompt).collect::<Vec<_>>())?;
+            Ok((model, load_s))
+        });
+        let (model, load_s) = loaded?;
+
         let (prefill, prefill_outside) = self.time(&model, prompt, prompt)?;
         let (decode, decode_outside) = self.time(&model, self.args.decode.get(), 1)?;
         Ok(json!({
             "device": format!("{:?}", self.device.location()),
             "load_s": load_s,
+            "peak_anonymous_bytes": peak_bytes,
             "weight_bytes": model.weight_bytes(),
             "weight_bytes_per_token": model.weight_bytes_per_token(),
             "prompt_tokens": prompt,

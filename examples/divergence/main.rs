@@ -8,6 +8,7 @@ use candle_core::{Device, Tensor};
 use candle_fp8::{ActivationPolicy, Format};
 use clap::Parser;
 use common::{ModelArgs, Precision, Quantize};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 const FORMATS: [Format; 6] = [
@@ -28,6 +29,9 @@ struct Args {
     /// The text to predict [default: a page of ordinary prose]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
+    /// Tokens in a pass. 1 measures the kernels that decoding uses [default: all]
+    #[arg(long, value_name = "TOKENS")]
+    step: Option<NonZeroUsize>,
 }
 
 fn main() -> Result<()> {
@@ -41,11 +45,15 @@ fn main() -> Result<()> {
     let is_quantized = common::open(&dir)?.quant_config().is_quantized();
     ensure!(!is_quantized, "{} is already quantized, so it is no reference", dir.display());
     let tokens = common::encode(&common::tokenizer(&dir)?, &text)?;
+    ensure!(!tokens.is_empty(), "the text has no tokens");
 
     // The size of a model, and its log-probabilities `[tokens, vocabulary]`.
     let run = |options: ModelArgs| -> Result<(f64, Tensor)> {
         let model = options.load(&dir, &options.config(&dir)?, None, &device)?;
-        let logits = model.sequence()?.forward(&tokens)?.to_device(&Device::Cpu)?;
+        let mut sequence = model.sequence()?;
+        let passes = tokens.chunks(args.step.map_or(usize::MAX, NonZeroUsize::get));
+        let logits = passes.map(|pass| sequence.forward(pass)).collect::<Result<Vec<_>, _>>()?;
+        let logits = Tensor::cat(&logits, 0)?.to_device(&Device::Cpu)?;
         Ok((common::mebibytes(model.weight_bytes()), candle_nn::ops::log_softmax(&logits, 1)?))
     };
     let (size, reference) = run(ModelArgs {

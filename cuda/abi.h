@@ -180,6 +180,7 @@ struct Tokens {
   const float* step_scales;  // [steps, rows], or null.
   const float* row_scales;   // [rows], or null.
   int rows, row_bytes;
+  int readable_rows;  // Those past `rows` hold anything.
   int terms;
 };
 
@@ -211,7 +212,7 @@ struct Schedule {
   int tiles_are_old;  // The tile list was complete before the previous kernel started work.
   int tokens_by_tma;
   int box_rows;        // Tokens that one such copy brings.
-  int prefetch_steps;  // Weights that go to L2 while the first tokens are on their way.
+  int staged;          // The FP8 product's 16-bit output leaves through shared memory.
   int admit_lead;      // The next kernel may start when so many steps of a tile are left to load.
 };
 

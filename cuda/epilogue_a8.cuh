@@ -9,7 +9,8 @@
 // Outputs of 16 bits leave through shared memory, so that the copy engine stores them while the
 // next tile is multiplied.
 __host__ DEVICE bool is_staged(const Gemm& p) {
-  return p.out.gate.kind == GateKind::None && p.out.type != Type::F32 && p.weights.rows % 8 == 0;
+  return p.schedule.staged && p.out.gate.kind == GateKind::None && p.out.type != Type::F32 &&
+         p.weights.rows % 8 == 0;
 }
 
 // The padding spreads four rows over all banks.
@@ -105,6 +106,12 @@ class TokenEpilogue {
     });
   }
 
+  template <class T>
+  DEVICE void store_quad(T* to, int quad, int i) const {
+    const float four[4] = {sum(quad, i, 0), sum(quad, i, 1), sum(quad, i, 2), sum(quad, i, 3)};
+    store_vector<4>(to, four);
+  }
+
   // A warp has 16 rows of the staging area to itself.
   template <class T>
   DEVICE void stage(StagedRow<kRows>* staging) const {
@@ -113,8 +120,7 @@ class TokenEpilogue {
 #pragma unroll
     for (int n = 0; n < 2 * kQuads; ++n) {
       const int quad = n / 2, i = n % 2;
-      const float four[4] = {sum(quad, i, 0), sum(quad, i, 1), sum(quad, i, 2), sum(quad, i, 3)};
-      store_vector<4>(reinterpret_cast<T*>(staging[token(i)]) + row(quad) - first_, four);
+      store_quad(reinterpret_cast<T*>(staging[token(i)]) + row(quad) - first_, quad, i);
     }
     fence_async_proxy();
     __syncwarp();
@@ -146,6 +152,12 @@ class TokenEpilogue {
     for (int i = 0; i < 2; ++i) {
       if (token(i) >= work_.rows) break;
       T* to = static_cast<T*>(p_.out.data) + int64_t{work_.first_row + token(i)} * cols;
+      if (!gated && cols % 4 == 0) {
+        for_each_quad([&](int quad) {
+          if (row(quad) < cols) store_quad(to + row(quad), quad, i);
+        });
+        continue;
+      }
       for_each_quad([&](int quad) {
         const int col = row(quad) >> gated;
 #pragma unroll

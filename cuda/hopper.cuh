@@ -21,6 +21,11 @@ DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
+template <int kThreads>
+DEVICE void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
 // True in one lane. Unlike a test of the lane's number, this lets the compiler use uniform registers.
 DEVICE bool elect_one() {
   int elected;

@@ -59,11 +59,11 @@ DEVICE void run_pipeline(const Gemm& p, const CUtensorMap& map, int stages, Cons
     for_each_work<Stage::kTokens>(
         p, [&](const Work& work) { consume(ring, steps, work), worked = true; });
     await_bulk_reads();
-    if (is_split<Stage>(p) && !worked) cluster_sync();
+    if (p.schedule.split > 1 && !worked) cluster_sync();
   } else {
     shrink_registers<Registers::kProducer>();
     produce(p, map, steps, ring, warp);
-    if (is_split<Stage>(p)) cluster_sync();
+    if (p.schedule.split > 1) cluster_sync();
   }
   // A block must outlive the signals that its partner sends it.
   if (paired) cluster_sync();
@@ -82,7 +82,7 @@ cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes =
   }
 
   CUtensorMap map{};
-  const cuuint64_t row_bytes = p.tokens.row_bytes, rows = p.tokens.rows;
+  const cuuint64_t row_bytes = p.tokens.row_bytes, rows = p.tokens.readable_rows;
   if (schedule.tokens_by_tma &&
       !make_tensor_map(map, p.tokens.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, {row_bytes, rows},
                        {row_bytes}, {128, cuuint32_t(schedule.box_rows)}, CU_TENSOR_MAP_SWIZZLE_128B)) {

@@ -13,7 +13,6 @@ DEVICE void load_weights(const Gemm& p, const Steps& steps, Ring<Stage>& ring) {
   const Weights& weights = p.weights;
   const bool paired = is_paired<Stage::kTokens>(p);
   const int first_step = steps.begin / p.tokens.terms, first_term = steps.begin % p.tokens.terms;
-  int until_prefetch = p.schedule.prefetch_steps ? ring.end() - ring.begin() : -1;
   if (p.schedule.tiles && !p.schedule.tiles_are_old) await_previous_kernel();
 
   for_each_work<Stage::kTokens>(p, [&](const Work& work) {
@@ -23,14 +22,6 @@ DEVICE void load_weights(const Gemm& p, const Steps& steps, Ring<Stage>& ring) {
     // A short tile is over before the epilogue's own read could come from memory.
     bulk_prefetch_l2(row_scales_of(p, work, work.first_strip * kStripRows), strips * kStripRows * 4);
     for (int step = steps.begin, term = first_term; step < steps.end; ++step) {
-      // The ring is full for the first time and stays so until tokens come: keep the memory busy.
-      if (until_prefetch-- == 0) {
-        const int tiles = min(p.schedule.prefetch_steps, (steps.end - step) / p.tokens.terms);
-#pragma unroll 1
-        for (int strip = 0; strip < strips && tiles > 0; ++strip) {
-          bulk_prefetch_l2(weights.codes + tile_of(strip) * kCodeBytes, tiles * kCodeBytes);
-        }
-      }
       Stage& stage = ring.await_empty();
       ring.full().arrive_and_expect(strips * (kCodeBytes + kScaleBytes));
       const auto load = [&](uint8_t* to, const uint8_t* from, int bytes) {

@@ -3,18 +3,13 @@
 
 #include "ring.cuh"
 
-// The widest tiles have no registers to spare for it.
-template <class Stage>
-DEVICE bool is_split(const Gemm& p) {
-  return Stage::kStrips < 4 && p.schedule.split * Stage::kTeams > 1;
-}
-
 // Warp w of every team sends its sums to the first team of block w % split, whose warp w adds them
 // in a fixed order. Returns whether this warp holds a total. The ring's memory carries them, so a
 // block has no further tile.
 template <int kSums, class Stage>
 DEVICE bool add_parts(const Gemm& p, const Ring<Stage>& ring, float* sums) {
-  if (!is_split<Stage>(p)) return true;
+  // The widest tiles have no registers to spare for it.
+  if (Stage::kStrips == 4 || p.schedule.split * Stage::kTeams == 1) return true;
   constexpr int kPartWords = kSums * 8, kPartBytes = kPartWords * sizeof(float4);
   const unsigned split = p.schedule.split, rank = cluster_rank(), parts = split * Stage::kTeams;
   const unsigned team = threadIdx.x / 32 / Stage::kTeamWarps;
@@ -24,7 +19,8 @@ DEVICE bool add_parts(const Gemm& p, const Ring<Stage>& ring, float* sums) {
   float4* const own_part = first_part + (rank * Stage::kTeams + team) * kPartWords;
   const int owned_warps = (Stage::kTeamWarps + split - 1 - rank) / split;
 
-  cluster_sync();
+  // All have done with the ring.
+  split > 1 ? cluster_sync() : sync_first_threads<32 * kConsumerWarps>();
   if (owner == rank) {
 #pragma unroll
     for (int i = 0; i < kSums; i += 4) {

@@ -15,6 +15,12 @@ pub(crate) fn forced() -> Option<&'static str> {
     ON_THIS_THREAD.get().or(FROM_ENVIRONMENT.as_deref())
 }
 
+/// This thread's settings and then the environment's, for a backend whose settings add up.
+#[cfg(feature = "cuda")]
+pub(crate) fn all_forced() -> impl Iterator<Item = &'static str> {
+    ON_THIS_THREAD.get().into_iter().chain(FROM_ENVIRONMENT.as_deref())
+}
+
 /// Runs `body` with the kernel variant `name` wherever that variant applies.
 pub fn with_kernel<T>(name: &'static str, body: impl FnOnce() -> T) -> T {
     struct Restore(Option<&'static str>);

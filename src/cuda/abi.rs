@@ -256,6 +256,7 @@ pub(super) struct Tokens {
     pub row_scales: Pointer,
     pub rows: i32,
     pub row_bytes: i32,
+    pub readable_rows: i32,
     pub terms: i32,
 }
 
@@ -292,7 +293,7 @@ pub(super) struct Schedule {
     pub tiles_are_old: i32,
     pub tokens_by_tma: i32,
     pub box_rows: i32,
-    pub prefetch_steps: i32,
+    pub staged: i32,
     pub admit_lead: i32,
 }
 

@@ -200,10 +200,10 @@ impl Experts {
             rule.recipe_by_steps().filter(|_| is_fused && families == [Family::A8; 2])
         {
             let steps = width.div_ceil(STEP_COLS);
-            let data = call.scratch(rows.len() * steps * STEP_COLS);
+            let next = abi::Tokens::in_scratch(call, rows.len(), steps * STEP_COLS, 1);
             let step_scales = call.scratch(4 * rows.len() * steps);
             let out = abi::Output {
-                data,
+                data: next.data,
                 step_scales,
                 kind: Type::E4M3,
                 gate: self.gate.into(),
@@ -212,10 +212,7 @@ impl Experts {
                 ..Default::default()
             };
             first_product(call, out)?;
-            return Ok(abi::Tokens {
-                step_scales,
-                ..abi::Tokens::new(data, rows.len(), steps * STEP_COLS, 1)
-            });
+            return Ok(abi::Tokens { step_scales, ..next });
         }
 
         // The gate is applied by the product's epilogue, or else by whatever reads its output.

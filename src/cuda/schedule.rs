@@ -3,6 +3,7 @@
 use super::abi::{Schedule, TileFormat, WeightHeads, Weights};
 use super::chip::SPLITS;
 use super::choose::{Chooser, Family, Tiling};
+use super::tokens::BOX_ROWS;
 use super::weights::FP8_TILE_BYTES;
 
 /// With more strip steps than this for each SM, the start and the end of a product count for little.
@@ -10,7 +11,7 @@ const LONG_PRODUCT: usize = 64;
 /// Blocks that run together cover this many tokens, which then stay in L2.
 const BAND_ROWS: usize = 2048;
 /// What memory delivers between two dense FP8 products.
-const HEAD_BYTES: usize = 12 << 20;
+const HEAD_BYTES: usize = 18 << 20;
 
 /// What a caller asks of one product's schedule.
 #[derive(Clone, Copy, Debug, Default)]
@@ -43,16 +44,16 @@ impl Scheduler<'_> {
         let blocks = self.blocks(strips, split);
         // The narrow FP8 tile leaves room for the kernel that rounds the next layer's tokens.
         let spare_bytes = if self.family == Family::A8 && strips == 2 { 8 * 1024 } else { 0 };
-        // Gathered tokens arrive behind a whole ring of weights, and memory would idle till then.
-        let prefetches = load.groups > 1 && self.shares_sms() && self.is_long();
+        // Staging takes room from the ring, and pays if a next tile can start while stores drain.
+        let has_more_tiles = self.tiles(strips) > self.places();
         Schedule {
             blocks: blocks as i32,
             split: split as i32,
             paired: self.tiling.paired.into(),
             shared_bytes: (chip.shared_bytes[usize::from(self.shares_sms())] - spare_bytes) as i32,
             // The copy engine is slow to fill in rows that do not exist.
-            box_rows: self.tiling.tokens.min(64).min(load.group_rows) as i32,
-            prefetch_steps: tuning.prefetch.unwrap_or(if prefetches { 6 } else { 0 }) as i32,
+            box_rows: self.tiling.tokens.min(BOX_ROWS).min(load.group_rows) as i32,
+            staged: tuning.staged.unwrap_or(has_more_tiles).into(),
             admit_lead: tuning
                 .lead
                 .or(self.admit_lead(blocks))

@@ -8,6 +8,9 @@ use super::{ffi, quantize};
 use crate::format::{Format, InputRounding, Recipe, Slack};
 use candle_core::{CudaDevice, DType, Device, Result, Tensor};
 
+/// The most tokens that the copy engine brings at once.
+pub(super) const BOX_ROWS: usize = 64;
+
 /// FP8 with a scale for each step of each token.
 const STEP_GROUPS: Format = Format::Fp8Block { rows: 1, cols: STEP_COLS };
 
@@ -128,7 +131,7 @@ impl TokenRule {
             _ => (Layout::Bf16Terms, quantized.map_or(self.terms(dtype), terms_of), 2),
         };
         let row_bytes = steps * terms * STEP_COLS * element_bytes;
-        let mut tokens = abi::Tokens::new(call.scratch(rows * row_bytes), rows, row_bytes, terms);
+        let mut tokens = abi::Tokens::in_scratch(call, rows, row_bytes, terms);
         match quantized.or(recipe.map(|recipe| recipe.format)) {
             Some(Format::Fp8Tensor | Format::Fp8Channel | Format::Nvfp4) => {
                 tokens.row_scales = call.scratch(4 * rows)
@@ -203,15 +206,14 @@ impl QuickRounding {
     pub fn launch(self, call: &mut Call) -> Result<abi::Tokens> {
         let rows = self.args.rows as usize * self.args.copies as usize;
         let steps = (self.args.cols as usize).div_ceil(STEP_COLS);
-        let values = call.scratch(rows * steps * STEP_COLS);
+        let tokens = abi::Tokens::in_scratch(call, rows, steps * STEP_COLS, 1);
         let [step_scales, row_scales] = match self.by_steps {
             true => [call.scratch(4 * steps * rows), 0],
             false => [0, call.scratch(4 * rows)],
         };
-        let args = abi::RoundTokens { values, step_scales, row_scales, ..self.args };
+        let args = abi::RoundTokens { values: tokens.data, step_scales, row_scales, ..self.args };
         // SAFETY: the operand and its scales were sized just now for every copy of every row.
         unsafe { call.launch(ffi::fp8_round_tokens, &args) }?;
-        let tokens = abi::Tokens::new(values, rows, steps * STEP_COLS, 1);
         Ok(abi::Tokens { step_scales, row_scales, ..tokens })
     }
 }
@@ -223,11 +225,19 @@ fn terms_of(format: Format) -> usize {
 }
 
 impl abi::Tokens {
-    pub(super) fn new(data: abi::Pointer, rows: usize, row_bytes: usize, terms: usize) -> Self {
+    /// With room for whole boxes, which the copy engine brings faster than ones that overhang.
+    pub(super) fn in_scratch(call: &mut Call, rows: usize, row_bytes: usize, terms: usize) -> Self {
+        let readable_rows = if rows > BOX_ROWS { rows + BOX_ROWS } else { rows };
+        let data = call.scratch(readable_rows * row_bytes);
+        Self { readable_rows: readable_rows as i32, ..Self::new(data, rows, row_bytes, terms) }
+    }
+
+    fn new(data: abi::Pointer, rows: usize, row_bytes: usize, terms: usize) -> Self {
         Self {
             data,
             rows: rows as i32,
             row_bytes: row_bytes as i32,
+            readable_rows: rows as i32,
             terms: terms as i32,
             ..Self::default()
         }

@@ -14,8 +14,8 @@ const HOPPER_VARIANTS: [&str; 11] = [
     "tokens=16,strips=2,split=1",
     "tokens=32,split=2",
     "tokens=64,split=3,tma=0",
-    "tokens=128,strips=2,split=4",
-    "tokens=128,strips=4,pair=1,sort=1",
+    "tokens=128,strips=2,split=4,stage=1",
+    "tokens=128,strips=4,pair=1,sort=1,stage=1",
     "tokens=128,strips=4,tma=0",
 ];
 
@@ -44,15 +44,16 @@ pub(super) struct Tuning {
     pub dependent: Option<bool>,
     /// `sort=0|1`: FP8 tokens are copied into the order of their experts, not gathered.
     pub sort: Option<bool>,
-    pub prefetch: Option<usize>, // TEMP
-    pub lead: Option<usize>,     // TEMP
-    pub heads: Option<usize>,    // TEMP
+    /// `stage=0|1`: the FP8 product stores through shared memory.
+    pub staged: Option<bool>,
+    pub lead: Option<usize>,  // TEMP
+    pub heads: Option<usize>, // TEMP
 }
 
 impl Tuning {
     pub fn current() -> Result<Self> {
         let mut tuning = Self::default();
-        for setting in crate::variant::forced().into_iter().flat_map(|name| name.split(',')) {
+        for setting in crate::variant::all_forced().flat_map(|name| name.split(',')) {
             // A name without a value may be one of the CPU's.
             let Some((key, value)) = setting.split_once('=') else {
                 tuning.portable |= setting == "mma";
@@ -68,9 +69,9 @@ impl Tuning {
                 ("tma", Ok(flag @ 0..=1)) => tuning.tma = Some(flag == 1),
                 ("pdl", Ok(flag @ 0..=1)) => tuning.dependent = Some(flag == 1),
                 ("sort", Ok(flag @ 0..=1)) => tuning.sort = Some(flag == 1),
-                ("prefetch", Ok(n)) => tuning.prefetch = Some(n), // TEMP
-                ("lead", Ok(n)) => tuning.lead = Some(n),         // TEMP
-                ("heads", Ok(n)) => tuning.heads = Some(n),       // TEMP
+                ("stage", Ok(flag @ 0..=1)) => tuning.staged = Some(flag == 1),
+                ("lead", Ok(n)) => tuning.lead = Some(n), // TEMP
+                ("heads", Ok(n)) => tuning.heads = Some(n), // TEMP
                 _ => bail!("unknown kernel setting `{setting}`; see docs/cuda.md"),
             }
         }

@@ -11,7 +11,7 @@ namespace {
 template <class Format, int kTokens, int kTileStrips>
 using A16Stage = Stage<Format, kTileStrips, kTokens, 2>;
 
-// The warpgroups halve the tile's strips and share the tokens, or else halve the steps of one strip.
+// The warpgroups halve the tile's strips, or else the steps of its one strip.
 template <class Stage>
 DEVICE int first_own_strip() {
   return threadIdx.x / 128 * (Stage::kStrips / 2);
@@ -26,7 +26,8 @@ template <int kUsed, class Stage, int kStrips, int kSums>
 DEVICE void multiply_tile(const Gemm& p, const Steps& steps, Ring<Stage>& ring,
                           float (&sums)[kStrips][kSums]) {
   using Format = typename Stage::Format;
-  const int own_strips = first_own_strip<Stage>(), team = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0) % Stage::kTeams;
+  const int own_strips = first_own_strip<Stage>(),
+            team = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0) % Stage::kTeams;
   static_assert(!Format::kPromoted || kStrips == 1,
                 "partial sums leave no registers for two strips");
   Operand tokens(ring.next().tokens);
@@ -112,8 +113,8 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
 
 template <class Format, int kTokens, int kTileStrips>
 cudaError_t launch_a16(const Gemm& p, const Queue& queue) {
-  return launch_pipeline<gemm_a16<Format, kTokens, kTileStrips>, A16Stage<Format, kTokens, kTileStrips>>(
-      p, queue);
+  return launch_pipeline<gemm_a16<Format, kTokens, kTileStrips>,
+                         A16Stage<Format, kTokens, kTileStrips>>(p, queue);
 }
 
 }  // namespace
@@ -129,6 +130,7 @@ extern "C" cudaError_t fp8_gemm_a16(const Gemm* p, const Queue* queue) {
       if (tile_is(8, 2)) return launch_a16<Format, 8, 2>(*p, *queue);
       if (tile_is(16, 1)) return launch_a16<Format, 16, 1>(*p, *queue);
       if (tile_is(16, 2)) return launch_a16<Format, 16, 2>(*p, *queue);
+      if (tile_is(32, 1)) return launch_a16<Format, 32, 1>(*p, *queue);
       if (tile_is(32, 2)) return launch_a16<Format, 32, 2>(*p, *queue);
       if (tile_is(64, 2)) return launch_a16<Format, 64, 2>(*p, *queue);
       if (tile_is(128, 2)) return launch_a16<Format, 128, 2>(*p, *queue);

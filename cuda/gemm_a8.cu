@@ -52,7 +52,8 @@ DEVICE void multiply_unpromoted(const Steps& steps, Ring<Stage>& ring, float (&s
 
 // Each step is scaled and added in F32. One warpgroup does that while the other multiplies.
 template <int kRows, class Stage>
-DEVICE void multiply_promoted(const Gemm& p, const Steps& steps, Ring<Stage>& ring, float (&sums)[kRows / 2]) {
+DEVICE void multiply_promoted(const Gemm& p, const Steps& steps, Ring<Stage>& ring,
+                              float (&sums)[kRows / 2]) {
   using Format = typename Stage::Format;
   const int token = in_register(TokenEpilogue<kRows>::token(0));
   const bool has_token_scales = p.tokens.step_scales;
@@ -79,7 +80,8 @@ DEVICE void multiply_promoted(const Gemm& p, const Steps& steps, Ring<Stage>& ri
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
         const float2 weight = weight_scales[first_strip + n / 4];
-        scales[n] = (n / 2 % 2 ? weight.y : weight.x) * (has_token_scales ? token_scales[n % 2] : 1);
+        scales[n] =
+            (n / 2 % 2 ? weight.y : weight.x) * (has_token_scales ? token_scales[n % 2] : 1);
       }
       pin(scales);
       const bool ends_step = first_strip + 2 == Stage::kStrips;

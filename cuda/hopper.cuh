@@ -26,7 +26,7 @@ DEVICE void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
-// True in one lane. Unlike a test of the lane's number, this lets the compiler use uniform registers.
+// True in one lane. Unlike a test of the lane's number, this keeps uniform registers in play.
 DEVICE bool elect_one() {
   int elected;
   asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}"
@@ -46,8 +46,8 @@ DEVICE uint32_t peer_address(const void* shared, int rank) {
 // Both addresses are from `peer_address`. The barrier counts the bytes.
 DEVICE void send_to_peer(uint32_t address, const float* four, uint32_t barrier) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
-          "r"(address),
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address),
       "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier)
       : "memory");
 }

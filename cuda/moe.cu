@@ -113,10 +113,11 @@ __global__ void __launch_bounds__(1024) plan(const __grid_constant__ Plan p) {
 
   int* next_row = earlier;
   const auto rows_of = [&](int e) { return earlier[e] + later[e]; };
-  const Extent all = lay_out(p.experts, p.tile_rows, rows_of, [&](int e, Extent before, Extent own) {
-    next_row[e] += before.rows;
-    if (blockIdx.x == 0) write_tiles(p.tiles + before.tiles, e, before.rows, own, p.tile_rows);
-  });
+  const Extent all =
+      lay_out(p.experts, p.tile_rows, rows_of, [&](int e, Extent before, Extent own) {
+        next_row[e] += before.rows;
+        if (blockIdx.x == 0) write_tiles(p.tiles + before.tiles, e, before.rows, own, p.tile_rows);
+      });
   if (blockIdx.x == 0 && threadIdx.x == 0) *p.tile_count = all.tiles;
 #pragma unroll 1
   for (int slot = begin + threadIdx.x; slot < end; slot += blockDim.x) {
@@ -131,13 +132,14 @@ __global__ void __launch_bounds__(1024) plan(const __grid_constant__ Plan p) {
 __global__ void plan_masked(const PlanMasked p) {
   take_turn();
   const auto rows_of = [&](int e) { return count_of(p.counts, e); };
-  const Extent all = lay_out(p.experts, p.tile_rows, rows_of, [&](int e, Extent before, Extent own) {
-    write_tiles(p.tiles + before.tiles, e, e * p.counts.limit, own, p.tile_rows);
-    if (!p.completed) return;
-    p.finished[e] = 0;
-    // No product will visit this expert, and its zeros are in place.
-    if (own.rows == 0) atomicAdd(p.completed + e, 1);
-  });
+  const Extent all =
+      lay_out(p.experts, p.tile_rows, rows_of, [&](int e, Extent before, Extent own) {
+        write_tiles(p.tiles + before.tiles, e, e * p.counts.limit, own, p.tile_rows);
+        if (!p.completed) return;
+        p.finished[e] = 0;
+        // No product will visit this expert, and its zeros are in place.
+        if (own.rows == 0) atomicAdd(p.completed + e, 1);
+      });
   if (threadIdx.x == 0) *p.tile_count = all.tiles;
 }
 

@@ -75,7 +75,8 @@ cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes =
                             const More&... more_arguments) {
   const Schedule& schedule = p.schedule;
   const int fixed_bytes = sizeof(RingBarriers) + extra_bytes;
-  const int room = std::min<int>((schedule.shared_bytes - fixed_bytes) / sizeof(Stage), kMostStages);
+  const int room =
+      std::min<int>((schedule.shared_bytes - fixed_bytes) / sizeof(Stage), kMostStages);
   const int stages = room - room % Stage::kTeams;
   if (stages < 2 || split_bytes<Stage>(schedule.split) > stages * sizeof(Stage)) {
     return cudaErrorInvalidConfiguration;
@@ -85,7 +86,8 @@ cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes =
   const cuuint64_t row_bytes = p.tokens.row_bytes, rows = p.tokens.readable_rows;
   if (schedule.tokens_by_tma &&
       !make_tensor_map(map, p.tokens.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, {row_bytes, rows},
-                       {row_bytes}, {128, cuuint32_t(schedule.box_rows)}, CU_TENSOR_MAP_SWIZZLE_128B)) {
+                       {row_bytes}, {128, cuuint32_t(schedule.box_rows)},
+                       CU_TENSOR_MAP_SWIZZLE_128B)) {
     return cudaErrorInvalidValue;
   }
   const Shape shape{unsigned(schedule.blocks), kPipelineThreads,

@@ -20,7 +20,8 @@ DEVICE void load_weights(const Gemm& p, const Steps& steps, Ring<Stage>& ring) {
     uint32_t tile = tile_index(weights, work.group, work.first_strip, first_step);
     const auto tile_of = [&](int strip) { return uint64_t{tile + strip * weights.steps}; };
     // A short tile is over before the epilogue's own read could come from memory.
-    bulk_prefetch_l2(row_scales_of(p, work, work.first_strip * kStripRows), strips * kStripRows * 4);
+    bulk_prefetch_l2(row_scales_of(p, work, work.first_strip * kStripRows),
+                     strips * kStripRows * 4);
     for (int step = steps.begin, term = first_term; step < steps.end; ++step) {
       Stage& stage = ring.await_empty();
       ring.full().arrive_and_expect(strips * (kCodeBytes + kScaleBytes));

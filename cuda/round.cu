@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kMostThreads, 2) round_tokens(const RoundToken
   Chunk values;
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    values[i] = __uint_as_float(i % 2 ? pairs.values[i / 2] & 0xffff0000 : pairs.values[i / 2] << 16);
+    values[i] =
+        __uint_as_float(i % 2 ? pairs.values[i / 2] & 0xffff0000 : pairs.values[i / 2] << 16);
   }
   divide_all(values, scale);
   const uint4 codes = encode_permuted_e4m3(values);
@@ -62,7 +63,8 @@ __global__ void __launch_bounds__(kMostThreads, 2) round_tokens(const RoundToken
     if (to < 0) continue;
     static_cast<uint4*>(p.values)[(to * steps * kStepCols + col) / kChunk] = codes;
     if (p.row_scales && col == 0) p.row_scales[to] = scale;
-    if (p.step_scales && col % kStepCols == 0) p.step_scales[col / kStepCols * out_rows + to] = scale;
+    if (p.step_scales && col % kStepCols == 0)
+      p.step_scales[col / kStepCols * out_rows + to] = scale;
   }
 }
 

@@ -148,6 +148,6 @@ template <class Body>
 cudaError_t with_router_size(const Route& p, Body body) {
   if (p.experts <= 32 * 4) return body(std::integral_constant<int, 4>{});
   if (p.experts <= 32 * 8) return body(std::integral_constant<int, 8>{});
-  if (p.experts <= 32 * 128) return body(std::integral_constant<int, 128>{});
+  if (p.experts <= 32 * 64) return body(std::integral_constant<int, 64>{});
   return cudaErrorInvalidValue;
 }

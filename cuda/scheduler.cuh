@@ -49,7 +49,8 @@ DEVICE void for_each_work(const Gemm& p, Body body) {
   // Tiles can be so short that a division would show, so only the last band has one.
   const auto fetch = [&](unsigned index) {
     const int first = divide(index >> schedule.band_log2, schedule.by_columns) * band;
-    const unsigned height = min(band, token_tiles - first), place = index - first * schedule.columns;
+    const unsigned height = min(band, token_tiles - first),
+                   place = index - first * schedule.columns;
     const int column = height == band ? place >> schedule.band_log2 : place / height;
     const int tile = first + place - column * height;
     const int4 found = schedule.tiles

@@ -4,10 +4,12 @@
 //! layer's first, and only a direct edge lets the two overlap. So the nodes go beside the kernels:
 //!
 //! ```text
-//!   kernel A -------------------------> kernel B
-//!      \-> frees of A ---------------------------\
-//!   older frees -> allocations of B --/           -> whatever follows B
+//!   kernel A ------------> kernel B ---> whatever follows B
+//!      |    allocations of B --^               ^
+//!      +--> frees after A ---------------------+
 //! ```
+//!
+//! An edge from older frees to the allocations would let them reuse memory, and undo the overlap.
 
 use super::abi;
 use super::ffi;

@@ -54,9 +54,8 @@ impl Scheduler<'_> {
             // The copy engine is slow to fill in rows that do not exist.
             box_rows: self.tiling.tokens.min(BOX_ROWS).min(load.group_rows) as i32,
             staged: tuning.staged.unwrap_or(has_more_tiles).into(),
-            admit_lead: tuning
-                .lead
-                .or(self.admit_lead(blocks))
+            admit_lead: self
+                .admit_lead(blocks)
                 .map_or(i32::MAX, |lead| lead.div_ceil(strips) as i32),
             ..self.tiled(strips)
         }
@@ -67,11 +66,7 @@ impl Scheduler<'_> {
     pub fn heads(&self) -> WeightHeads {
         let Weights { codes, strips, steps, .. } = *self.weights;
         let parts = self.best_shape().1 as i32;
-        let tiles = if self.is_one_tile() {
-            self.chooser.tuning.heads.map_or(HEAD_BYTES, |n| n << 20) / FP8_TILE_BYTES
-        } else {
-            0
-        };
+        let tiles = if self.is_one_tile() { HEAD_BYTES / FP8_TILE_BYTES } else { 0 };
         let head_steps = (tiles as i32 / (strips * parts)).min(steps / parts);
         WeightHeads { codes, strips, steps, parts, bytes: head_steps * FP8_TILE_BYTES as i32 }
     }
@@ -147,7 +142,7 @@ impl Scheduler<'_> {
             (Family::A8, _) => &[4, 2],
             (_, 128) if fits_wide => &[4, 2],
             // The two warpgroups split the K axis of a single strip.
-            (_, ..=16) if self.may_split() => &[2, 1],
+            (_, ..=32) if self.may_split() => &[2, 1],
             _ => &[2],
         };
         let forced = self.chooser.tuning.strips.filter(|strips| counts.contains(strips));

@@ -5,14 +5,15 @@ use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, Result, bail};
 
 /// Between them these reach every kernel and every way of feeding one.
-const HOPPER_VARIANTS: [&str; 11] = [
+const HOPPER_VARIANTS: [&str; 12] = [
     "default",
     "mma",
     "tokens=8,strips=1,split=1",
     "tokens=8,strips=2,split=8",
     "tokens=16,strips=1,split=3,tma=0",
     "tokens=16,strips=2,split=1",
-    "tokens=32,split=2",
+    "tokens=32,strips=1,split=2",
+    "tokens=32,strips=2,split=2",
     "tokens=64,split=3,tma=0",
     "tokens=128,strips=2,split=4,stage=1",
     "tokens=128,strips=4,pair=1,sort=1,stage=1",
@@ -46,8 +47,6 @@ pub(super) struct Tuning {
     pub sort: Option<bool>,
     /// `stage=0|1`: the FP8 product stores through shared memory.
     pub staged: Option<bool>,
-    pub lead: Option<usize>,  // TEMP
-    pub heads: Option<usize>, // TEMP
 }
 
 impl Tuning {
@@ -70,8 +69,6 @@ impl Tuning {
                 ("pdl", Ok(flag @ 0..=1)) => tuning.dependent = Some(flag == 1),
                 ("sort", Ok(flag @ 0..=1)) => tuning.sort = Some(flag == 1),
                 ("stage", Ok(flag @ 0..=1)) => tuning.staged = Some(flag == 1),
-                ("lead", Ok(n)) => tuning.lead = Some(n), // TEMP
-                ("heads", Ok(n)) => tuning.heads = Some(n), // TEMP
                 _ => bail!("unknown kernel setting `{setting}`; see docs/cuda.md"),
             }
         }

@@ -16,8 +16,9 @@ DEVICE void prefetch(const WeightHeads& heads) {
   }
 }
 
-// A block rounds a row, and a thread holds one chunk of it.
-__global__ void __launch_bounds__(kMostThreads, 2) round_tokens(const RoundTokens p) {
+// A block rounds a row, and a thread holds one chunk of it. Few registers keep many loads in
+// flight.
+__global__ void __maxnreg__(32) round_tokens(const RoundTokens p) {
   __shared__ uint32_t of_warp[kMostThreads / 32];
   const int row = blockIdx.x, col = threadIdx.x * kChunk, steps = ceil_div(p.cols, kStepCols);
   if (p.prefetch.bytes > 0) prefetch(p.prefetch);

@@ -125,7 +125,7 @@ impl Experts {
                 rows,
                 slot_row,
                 weights,
-                out: out,
+                out,
                 row_type: row_type.into(),
                 kind: dtype.into(),
                 tokens: tokens as i32,

@@ -71,7 +71,7 @@ pub(crate) struct Experts {
 enum Packed {
     Cpu(cpu::Experts),
     #[cfg(feature = "cuda")]
-    Cuda(cuda::Experts),
+    Cuda(Box<cuda::Experts>),
 }
 
 impl Packed {
@@ -120,12 +120,12 @@ impl Experts {
         }
         let packed = match device {
             #[cfg(feature = "cuda")]
-            Device::Cuda(device) => Packed::Cuda(cuda::Experts::new(
+            Device::Cuda(device) => Packed::Cuda(Box::new(cuda::Experts::new(
                 device,
                 (&gate_ups, gate_up_input),
                 (&downs, down_input),
                 gate,
-            )?),
+            )?)),
             _ => host::with_matrices(&[gate_ups, downs].concat(), |all| {
                 let (gate_ups, downs) = all.split_at(2 * count);
                 Packed::Cpu(cpu::Experts::new(gate_ups, downs, gate, gate_up_input, down_input))

@@ -69,7 +69,7 @@ pub(crate) struct Experts {
 
 #[derive(Debug)]
 enum Packed {
-    Cpu(cpu::Experts),
+    Cpu(Box<cpu::Experts>),
     #[cfg(feature = "cuda")]
     Cuda(Box<cuda::Experts>),
 }
@@ -128,7 +128,8 @@ impl Experts {
             )?)),
             _ => host::with_matrices(&[gate_ups, downs].concat(), |all| {
                 let (gate_ups, downs) = all.split_at(2 * count);
-                Packed::Cpu(cpu::Experts::new(gate_ups, downs, gate, gate_up_input, down_input))
+                let experts = cpu::Experts::new(gate_ups, downs, gate, gate_up_input, down_input);
+                Packed::Cpu(Box::new(experts))
             })?,
         };
         // Each host thread has a CUDA stream of its own, and any of them may use the layer next.

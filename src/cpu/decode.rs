@@ -1,6 +1,6 @@
 //! A line of packed weights or scales to vectors of numbers, exactly.
 
-use super::simd::{Simd, prefetch};
+use super::simd::{LANES, Line, Simd, prefetch};
 use super::weights::{Panel, Scales};
 
 /// A number type, of which each 32-bit lane holds `COLS` consecutive columns of one row.
@@ -109,6 +109,16 @@ impl Code for RoughE4M3 {
 impl E2M1 {
     /// What makes every doubled value unsigned.
     pub(super) const OFFSET: i8 = 12;
+    const DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+    /// F32: the column that each code decodes to.
+    const COLUMNS: Line = {
+        let (mut columns, mut code) = ([0; LANES], 0);
+        while code < LANES {
+            columns[code] = (Self::DOUBLED[code] as f32 / 2. / Self::UNIT).to_bits();
+            code += 1;
+        }
+        columns
+    };
 
     /// The even or the odd columns as bytes: twice their value, plus `OFFSET`.
     #[inline(always)]
@@ -117,7 +127,7 @@ impl E2M1 {
         words: S::Vector,
         parity: usize,
     ) -> S::Vector {
-        let mut table = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+        let mut table = Self::DOUBLED;
         for entry in &mut table {
             *entry += OFFSET;
         }
@@ -131,6 +141,9 @@ impl Code for E2M1 {
 
     #[inline(always)]
     fn column<S: Simd>(simd: S, words: S::Vector, col: usize) -> S::Vector {
+        if let Some(column) = simd.look_up_lanes(&Self::COLUMNS, simd.shift_right(words, 4 * col)) {
+            return column;
+        }
         let on_top = simd.shift_left(Self::doubled::<S, 0>(simd, words, col % 2), 24 - col / 2 * 8);
         simd.i32_to_f32(simd.mask(on_top, 0xff00_0000))
     }

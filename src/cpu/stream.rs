@@ -5,7 +5,7 @@ use super::method::Method;
 use super::product::{STRIP, Strip, Sums};
 use super::simd::{Line, Simd, prefetch};
 use super::token::Term;
-use super::weights::Scales;
+use super::weights::{Panel, Scales};
 use bytemuck::cast_slice;
 
 /// How many lines ahead to ask for. Hardware stops at each page.
@@ -86,7 +86,10 @@ fn bytes<S: Simd, const TERMS: usize>(simd: S, strip: &Strip, token: &[u32]) -> 
     }
 }
 
-/// A block has `RUNS` runs of 16 columns. Panels take turns after each line of four scales.
+/// Runs of 16 columns that a panel takes before the next one has its turn.
+const TURN: usize = 4;
+
+/// A block has `RUNS` runs of 16 columns.
 #[inline(always)]
 fn bytes_in_blocks<S: Simd, const TERMS: usize, const RUNS: usize>(
     simd: S,
@@ -94,23 +97,40 @@ fn bytes_in_blocks<S: Simd, const TERMS: usize, const RUNS: usize>(
     kind: Scales,
     runs: &[[Term; TERMS]],
 ) -> Sums {
-    let mut totals = Sums::default();
-    for (turn, blocks) in runs.as_chunks::<RUNS>().0.chunks(4).enumerate() {
-        for (total, panel) in totals.iter_mut().zip(&strip.panels) {
-            let codes = panel.codes[turn * 4 * RUNS * 2..].as_chunks().0.as_chunks::<RUNS>().0;
-            prefetch(&panel.scales[turn], AHEAD / 4);
-            let (mut sum, mut scales) = (simd.load(total), simd.load(&panel.scales[turn]));
-            for (codes, runs) in codes.iter().zip(blocks) {
-                let scale = byte_scales(simd, kind, scales);
-                scales = simd.shift_right(scales, 8);
-                for (lines, terms) in codes.iter().zip(runs) {
-                    sum = add_run(simd, lines, terms, scale, sum);
-                }
-            }
-            *total = simd.to_line(sum);
-        }
+    let (mut totals, [a, b, c, d]) = (Sums::default(), &strip.panels);
+    for (turn, blocks) in runs.as_chunks::<RUNS>().0.chunks(TURN / RUNS).enumerate() {
+        // Not a loop: hardware follows a stream by the instruction that loads it.
+        add_turn(simd, a, kind, turn, blocks, &mut totals[0]);
+        add_turn(simd, b, kind, turn, blocks, &mut totals[1]);
+        add_turn(simd, c, kind, turn, blocks, &mut totals[2]);
+        add_turn(simd, d, kind, turn, blocks, &mut totals[3]);
     }
     totals
+}
+
+#[inline(always)]
+fn add_turn<S: Simd, const TERMS: usize, const RUNS: usize>(
+    simd: S,
+    panel: &Panel,
+    kind: Scales,
+    turn: usize,
+    blocks: &[[[Term; TERMS]; RUNS]],
+    total: &mut Line,
+) {
+    let codes = panel.codes[turn * TURN * 2..].as_chunks().0.as_chunks::<RUNS>().0;
+    let first_block = turn * (TURN / RUNS);
+    let line = &panel.scales[first_block / 4];
+    prefetch(line, AHEAD / 4);
+    let mut scales = simd.shift_right(simd.load(line), first_block % 4 * 8);
+    let mut sum = simd.load(total);
+    for (codes, runs) in codes.iter().zip(blocks) {
+        let scale = byte_scales(simd, kind, scales);
+        scales = simd.shift_right(scales, 8);
+        for (lines, terms) in codes.iter().zip(runs) {
+            sum = add_run(simd, lines, terms, scale, sum);
+        }
+    }
+    *total = simd.to_line(sum);
 }
 
 /// Adds the products of 16 columns to `sum`.

@@ -129,6 +129,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn look_up_lanes(self, table: &Line, a: __m512i) -> Option<__m512i> {
+        Some(proven!(_mm512_permutexvar_epi32(a, self.load(table))))
+    }
+
+    #[inline(always)]
     fn load(self, line: &Line) -> __m512i {
         // SAFETY: both are 64 bytes, and any bits are valid in either.
         unsafe { transmute(*line) }

@@ -76,6 +76,12 @@ pub(super) trait Simd: Copy {
     /// Replaces each byte, which must be under 16, by its entry in `table`.
     fn look_up(self, table: [i8; 16], a: Self::Vector) -> Self::Vector;
 
+    /// The entry of `table` for the low four bits of each lane, if one instruction gives that.
+    #[inline(always)]
+    fn look_up_lanes(self, _table: &Line, _a: Self::Vector) -> Option<Self::Vector> {
+        None
+    }
+
     fn load(self, line: &Line) -> Self::Vector;
 
     fn to_line(self, a: Self::Vector) -> Line;

@@ -211,9 +211,10 @@ struct Schedule {
   int shared_bytes;
   int tiles_are_old;  // The tile list was complete before the previous kernel started work.
   int tokens_by_tma;
-  int box_rows;    // Tokens that one such copy brings.
-  int staged;      // The FP8 product's 16-bit output leaves through shared memory.
-  int admit_lead;  // The next kernel may start when so many steps of a tile are left to load.
+  int box_rows;  // Tokens that one such copy brings.
+  int staged;    // The FP8 product's 16-bit output leaves through shared memory.
+  // The next kernel may start when so many steps of the first tile are left to load. Zero: never.
+  int admit_lead;
 };
 
 struct Gemm {

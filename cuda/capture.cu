@@ -16,28 +16,39 @@ bool is(cudaGraphNode_t node, cudaGraphNodeType wanted) {
   return cudaGraphNodeGetType(node, &type) == cudaSuccess && type == wanted;
 }
 
-// Fills `ends` if the nodes are at most one kernel and one free.
-bool sort_ends(const cudaGraphNode_t* nodes, size_t count, Detour& ends) {
+// The free that this thread's last detour stepped around.
+thread_local struct {
+  unsigned long long capture;
+  cudaGraphNode_t node;
+} skipped_free;
+
+// Fills `ends` if the nodes are a kernel, a free, or the pair of them that the last detour left. In
+// any other pair, as where streams join, the free may follow work that the kernel does not.
+bool sort_ends(const cudaGraphNode_t* nodes, size_t count, unsigned long long capture,
+               Detour& ends) {
   ends = {};
   for (size_t i = 0; i < count && i < 2; ++i) {
     if (is(nodes[i], cudaGraphNodeTypeKernel)) ends.kernel = nodes[i];
     if (is(nodes[i], cudaGraphNodeTypeMemFree)) ends.last_free = nodes[i];
   }
-  return count > 0 && count == size_t(bool(ends.kernel) + bool(ends.last_free));
+  if (count == 1) return ends.kernel || ends.last_free;
+  return count == 2 && ends.kernel && ends.last_free && skipped_free.capture == capture &&
+         skipped_free.node == ends.last_free;
 }
 
 }  // namespace
 
 // If the capture ends in one kernel and some frees, makes its next node depend on nothing.
 extern "C" cudaError_t fp8_leave_capture_path(cudaStream_t stream, Detour* detour) {
-  cudaStreamCaptureStatus capture;
+  cudaStreamCaptureStatus state;
+  unsigned long long capture = 0;
   const cudaGraphNode_t* last = nullptr;
   const cudaGraphEdgeData* last_edges = nullptr;
   size_t count = 0;
   cudaError_t status =
-      cudaStreamGetCaptureInfo(stream, &capture, nullptr, nullptr, &last, &last_edges, &count);
+      cudaStreamGetCaptureInfo(stream, &state, &capture, nullptr, &last, &last_edges, &count);
   Detour ends;
-  if (status || capture != cudaStreamCaptureStatusActive || !sort_ends(last, count, ends)) {
+  if (status || state != cudaStreamCaptureStatusActive || !sort_ends(last, count, capture, ends)) {
     return status;
   }
   const cudaGraphNode_t last_free = ends.last_free;
@@ -45,12 +56,14 @@ extern "C" cudaError_t fp8_leave_capture_path(cudaStream_t stream, Detour* detou
     cudaGraphNode_t before[3];
     cudaGraphEdgeData edges[3];
     status = cudaGraphNodeGetDependencies(ends.last_free, before, edges, &(count = 3));
-    if (status || !sort_ends(before, count, ends)) return status;
+    if (status || !sort_ends(before, count, capture, ends)) return status;
   }
   status = cudaStreamUpdateCaptureDependencies(stream, nullptr, nullptr, 0,
                                                cudaStreamSetCaptureDependencies);
-  if (status == cudaSuccess) *detour = {ends.kernel, last_free};
-  return status;
+  if (status) return status;
+  *detour = {ends.kernel, last_free};
+  skipped_free = {capture, last_free};
+  return cudaSuccess;
 }
 
 extern "C" cudaError_t fp8_depend_on(cudaStream_t stream, cudaGraphNode_t node) {

@@ -6,7 +6,7 @@
 #include "hopper.cuh"
 #include "recipe.cuh"
 
-// Outputs of 16 bits leave through shared memory, so that the copy engine stores them while the
+// Outputs of 16 bits can leave through shared memory, so that the copy engine stores them while the
 // next tile is multiplied.
 __host__ DEVICE bool is_staged(const Gemm& p) {
   return p.schedule.staged && p.out.gate.kind == GateKind::None && p.out.type != Type::F32 &&

@@ -253,7 +253,7 @@ impl Call {
             device: self.stream.context().ordinal() as i32,
             dependent: self.is_dependent().into(),
         };
-        // SAFETY: the caller vouches for `args`, and `run` bound the stream's context.
+        // SAFETY: the caller vouches for `args`, and `new` bound the stream's context.
         ffi::check(std::any::type_name::<Args>(), unsafe { launcher(args, &queue) })
     }
 

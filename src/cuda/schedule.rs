@@ -61,8 +61,8 @@ impl Scheduler<'_> {
         }
     }
 
-    /// The weights that a dense FP8 product reads first. None if they are read more than once, since
-    /// memory is then not what it waits for.
+    /// The weights that a dense FP8 product reads first. They are empty if it reads its weights more
+    /// than once, since memory is then not what it waits for.
     pub fn heads(&self) -> WeightHeads {
         let Weights { codes, strips, steps, .. } = *self.weights;
         let parts = self.best_shape().1 as i32;
@@ -188,11 +188,13 @@ impl Scheduler<'_> {
         used << usize::from(self.tiling.paired)
     }
 
-    /// The strip steps that are left to load when the next kernel may start; `None` for at once. Its
-    /// first loads should fill the gap between the two kernels, and not hold up this one's last.
+    /// The strip steps of a block's first tile that are left to load when the next kernel may start;
+    /// `None` for at once. Its loads should fill the gap between the two, and not hold up this one's.
     fn admit_lead(&self, blocks: usize) -> Option<usize> {
         let is_fp4 = matches!(self.weights.format, TileFormat::Nvfp4 | TileFormat::Mxfp4);
         match (self.shares_sms(), self.chooser.load.groups > 1) {
+            // It would wait on the SMs that were to stay free.
+            _ if self.limits.blocks.is_some() => Some(0),
             // The next kernel finds no room until blocks end.
             _ if blocks > self.chooser.chip.sms => None,
             (false, _) => Some(1),
@@ -247,7 +249,7 @@ mod tests {
         for (tokens, format, strips) in shapes() {
             let limits = Limits { unsplit: true, blocks: Some(7), ..Limits::default() };
             let found = schedule(Load::masked(4, tokens), format, strips, limits);
-            assert!((1..=7).contains(&found.blocks), "{found:?}");
+            assert!((1..=7).contains(&found.blocks) && found.admit_lead == 0, "{found:?}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Overrides of the rules in `choose`, for tests and benchmarks: a variant's name spells them out.
+//! Overrides of the rules that pick kernels, for tests and benchmarks: a variant's name spells them out.
 
 use super::chip::{Chip, SPLITS};
 use candle_core::cuda::WrapErr;

@@ -226,3 +226,32 @@ fn every_expert_signals_its_completion(device: &Device) -> Result<()> {
         Ok(())
     })
 }
+
+#[cfg(feature = "cuda")]
+mod the_start_event_lies_within_the_call {
+    use super::*;
+    use candle_core::cuda::cudarc::driver::sys::CUevent_flags;
+    use std::sync::Arc;
+
+    #[test]
+    fn cuda() -> Result<()> {
+        let device = &Device::new_cuda(0)?;
+        let weights = weights_of(&Expert::many(NVFP4, 2, 256, 64)?);
+        let moe = MaskedMoe::new(&weights, Activation::Silu, ActivationPolicy::Auto, device)?;
+        let x = tokens(16, 256, DType::BF16)?.reshape((2, 8, 256))?.to_device(device)?;
+        let counts = Tensor::new(&[8u32, 3], device)?;
+        let (stream, timed) =
+            (device.as_cuda_device()?.cuda_stream(), Some(CUevent_flags::CU_EVENT_DEFAULT));
+        let event = Arc::new(stream.context().new_event(timed)?);
+        let mut overlap = Overlap::default();
+        overlap.start_event = Some(event.clone());
+
+        let before = stream.record_event(timed)?;
+        let y = moe.forward_overlapped(&x, &counts, DType::BF16, &overlap)?;
+        let after = stream.record_event(timed)?;
+        // Asking about an event that was never recorded is an error.
+        ensure!(before.elapsed_ms(&event)? > 0. && event.elapsed_ms(&after)? > 0., "out of order");
+        ensure!(values(&y)? == values(&moe.forward(&x, &counts, DType::BF16)?)?, "another output");
+        Ok(())
+    }
+}

@@ -139,11 +139,11 @@ impl Product<'_> {
     /// No other thread may store these panels for these tokens.
     unsafe fn store(&self, strip: &Strip, first: usize, sums: &[Sums], out: &Output) {
         with_simd!(self.kernel, |simd| for (token, sums) in (first..).zip(sums) {
-            for p in 0..strip.len {
+            for (p, sums) in sums[..strip.len].iter().enumerate() {
                 let index = strip.indices[p];
                 let bias = simd.load(cast_ref(self.bias.map_or(&[0.; LANES], |bias| &bias[index])));
                 let factors = simd.load(strip.panels[p].factors);
-                let values = simd.to_line(simd.mul_add(simd.load(&sums[p]), factors, bias));
+                let values = simd.to_line(simd.mul_add(simd.load(sums), factors, bias));
                 // SAFETY: the caller has these outputs to itself.
                 unsafe { out.write(token, index * LANES, cast(values)) };
             }

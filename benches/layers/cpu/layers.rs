@@ -89,6 +89,8 @@ impl Layer {
         let mut layer = Self { copies: Vec::new(), reference: None, cols, bytes: 0 };
         while layer.copies.len() * layer.bytes < COLD_BYTES {
             let (copy, bytes) = build()?;
+            // A first call may do work of its own, such as repacking.
+            copy.forward(&Tensor::ones((1, cols), DType::F32, &Device::Cpu)?)?;
             layer.copies.push(Box::new(copy));
             layer.bytes = bytes;
         }

@@ -211,8 +211,9 @@ struct Schedule {
   int shared_bytes;
   int tiles_are_old;  // The tile list was complete before the previous kernel started work.
   int tokens_by_tma;
-  int box_rows;  // Tokens that one such copy brings.
-  int staged;    // The FP8 product's 16-bit output leaves through shared memory.
+  int box_rows;         // Tokens that one such copy brings.
+  int staged;           // The FP8 product's 16-bit output leaves through shared memory.
+  int releasing_lanes;  // One speaks for its warp, but racecheck needs to hear from all 32.
   // The next kernel may start when so many steps of the first tile are left to load. Zero: never.
   int admit_lead;
 };

@@ -46,7 +46,7 @@ DEVICE void run_pipeline(const Gemm& p, const CUtensorMap& map, int stages, Cons
   const bool paired = is_paired<Stage::kTokens>(p);
   // The shuffle keeps the compiler from working the address out anew in every step.
   Ring<Stage> ring(__cvta_shared_to_generic(__shfl_sync(kWholeWarp, shared_address(shared), 0)),
-                   stages, paired);
+                   stages, paired, p.schedule.releasing_lanes);
   ring.init(2 + (p.schedule.tokens_by_tma && p.tokens.step_scales ? kCopierThreads : 0));
   const Steps steps(p);
   // The shuffle tells the compiler that the roles do not split a warp.

@@ -35,14 +35,17 @@ struct alignas(1024) RingBarriers {
 template <class Stage>
 class Ring {
  public:
-  DEVICE Ring(void* shared, int stages, bool paired)
-      : barriers_(*static_cast<RingBarriers*>(shared)), stages_(stages), paired_(paired) {}
+  DEVICE Ring(void* shared, int stages, bool paired, int releasing_lanes)
+      : barriers_(*static_cast<RingBarriers*>(shared)),
+        stages_(stages),
+        releasing_lanes_(releasing_lanes),
+        paired_(paired) {}
 
   // A stage is full after `producers` arrivals.
   DEVICE void init(int producers) {
     if (threadIdx.x < stages_) {
       barriers_.full[threadIdx.x].init(producers);
-      barriers_.empty[threadIdx.x].init(Stage::kTeamWarps << paired_);
+      barriers_.empty[threadIdx.x].init(Stage::kTeamWarps * releasing_lanes_ << paired_);
       barriers_.copied[threadIdx.x].init(kCopierThreads);
       if (threadIdx.x == 0) barriers_.summands.init(32 * kConsumerWarps);
       Barrier::publish_inits();
@@ -86,12 +89,13 @@ class Ring {
   // In a pair either block's producer writes to both, so both must hear of it.
   DEVICE void release(int index) const {
     __syncwarp();
-    if (lane_id() == 0) barriers_.empty[index].arrive();
-    if (paired_ && lane_id() == 0) barriers_.empty[index].arrive_at(~blockIdx.x & 1);
+    const bool releases = lane_id() < releasing_lanes_;
+    if (releases) barriers_.empty[index].arrive();
+    if (paired_ && releases) barriers_.empty[index].arrive_at(~blockIdx.x & 1);
   }
 
  private:
   RingBarriers& barriers_;
-  int stages_, index_ = 0, parity_ = 0;
+  int stages_, releasing_lanes_, index_ = 0, parity_ = 0;
   bool paired_, is_full_ = false;
 };

@@ -294,6 +294,7 @@ pub(super) struct Schedule {
     pub tokens_by_tma: i32,
     pub box_rows: i32,
     pub staged: i32,
+    pub releasing_lanes: i32,
     pub admit_lead: i32,
 }
 

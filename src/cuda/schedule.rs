@@ -54,6 +54,7 @@ impl Scheduler<'_> {
             // The copy engine is slow to fill in rows that do not exist.
             box_rows: self.tiling.tokens.min(BOX_ROWS).min(load.group_rows) as i32,
             staged: tuning.staged.unwrap_or(has_more_tiles).into(),
+            releasing_lanes: tuning.lanes.unwrap_or(1) as i32,
             admit_lead: self
                 .admit_lead(blocks)
                 .map_or(i32::MAX, |lead| lead.div_ceil(strips) as i32),

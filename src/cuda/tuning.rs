@@ -47,6 +47,8 @@ pub(super) struct Tuning {
     pub sort: Option<bool>,
     /// `stage=0|1`: the FP8 product stores through shared memory.
     pub staged: Option<bool>,
+    /// `lanes=1|32`: lanes of a warp that report a stage of the ring as read.
+    pub lanes: Option<usize>,
 }
 
 impl Tuning {
@@ -69,6 +71,7 @@ impl Tuning {
                 ("pdl", Ok(flag @ 0..=1)) => tuning.dependent = Some(flag == 1),
                 ("sort", Ok(flag @ 0..=1)) => tuning.sort = Some(flag == 1),
                 ("stage", Ok(flag @ 0..=1)) => tuning.staged = Some(flag == 1),
+                ("lanes", Ok(lanes @ (1 | 32))) => tuning.lanes = Some(lanes),
                 _ => bail!("unknown kernel setting `{setting}`; see docs/cuda.md"),
             }
         }

@@ -1,5 +1,5 @@
 //! Every kernel in few and small launches, so that `scripts/gpu-tests` can put them under the
-//! sanitizers. K is long enough to wrap the deepest ring of stages, and ragged.
+//! sanitizers.
 
 use super::model::{
     BF16, BLOCK, CHANNEL, Expected, Expert, MXFP4, MXFP8, Matrix, NVFP4, PER_TENSOR, SCHEMES,
@@ -9,38 +9,54 @@ use crate::reference::route;
 use crate::support::{Cases, for_each_kernel, randn, values};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Module, Tensor};
-use candle_fp8::ActivationPolicy::{Auto, Checkpoint};
+use candle_fp8::ActivationPolicy::{self, Auto, Checkpoint};
 use candle_fp8::{MaskedMoe, QuantLinear, Routing, SparseMoe, ops};
 use candle_nn::Activation::Silu;
 
-on_every_device!(linear_layers, routed_experts, masked_experts);
+on_every_device!(few_tokens, many_tokens, routed_experts, masked_experts);
 
-const DEPTH: usize = 9 * 128 + 32;
 const HIDDEN: usize = 288;
 const WIDTH: usize = 160;
 
-fn linear_layers(device: &Device) -> Result<()> {
+/// K wraps the deepest ring of stages.
+fn few_tokens(device: &Device) -> Result<()> {
+    linear_layers(&[(3, Checkpoint), (11, Auto)], 16 * 128 + 32, |_| true, device)
+}
+
+/// Small tiles would only repeat the test above, which takes racecheck minutes.
+fn many_tokens(device: &Device) -> Result<()> {
+    let is_large = |kernel: &str| !["=8,", "=16,", "=32,"].iter().any(|size| kernel.contains(size));
+    linear_layers(&[(136, Auto)], 6 * 128 + 32, is_large, device)
+}
+
+fn linear_layers(
+    loads: &[(usize, ActivationPolicy)],
+    depth: usize,
+    is_wanted: impl Fn(&str) -> bool,
+    device: &Device,
+) -> Result<()> {
     let portable_only = |scheme: &Scheme| ["fp8-block-64x32", "f16", "f32"].contains(&scheme.0);
     let schemes = [BLOCK, CHANNEL, MXFP8, NVFP4, MXFP4, BF16];
     let mut table = Vec::new();
     for scheme in schemes.into_iter().chain(SCHEMES.into_iter().filter(portable_only)) {
-        let matrix = Matrix::random(scheme, 328, DEPTH, 1)?;
-        for (count, policy) in [(3, Checkpoint), (136, Auto)] {
-            let x = tokens(count, DEPTH, DType::BF16)?;
+        let matrix = Matrix::random(scheme, 328, depth, 1)?;
+        for &(count, policy) in loads {
+            let x = tokens(count, depth, DType::BF16)?;
             let expected = Expected::new(1, |rounds| matrix.apply(&values(&x)?, rounds))?;
             table.push((scheme.0, matrix.weight(), policy, x.to_device(device)?, expected));
         }
     }
-    for_each_kernel(device, || {
-        let mut cases = Cases::default();
+    let mut cases = Cases::default();
+    for kernel in ops::kernel_variants(device)?.into_iter().filter(|kernel| is_wanted(kernel)) {
         for (name, weight, policy, x, expected) in &table {
-            cases.check(format!("{name}, {policy}"), || {
+            let case = || {
                 let layer = QuantLinear::new(weight.clone(), None, *policy, device)?;
                 expected.judge(&layer.forward(x)?, *policy)
-            });
+            };
+            cases.check(format!("{kernel}, {name}, {policy}"), || ops::with_kernel(kernel, case));
         }
-        cases.finish()
-    })
+    }
+    cases.finish()
 }
 
 fn routed_experts(device: &Device) -> Result<()> {

@@ -3,7 +3,7 @@
 
 use super::model::{
     BF16, BLOCK, CHANNEL, Expected, Expert, MXFP4, MXFP8, Matrix, NVFP4, PER_TENSOR, SCHEMES,
-    Scheme, random_router, tokens, weighted_sum, weights_of,
+    random_router, tokens, weighted_sum, weights_of,
 };
 use crate::reference::route;
 use crate::support::{Cases, for_each_kernel, randn, values};
@@ -20,26 +20,28 @@ const WIDTH: usize = 160;
 
 /// K wraps the deepest ring of stages.
 fn few_tokens(device: &Device) -> Result<()> {
-    linear_layers(&[(3, Checkpoint), (11, Auto)], 16 * 128 + 32, |_| true, device)
+    linear_layers(&[(3, Checkpoint), (11, Auto)], (136, 16 * 128 + 32), |_| true, device)
 }
 
 /// Small tiles would only repeat the test above, which takes racecheck minutes.
 fn many_tokens(device: &Device) -> Result<()> {
     let is_large = |kernel: &str| !["=8,", "=16,", "=32,"].iter().any(|size| kernel.contains(size));
-    linear_layers(&[(136, Auto)], 6 * 128 + 32, is_large, device)
+    linear_layers(&[(136, Auto)], (328, 6 * 128 + 32), is_large, device)
 }
 
 fn linear_layers(
     loads: &[(usize, ActivationPolicy)],
-    depth: usize,
+    (rows, depth): (usize, usize),
     is_wanted: impl Fn(&str) -> bool,
     device: &Device,
 ) -> Result<()> {
-    let portable_only = |scheme: &Scheme| ["fp8-block-64x32", "f16", "f32"].contains(&scheme.0);
+    let is_portable_only = |name: &str| ["fp8-block-64x32", "f16", "f32"].contains(&name);
     let schemes = [BLOCK, CHANNEL, MXFP8, NVFP4, MXFP4, BF16];
     let mut table = Vec::new();
-    for scheme in schemes.into_iter().chain(SCHEMES.into_iter().filter(portable_only)) {
-        let matrix = Matrix::random(scheme, 328, depth, 1)?;
+    for scheme in
+        schemes.into_iter().chain(SCHEMES.into_iter().filter(|scheme| is_portable_only(scheme.0)))
+    {
+        let matrix = Matrix::random(scheme, rows, depth, 1)?;
         for &(count, policy) in loads {
             let x = tokens(count, depth, DType::BF16)?;
             let expected = Expected::new(1, |rounds| matrix.apply(&values(&x)?, rounds))?;
@@ -49,6 +51,10 @@ fn linear_layers(
     let mut cases = Cases::default();
     for kernel in ops::kernel_variants(device)?.into_iter().filter(|kernel| is_wanted(kernel)) {
         for (name, weight, policy, x, expected) in &table {
+            // Every other variant of a GPU would run the same kernel on these.
+            if device.is_cuda() && is_portable_only(name) && kernel != "mma" {
+                continue;
+            }
             let case = || {
                 let layer = QuantLinear::new(weight.clone(), None, *policy, device)?;
                 expected.judge(&layer.forward(x)?, *policy)

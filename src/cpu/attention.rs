@@ -3,7 +3,7 @@
 //! Each lane of a vector is one query. Keys and values are then only broadcast, as they lie in the
 //! cache, and the softmax needs no sum across lanes.
 
-use super::gate::exp;
+use super::float::exp;
 use super::kernel::Kernel;
 use super::scratch::Scratch;
 use super::simd::{LANES, Simd};

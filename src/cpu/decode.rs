@@ -1,5 +1,6 @@
 //! A line of packed weights or scales to vectors of numbers, exactly.
 
+use super::float::power_of_two;
 use super::simd::{LANES, Line, Simd, prefetch};
 use super::weights::{Panel, Scales};
 
@@ -39,10 +40,6 @@ macro_rules! with_code {
     }};
 }
 pub(super) use with_code;
-
-pub(super) const fn power_of_two(exponent: i32) -> f32 {
-    f32::from_bits(((exponent + 127) as u32) << 23)
-}
 
 impl Code for F32 {
     const COLS: usize = 1;

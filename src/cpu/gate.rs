@@ -1,5 +1,6 @@
 //! `gate(g) * up` over a row, with a SiLU that the compiler can vectorize.
 
+use super::float::exp;
 use crate::format::Gate;
 
 /// Replaces each `g` of `values` by `gate(g) * up`.
@@ -11,39 +12,5 @@ pub(super) fn multiply(gate: Gate, values: &mut [f32], ups: &[f32]) {
         }
     } else {
         values.iter_mut().zip(ups).for_each(|(value, up)| *value = gate.apply(*value) * up);
-    }
-}
-
-/// Adding this to a number under 2^22 rounds it to an integer, and leaves that in the low bits.
-pub(super) const ROUNDER: f32 = (3 << 22) as f32;
-
-/// `2^n * e^r` with `|r| <= ln 2 / 2`. Infinite from 88.4 up, and never under 1e-38.
-#[inline(always)]
-pub(super) fn exp(x: f32) -> f32 {
-    // `n` times the high part is exact.
-    const LN_2: [f32; 2] = [355. / 512., -2.121_944_4e-4];
-    const TAYLOR: [f32; 8] = [1., 1., 1. / 2., 1. / 6., 1. / 24., 1. / 120., 1. / 720., 1. / 5040.];
-    let x = x.clamp(-87., 89.);
-    let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
-    let n = rounded - ROUNDER;
-    let r = x - n * LN_2[0] - n * LN_2[1];
-    let mut series = 0.;
-    for coefficient in TAYLOR.into_iter().rev() {
-        series = series * r + coefficient;
-    }
-    series * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::exp;
-
-    #[test]
-    fn exp_is_within_two_last_places() {
-        for x in (-87_000..88_000).map(|step| step as f32 / 1000.) {
-            let error = (f64::from(exp(x)) / f64::from(x).exp() - 1.).abs();
-            assert!(error < f64::from(f32::EPSILON) * 2., "{x}: {error:e}");
-        }
-        assert!(exp(f32::NAN).is_nan() && exp(1e30) == f32::INFINITY);
     }
 }

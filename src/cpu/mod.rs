@@ -8,6 +8,7 @@ mod kernel;
 mod attention;
 mod decode;
 mod experts;
+mod float;
 mod gate;
 mod input;
 mod linear;

@@ -1,11 +1,12 @@
 //! Values to codes and scales, and the rounding of activations, which goes there and back.
 
+use super::float::amax;
 use super::kernel::Kernel;
 use super::matrices::{Matrices, Values, of_matrix};
 use super::scratch::Scratch;
 use super::{gate, threads};
 use crate::format::element::Element;
-use crate::format::{BlockScale, Format, Gate, GlobalScale, Recipe, magnitude_bits};
+use crate::format::{BlockScale, Format, Gate, GlobalScale, Recipe};
 use half::{bf16, f16};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -68,16 +69,6 @@ impl Scaler {
             }
         }
     }
-}
-
-/// The largest magnitude, or NaN if there is one.
-#[inline(always)]
-pub(super) fn amax(values: &[f32]) -> f32 {
-    let mut max = 0;
-    for &value in values {
-        max = magnitude_bits(value).max(max);
-    }
-    f32::from_bits(max)
 }
 
 /// [`amax`] over the rows that `read` gives.

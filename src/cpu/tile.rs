@@ -2,7 +2,7 @@
 //! meets all tokens in register tiles.
 
 use super::decode::{Code, block_scales, with_code};
-use super::gate::ROUNDER;
+use super::float::ROUNDER;
 use super::input::Input;
 use super::method::{Method, TILE_TOKENS};
 use super::product::{STRIP, Strip, Sums};

@@ -1,8 +1,7 @@
 //! One token's activations as the words that each method reads.
 
-use super::decode::{E2M1, power_of_two};
-use super::gate::ROUNDER;
-use super::quantize::amax;
+use super::decode::E2M1;
+use super::float::{ROUNDER, amax, power_of_two};
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 /// The columns that a tile takes at a time, and that share a scale once they are I16.

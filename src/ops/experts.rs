@@ -1,9 +1,9 @@
 //! A whole layer of experts as one op, for routed tokens and for the masked layout.
 
-use super::check;
 use super::host::{self, Locked, LockedOperand};
 use super::projection::joinable;
 use super::route::RouterInput;
+use super::{Overlap, check};
 use crate::cpu;
 use crate::format::{Gate, InputRounding, Routing};
 use crate::tensor::Operand;
@@ -13,42 +13,6 @@ use candle_core::{
 use std::sync::Arc;
 #[cfg(feature = "cuda")]
 use {crate::cuda, candle_core::CudaStorage};
-
-/// Lets communication overlap the second product of a masked MoE.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Overlap {
-    /// The most SMs that the second product uses. The CPU ignores it.
-    pub sm_limit: Option<usize>,
-    /// Contiguous U32 `[E]`. Entry `e` goes up by one, in place, once all of expert `e`'s output
-    /// is written.
-    pub completed: Option<Tensor>,
-    /// Recorded on the device's stream just before the second product.
-    #[cfg(feature = "cuda")]
-    pub start_event: Option<Arc<candle_core::cuda::cudarc::driver::CudaEvent>>,
-}
-
-impl Overlap {
-    fn check(&self, experts: usize, device: &Device) -> Result<()> {
-        if self.sm_limit == Some(0) {
-            bail!("the limit on SMs is 0; expected 1 or more")
-        }
-        let Some(completed) = &self.completed else { return Ok(()) };
-        check::on_device("the completion counter", completed, device)?;
-        let (dtype, dims) = (completed.dtype(), completed.dims());
-        if dtype != DType::U32 || dims != [experts] || !completed.is_contiguous() {
-            bail!(
-                "the completion counter is {dtype:?} {dims:?}; expected contiguous U32 [{experts}]"
-            )
-        }
-        Ok(())
-    }
-
-    /// Signals all experts at once, where no kernel does so one by one.
-    fn complete_all(&self) -> Result<()> {
-        self.completed.iter().try_for_each(|counter| counter.slice_set(&(counter + 1.)?, 0, 0))
-    }
-}
 
 /// One expert: `down(gate(gate x) * up x)`. `gate` and `up` are `[I, H]` and `down` is `[H, I]`.
 #[derive(Clone, Debug)]

@@ -8,6 +8,7 @@ use super::sequence::Sequence;
 use crate::checkpoint::{QuantConfig, Reader, Table};
 use crate::format::Format;
 use crate::nn::QuantLinear;
+use crate::ops::check;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::{RmsNorm, VarBuilder};
 
@@ -52,9 +53,7 @@ impl Decoder {
         mut layer_done: impl FnMut(),
     ) -> Result<Self> {
         let (dtype, device) = (vb.dtype(), vb.device().clone());
-        if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
-            bail!("the decoder was asked for {dtype:?} activations; expected F32, F16 or BF16")
-        }
+        check::float("the decoder's VarBuilder", dtype)?;
         let Places { body, embedding, head } = Places::find(config, &Reader::new(quant, &vb));
         // The head goes first: its staging copy is the largest, and nothing else is held yet.
         let head_format = config.quantized_head.then_some(Format::Fp8Channel);

@@ -3,6 +3,7 @@
 use super::moe_parts::MoeParts;
 use super::{GatedMlp, MoeConfig, Router};
 use crate::checkpoint::{ActivationPolicy, MlpWeights, QuantConfig};
+use crate::ops::check;
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::{Activation, VarBuilder};
 use std::sync::Arc;
@@ -95,13 +96,10 @@ impl DenseExperts {
     pub(super) fn forward(&self, router: &Router, x: &Tensor, logits: &Tensor) -> Result<Tensor> {
         let (weights, ids) = router.route(logits)?;
         let expected = [&logits.dims()[..logits.rank() - 1], &[router.gate.in_dim]].concat();
-        if x.dims() != expected || !matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16) {
-            bail!(
-                "the input is {:?} {:?}; expected F32, F16 or BF16 {expected:?}",
-                x.dtype(),
-                x.dims()
-            )
+        if x.dims() != expected {
+            bail!("x has shape {:?}; expected {expected:?}", x.dims())
         }
+        check::float("x", x.dtype())?;
         let zero_rows = x.zeros_like()?;
         if x.elem_count() == 0 {
             return Ok(zero_rows);

@@ -21,7 +21,7 @@ pub(super) fn on_device(name: &str, tensor: &Tensor, device: &Device) -> Result<
     Ok(())
 }
 
-pub(super) fn float(name: &str, dtype: DType) -> Result<()> {
+pub(crate) fn float(name: &str, dtype: DType) -> Result<()> {
     if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
         bail!("{name} has dtype {dtype:?}; expected F32, F16 or BF16")
     }

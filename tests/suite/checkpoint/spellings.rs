@@ -88,6 +88,7 @@ fn fp8_and_its_relatives() -> Result<()> {
             json!({"quant_method": "mxfp8", "weight_block_size": [1, 32], "activation_scheme": "dynamic"}),
             MXFP8,
         ),
+        (json!({"quant_method": "fp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"}), MXFP8),
         (json!({"quant_method": "fbgemm_fp8", "activation_scale_ub": 2}), bounded(2.)),
         (json!({"quant_method": "fbgemm_fp8", "activation_scale_ub": null}), bounded(1200.)),
         (json!({"qformat_weight": "fp8_e4m3", "qscheme_act": "TENSOR"}), STATIC),

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from compare import best_peer
+
 TOKEN_COLOURS = {1: "#0072b2", 16: "#009e73", 128: "#e69f00", 4096: "#cc79a7"}
 LEFT, TOP, ROW_HEIGHT, UNIT_WIDTH = 270, 50, 24, 400
 LOWEST, HIGHEST = 0.8, 2.1
@@ -34,7 +36,7 @@ def read(ours_path: Path, peers_path: Path) -> Layers:
     layers: Layers = {}
     for case, row in peers.items():
         layer, tokens = case.rsplit("/", 1)
-        best = min(us for name, us in row["us"].items() if name != "cublas_bf16")
+        best, _ = best_peer(row["us"])
         layers.setdefault(layer, {})[int(tokens)] = Result(ours[case]["us"], best)
     return layers
 

@@ -1,4 +1,4 @@
-// The arguments of the launchers. `src/cuda/abi.rs` declares the same structs, field for field.
+// The arguments of the launchers. `src/cuda/abi.rs` declares the same, and a test compares the two.
 //
 // Every launcher is `extern "C" cudaError_t fp8_NAME(const NAME*, const Queue*)`.
 #pragma once
@@ -6,6 +6,12 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+
+// A tile of weights is a strip of rows by a step of columns.
+constexpr int kStripRows = 64;
+constexpr int kStepCols = 128;
+// The most tokens that the copy engine brings at once.
+constexpr int kBoxRows = 64;
 
 enum class Type : int { F32, F16, Bf16, E4M3, E2M1, E8M0 };
 
@@ -143,7 +149,7 @@ struct Dequantize {
 };
 
 struct Swizzle {
-  const uint8_t* in;
+  const uint8_t* from;
   uint8_t* out;
   int64_t matrices, rows, cols;
   int inverse;
@@ -173,6 +179,7 @@ struct alignas(16) Tile {
   int group, first_row, rows;
   int group_tiles;
 };
+static_assert(sizeof(Tile) == alignof(Tile));
 
 struct Tokens {
   const uint8_t* data;

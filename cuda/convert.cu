@@ -48,9 +48,9 @@ __global__ void swizzle(const Swizzle p) {
     const int64_t plain = (matrix * p.rows + row) * p.cols + col;
     const bool is_real = row < p.rows && col < p.cols;
     if (!p.inverse) {
-      p.out[padded] = is_real ? p.in[plain] : 0;
+      p.out[padded] = is_real ? p.from[plain] : 0;
     } else if (is_real) {
-      p.out[plain] = p.in[padded];
+      p.out[plain] = p.from[padded];
     }
   });
 }

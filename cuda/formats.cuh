@@ -14,7 +14,7 @@
 
 #include "source.cuh"
 
-constexpr int kStripRows = 64, kStepCols = 128, kPackCols = 32;
+constexpr int kPackCols = 32;
 
 // The A operands of four 16 x 16 products. With g = lane / 4 and t = lane % 4, word i of each holds
 // slot 16 warp + g + 8 (i % 2), columns 2 t + 8 (i / 2) and the next.

@@ -140,7 +140,8 @@ DEVICE void bulk_load_to_pair(void* shared, const void* global, int bytes, Barri
 }
 
 // Describes an array to the copy engine, innermost axis first. `strides` are those of the other
-// axes, in bytes, and `box` is what one copy moves.
+// axes, in bytes, and `box` is what one copy moves. Weights need no map, and tokens and outputs
+// move with every call, so none is kept: encoding one is 2% of a launch.
 template <int kAxes>
 bool make_tensor_map(CUtensorMap& map, const void* data, CUtensorMapDataType type,
                      const cuuint64_t (&sizes)[kAxes], const cuuint64_t (&strides)[kAxes - 1],

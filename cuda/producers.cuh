@@ -53,7 +53,7 @@ DEVICE void supply_tokens(const Gemm& p, const CUtensorMap& map, const Steps& st
   const int admitting_step = steps.end - p.schedule.admit_lead;
   if (admitting_step <= steps.begin) admit_next_kernel();
   // A box is smaller only if it holds any tile whole.
-  constexpr int kBoxRows = 64, kMostBoxes = ceil_div(Stage::kTokens, kBoxRows);
+  constexpr int kMostBoxes = ceil_div(Stage::kTokens, kBoxRows);
   const int box_rows = p.schedule.box_rows;
   for_each_work<Stage::kTokens>(p, [&](const Work& work) {
     const int boxes = kMostBoxes > 1 ? ceil_div(work.rows, kBoxRows) : 1;

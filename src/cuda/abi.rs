@@ -5,6 +5,10 @@ use candle_core::cuda::cudarc::driver::sys::{CUgraphNode, CUstream};
 /// A device address; zero is null.
 pub(super) type Pointer = u64;
 
+pub(super) const STRIP_ROWS: usize = 64;
+pub(super) const STEP_COLS: usize = 128;
+pub(super) const BOX_ROWS: usize = 64;
+
 /// The size of a `Tile`, which only kernels read and write.
 pub(super) const TILE_BYTES: usize = 16;
 

@@ -6,7 +6,7 @@ use super::choose::{Family, Load};
 use super::ffi;
 use super::product::{Product, Tiles};
 use super::route::Router;
-use super::weights::{Part, STEP_COLS};
+use super::weights::Part;
 use crate::format::{Gate, InputRounding};
 use crate::tensor::Operand;
 use candle_core::cuda::cudarc::driver::CudaEvent;
@@ -199,12 +199,10 @@ impl Experts {
         if let Some(recipe) =
             rule.recipe_by_steps().filter(|_| is_fused && families == [Family::A8; 2])
         {
-            let steps = width.div_ceil(STEP_COLS);
-            let next = abi::Tokens::in_scratch(call, rows.len(), steps * STEP_COLS, 1);
-            let step_scales = call.scratch(4 * rows.len() * steps);
+            let next = abi::Tokens::fp8(call, rows.len(), width, true);
             let out = abi::Output {
                 data: next.data,
-                step_scales,
+                step_scales: next.step_scales,
                 kind: Type::E4M3,
                 gate: self.gate.into(),
                 rounding: abi::Recipe::from(recipe).rounding,
@@ -212,7 +210,7 @@ impl Experts {
                 ..Default::default()
             };
             first_product(call, out)?;
-            return Ok(abi::Tokens { step_scales, ..next });
+            return Ok(next);
         }
 
         // The gate is applied by the product's epilogue, or else by whatever reads its output.

@@ -1,9 +1,8 @@
 //! The width of a product's tiles, its split of K and its grid, as pure functions of the shapes.
 
-use super::abi::{Schedule, TileFormat, WeightHeads, Weights};
+use super::abi::{BOX_ROWS, Schedule, TileFormat, WeightHeads, Weights};
 use super::chip::SPLITS;
 use super::choose::{Chooser, Family, Tiling};
-use super::tokens::BOX_ROWS;
 use super::weights::FP8_TILE_BYTES;
 
 /// With more strip steps than this for each SM, the start and the end of a product count for little.
@@ -66,9 +65,11 @@ impl Scheduler<'_> {
     /// than once, since memory is then not what it waits for.
     pub fn heads(&self) -> WeightHeads {
         let Weights { codes, strips, steps, .. } = *self.weights;
-        let parts = self.best_shape().1 as i32;
-        let tiles = if self.is_one_tile() { HEAD_BYTES / FP8_TILE_BYTES } else { 0 };
-        let head_steps = (tiles as i32 / (strips * parts)).min(steps / parts);
+        if !self.is_one_tile() {
+            return WeightHeads { codes, ..WeightHeads::default() };
+        }
+        let (parts, tiles) = (self.best_shape().1 as i32, (HEAD_BYTES / FP8_TILE_BYTES) as i32);
+        let head_steps = (tiles / (strips * parts)).min(steps / parts);
         WeightHeads { codes, strips, steps, parts, bytes: head_steps * FP8_TILE_BYTES as i32 }
     }
 

@@ -1,15 +1,11 @@
 //! Turns activations into the token operand of a product, rounding them as the layer's rule says.
 
-use super::abi::{self, GateKind, Layout, Type};
+use super::abi::{self, BOX_ROWS, GateKind, Layout, STEP_COLS, Type};
 use super::call::Call;
 use super::choose::{Family, Fp8Tokens};
-use super::weights::STEP_COLS;
 use super::{ffi, quantize};
 use crate::format::{Format, InputRounding, Recipe, Slack};
 use candle_core::{CudaDevice, DType, Device, Result, Tensor};
-
-/// The most tokens that the copy engine brings at once.
-pub(super) const BOX_ROWS: usize = 64;
 
 /// FP8 with a scale for each step of each token.
 const STEP_GROUPS: Format = Format::Fp8Block { rows: 1, cols: STEP_COLS };
@@ -125,27 +121,22 @@ impl TokenRule {
             return Ok(abi::Tokens::new(source.data, rows, 2 * cols, 1));
         }
 
-        let steps = cols.div_ceil(STEP_COLS);
-        let (layout, terms, element_bytes) = match family {
-            Family::A8 => (Layout::Fp8Tokens, 1, 1),
-            _ => (Layout::Bf16Terms, quantized.map_or(self.terms(dtype), terms_of), 2),
+        let format = quantized.or(recipe.map(|recipe| recipe.format));
+        let has_row_scales =
+            matches!(format, Some(Format::Fp8Tensor | Format::Fp8Channel | Format::Nvfp4));
+        let (layout, tokens) = if family == Family::A8 {
+            (Layout::Fp8Tokens, abi::Tokens::fp8(call, rows, cols, !has_row_scales))
+        } else {
+            let terms = quantized.map_or(self.terms(dtype), terms_of);
+            (Layout::Bf16Terms, abi::Tokens::bf16(call, rows, cols, terms, has_row_scales))
         };
-        let row_bytes = steps * terms * STEP_COLS * element_bytes;
-        let mut tokens = abi::Tokens::in_scratch(call, rows, row_bytes, terms);
-        match quantized.or(recipe.map(|recipe| recipe.format)) {
-            Some(Format::Fp8Tensor | Format::Fp8Channel | Format::Nvfp4) => {
-                tokens.row_scales = call.scratch(4 * rows)
-            }
-            _ if family == Family::A8 => tokens.step_scales = call.scratch(4 * steps * rows),
-            _ => {}
-        }
         let given = call.read_optional(self.scales.as_ref())?;
         let args = abi::Quantize {
             values: tokens.data,
             scales: tokens.step_scales,
             wide_scales: tokens.row_scales,
             layout,
-            terms: terms as i32,
+            terms: tokens.terms,
             ..match recipe {
                 Some(recipe) => quantize::rounding(call, input, self.groups, recipe, given)?,
                 None => abi::Quantize { input, ..Default::default() },
@@ -205,16 +196,12 @@ impl QuickRounding {
 
     pub fn launch(self, call: &mut Call) -> Result<abi::Tokens> {
         let rows = self.args.rows as usize * self.args.copies as usize;
-        let steps = (self.args.cols as usize).div_ceil(STEP_COLS);
-        let tokens = abi::Tokens::in_scratch(call, rows, steps * STEP_COLS, 1);
-        let [step_scales, row_scales] = match self.by_steps {
-            true => [call.scratch(4 * steps * rows), 0],
-            false => [0, call.scratch(4 * rows)],
-        };
-        let args = abi::RoundTokens { values: tokens.data, step_scales, row_scales, ..self.args };
+        let tokens = abi::Tokens::fp8(call, rows, self.args.cols as usize, self.by_steps);
+        let abi::Tokens { data: values, step_scales, row_scales, .. } = tokens;
+        let args = abi::RoundTokens { values, step_scales, row_scales, ..self.args };
         // SAFETY: the operand and its scales were sized just now for every copy of every row.
         unsafe { call.launch(ffi::fp8_round_tokens, &args) }?;
-        Ok(abi::Tokens { step_scales, row_scales, ..tokens })
+        Ok(tokens)
     }
 }
 
@@ -225,8 +212,25 @@ fn terms_of(format: Format) -> usize {
 }
 
 impl abi::Tokens {
+    /// Room for FP8 tokens, with a scale for each step or else for each row.
+    pub(super) fn fp8(call: &mut Call, rows: usize, cols: usize, by_steps: bool) -> Self {
+        let steps = cols.div_ceil(STEP_COLS);
+        let codes = Self::in_scratch(call, rows, steps * STEP_COLS, 1);
+        match by_steps {
+            true => Self { step_scales: call.scratch(4 * steps * rows), ..codes },
+            false => Self { row_scales: call.scratch(4 * rows), ..codes },
+        }
+    }
+
+    /// Room for tokens whose values are each a sum of `terms` BF16 numbers.
+    fn bf16(call: &mut Call, rows: usize, cols: usize, terms: usize, has_row_scales: bool) -> Self {
+        let row_bytes = 2 * terms * cols.next_multiple_of(STEP_COLS);
+        let values = Self::in_scratch(call, rows, row_bytes, terms);
+        Self { row_scales: if has_row_scales { call.scratch(4 * rows) } else { 0 }, ..values }
+    }
+
     /// With room for whole boxes, which the copy engine brings faster than ones that overhang.
-    pub(super) fn in_scratch(call: &mut Call, rows: usize, row_bytes: usize, terms: usize) -> Self {
+    fn in_scratch(call: &mut Call, rows: usize, row_bytes: usize, terms: usize) -> Self {
         let readable_rows = if rows > BOX_ROWS { rows + BOX_ROWS } else { rows };
         let data = call.scratch(readable_rows * row_bytes);
         Self { readable_rows: readable_rows as i32, ..Self::new(data, rows, row_bytes, terms) }

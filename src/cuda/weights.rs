@@ -1,15 +1,13 @@
 //! Weights in the tiles of `cuda/formats.cuh`.
 
-use super::abi::{self, TileFormat};
+use super::abi::{self, STEP_COLS, STRIP_ROWS, TileFormat};
 use super::call::{Buffer, Call};
 use super::ffi;
 use crate::format::Format;
 use crate::tensor::Operand;
 use candle_core::{CudaDevice, DType, Device, Result, bail};
 
-const STRIP_ROWS: usize = 64;
 pub(super) const WIDEST_TILE: usize = 4 * STRIP_ROWS;
-pub(super) const STEP_COLS: usize = 128;
 pub(super) const FP8_TILE_BYTES: usize = STRIP_ROWS * STEP_COLS;
 
 /// A matrix, or a stack of them for consecutive groups, and the rows that it fills in each.

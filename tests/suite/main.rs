@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod abi;
 mod checkpoint;
 mod faults;
 #[cfg(feature = "cuda")]

@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -86,11 +87,12 @@ def micros(calls: Calls) -> float:
     with torch.cuda.graph(graph):
         for call in calls:
             call()
-    times = []
+    began, times = time.perf_counter(), []
     for _ in range(12):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record(), graph.replay(), end.record(), end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / len(calls))
+    time.sleep(2 * min(time.perf_counter() - began, 0.1))  # a chip at its power limit would slow the next peer
     return statistics.median(times[3:])
 
 

@@ -2,7 +2,8 @@
 
 use super::extent::Extent;
 use super::layer::{Cut, FoundLayer, StoredLayer};
-use super::{MlpWeights, Reader, Shard, about};
+use super::{MlpWeights, Reader, Shard, about, width};
+use crate::format::Format;
 use candle_core::{Result, bail};
 
 /// Gate, up and down. `{}` stands for an expert's index, and a name without it is a stack of all
@@ -76,11 +77,7 @@ impl<'a> StoredMlp<'a> {
 
     fn read(&self, matrix: usize, shard: Shard) -> Result<MlpWeights> {
         let Extent { rows: hidden, cols: width, .. } = self.down.extent;
-        // Nobody sees the width, so FP4 blocks, which cannot be divided, are dealt out whole.
-        let share = match self.down.column_unit() {
-            1 => shard.equal_part(width, 1, "columns"),
-            unit => shard.dealt_part(width, unit, "columns"),
-        };
+        let share = width::share(self.down.format(), width, shard);
         let share = share.map_err(|error| about(&self.down.name, error))?;
         let rows_from = |start| Cut {
             matrix,
@@ -88,7 +85,7 @@ impl<'a> StoredMlp<'a> {
             rows: share.clone(),
             cols: 0..hidden,
         };
-        Ok(MlpWeights {
+        let mlp = MlpWeights {
             gate: self.gate.read(&rows_from(0))?,
             up: match &self.up {
                 Some(up) => up.read(&rows_from(0))?,
@@ -100,7 +97,22 @@ impl<'a> StoredMlp<'a> {
                 rows: 0..hidden,
                 cols: share.clone(),
             })?,
-        })
+        };
+        match self.square_block() {
+            Some(size) => width::with_whole_blocks(mlp, size, &share),
+            None => Ok(mlp),
+        }
+    }
+
+    /// The size of the FP8 blocks, if they divide the width of all three weights at the same places.
+    fn square_block(&self) -> Option<usize> {
+        let format = self.down.format();
+        let Some(Format::Fp8Block { rows, cols }) = format else { return None };
+        let up_agrees = match &self.up {
+            Some(up) => up.format() == format,
+            None => self.down.extent.cols.is_multiple_of(rows),
+        };
+        (rows == cols && self.gate.format() == format && up_agrees).then_some(rows)
     }
 }
 

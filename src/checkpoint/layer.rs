@@ -8,6 +8,7 @@ use super::scales::Scalars;
 use super::scheme::Input;
 use super::weight::{InputScheme, Weight};
 use super::{Shard, about};
+use crate::format::Format;
 use crate::format::element::Element;
 use crate::ops;
 use crate::tensor::Operand;
@@ -100,15 +101,12 @@ impl<'a> StoredLayer<'a> {
         FoundLayer::find(reader, name, extent)?.resolve(reader, extent)
     }
 
-    /// Cuts fall on multiples of this many columns. FP8 blocks can be divided and FP4 blocks cannot.
-    pub(super) fn column_unit(&self) -> usize {
-        let format = match &self.values {
+    /// What the weight is read as; `None` if that is unquantized.
+    pub(super) fn format(&self) -> Option<Format> {
+        match &self.values {
             Values::Plain(_) => self.reader.quant.on_load,
             Values::Quantized(weight) => Some(weight.format),
-        };
-        format
-            .filter(|format| format.element() == Element::E2M1)
-            .map_or(1, |format| format.block().1)
+        }
     }
 
     /// A share of the rows of `part`.
@@ -120,7 +118,10 @@ impl<'a> StoredLayer<'a> {
 
     /// A share of the columns.
     pub(crate) fn read_inputs(&self, shard: Shard) -> Result<Weight> {
-        let cols = shard.equal_part(self.extent.cols, self.column_unit(), "inputs");
+        // FP8 blocks can be divided and FP4 blocks cannot.
+        let fp4 = self.format().filter(|format| format.element() == Element::E2M1);
+        let unit = fp4.map_or(1, |format| format.block().1);
+        let cols = shard.equal_part(self.extent.cols, unit, "inputs");
         let (rows, cols) = (0..self.extent.rows, cols.map_err(|error| about(&self.name, error))?);
         self.read(&Cut { matrix: 0, part: rows.clone(), rows, cols })
     }

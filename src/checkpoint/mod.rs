@@ -23,6 +23,7 @@ mod scheme;
 mod shard;
 mod table;
 mod weight;
+mod width;
 mod window;
 
 pub use backend::Checkpoint;

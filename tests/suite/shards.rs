@@ -11,16 +11,18 @@ use crate::support::{Cases, ensure_close, ensure_refused, for_all, randn, values
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::{
-    ActivationPolicy, DenseMoe, Format, MoeConfig, MoeSplit, QuantConfig, QuantLinear, Routing,
-    Shard, SparseMoe,
+    ActivationPolicy, DenseMoe, Format, GatedMlp, MoeConfig, MoeSplit, QuantConfig, QuantLinear,
+    Routing, Shard, SparseMoe,
 };
-use candle_nn::VarBuilder;
+use candle_nn::{Activation, VarBuilder};
+use proptest::prelude::{Strategy, prop_oneof};
 use serde_json::json;
 
 on_every_device!(
     column_shards_of_fused_and_packed_parts,
     row_shards_sum_to_the_layer_with_one_bias,
-    moe_shards_by_width_and_by_expert
+    moe_shards_by_width_and_by_expert,
+    mlp_shards_inside_blocks_keep_their_biases
 );
 
 /// The whole layer has the same weights, so only the order of the sums differs.
@@ -168,9 +170,33 @@ fn moe_shards_by_width_and_by_expert(device: &Device) -> Result<()> {
     })
 }
 
+/// Shares of 192, 96 and 48 columns have a cut block first, last, at both ends, or nothing else.
+fn mlp_shards_inside_blocks_keep_their_biases(device: &Device) -> Result<()> {
+    let (hidden, width) = (160, 384);
+    let fill = |fixture, scheme| {
+        let fixture = with_biased_layer(fixture, "gate_proj", scheme, (width, hidden))?;
+        let fixture = with_biased_layer(fixture, "up_proj", scheme, (width, hidden))?;
+        with_biased_layer(fixture, "down_proj", scheme, (hidden, width))
+    };
+    let x = tokens(5, hidden, DType::F32)?.to_device(device)?;
+    for_each_format(device, fill, |quant, vb| {
+        let run = |shard| {
+            let mlp =
+                GatedMlp::load_shard(hidden, width, Activation::Silu, shard, quant, vb.clone())?;
+            Ok(x.apply(&mlp)?)
+        };
+        let whole = run(Shard::WHOLE)?;
+        [2, 4, 8]
+            .into_iter()
+            .try_for_each(|world| ensure_close(&sum_over(world, run)?, &whole, BOUND))
+    })
+}
+
 #[test]
 fn any_cut_of_any_blocks_gives_the_whole_layer() -> Result<()> {
-    let strategy = ((1..140usize, 1..140usize), 2..6usize, 1..70usize, 8..150usize);
+    let blocks =
+        prop_oneof![(1..140usize, 1..140usize), (1..40usize).prop_map(|size| (size, size))];
+    let strategy = (blocks, 2..6usize, 1..70usize, 8..150usize);
     for_all(strategy, |((rows, cols), world, share, hidden)| {
         let scheme = Scheme("blocks", Stored::Scaled(Format::Fp8Block { rows, cols }), BLOCK.2);
         let (width, experts) = (world * share, Expert::many(scheme, 2, hidden, world * share)?);

@@ -229,13 +229,12 @@ fn e8m0_edge_codes_are_exact(device: &Device) -> Result<()> {
     let codes = [0, 134, 255];
     // Both elements stand for 4, which makes the smallest weight a normal number.
     [(Format::Mxfp8, 0x48), (Format::Mxfp4, 0x66)].into_iter().try_for_each(|(format, element)| {
-        ensure_row_sums(
-            &rows_of_scales(format, element, &codes, 1.)?,
-            DType::F32,
-            &codes.map(|code| 256. * e8m0(code)),
-            0.,
-            device,
-        )
+        let weight = rows_of_scales(format, element, &codes, 1.)?;
+        let expected = codes.map(|code| 256. * e8m0(code));
+        // On a GPU the zero terms of an F32 input would turn an infinite scale into NaN as well.
+        [DType::F32, DType::BF16]
+            .into_iter()
+            .try_for_each(|dtype| ensure_row_sums(&weight, dtype, &expected, 0., device))
     })
 }
 

@@ -57,12 +57,18 @@ pub(super) fn multiply(
         let is_last = first + cols == layout.packed_cols();
         let next = if is_last { STRIP * layout.lines } else { (chunk + 1) * chunk_lines };
         let mut wanted = next..next + chunk_lines;
-        for tile in tiles {
+        let tokens_of =
+            |tile: &Range<usize>, chunk: usize| &input.tile(tile)[chunk * words * tile.len()..];
+        for (index, tile) in tiles.iter().enumerate() {
             // A few lines before each tile arrive while it multiplies. All at once would stall.
             for line in wanted.by_ref().take(lines_a_tile) {
                 strip.panels.iter().for_each(|panel| prefetch_far(&panel.codes[0], line));
             }
-            let tokens = &input.tile(tile)[chunk * words * tile.len()..];
+            let upcoming = match tiles.get(index + 1) {
+                Some(next_tile) => tokens_of(next_tile, chunk),
+                None => tokens_of(&tiles[0], if is_last { 0 } else { chunk + 1 }),
+            };
+            let tokens = Tokens { words: tokens_of(tile, chunk), upcoming: &upcoming[0] };
             let sums = &mut sums[tile.start - tiles[0].start..][..tile.len()];
             run[tile.len() - 1](strip, decoded, steps_of(cols), tokens, sums);
         }
@@ -123,9 +129,17 @@ fn to_integers<S: Simd>(simd: S, decoded: &mut Decoded, cols: usize) {
     }
 }
 
+/// One chunk of a tile's tokens.
+#[derive(Clone, Copy)]
+struct Tokens<'a> {
+    words: &'a [u32],
+    /// Where those of the next call begin. They lie too far off for the hardware to guess.
+    upcoming: &'a u32,
+}
+
 struct Tiles<const INTEGER: bool>;
 
-type TileFn = fn(&Strip, &[Decoded; STRIP], usize, &[u32], &mut [Sums]);
+type TileFn = fn(&Strip, &[Decoded; STRIP], usize, Tokens, &mut [Sums]);
 
 impl<const INTEGER: bool> Tiles<INTEGER> {
     const BY_HEIGHT: [TileFn; TILE_TOKENS] = [
@@ -141,7 +155,7 @@ impl<const INTEGER: bool> Tiles<INTEGER> {
         strip: &Strip,
         decoded: &[Decoded; STRIP],
         steps: usize,
-        tokens: &[u32],
+        tokens: Tokens,
         sums: &mut [Sums],
     ) {
         with_simd!(strip.kernel, |simd| Self::across::<_, TOKENS>(
@@ -156,12 +170,16 @@ impl<const INTEGER: bool> Tiles<INTEGER> {
         panels: usize,
         decoded: &[Decoded; STRIP],
         steps: usize,
-        tokens: &[u32],
+        tokens: Tokens,
         sums: &mut [Sums],
     ) {
         let (words, most_steps) = if INTEGER { (CHUNK_WORDS, CHUNK / 2) } else { (CHUNK, CHUNK) };
-        let (tokens, sums) = (&tokens[..TOKENS * words], &mut sums[..TOKENS]);
+        let (upcoming, lines_a_panel) = (tokens.upcoming, (TOKENS * words).div_ceil(LANES * STRIP));
+        let (tokens, sums) = (&tokens.words[..TOKENS * words], &mut sums[..TOKENS]);
         for first in (0..panels).step_by(S::TILE_VECTORS) {
+            for line in 0..S::TILE_VECTORS * lines_a_panel {
+                prefetch_far(upcoming, first * lines_a_panel + line);
+            }
             let decoded = &decoded[first..first + S::TILE_VECTORS];
             let mut tile = [[simd.splat(0); STRIP]; TOKENS];
             for step in 0..steps.min(most_steps) {

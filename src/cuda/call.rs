@@ -2,8 +2,8 @@
 
 use super::abi::{self, Pointer};
 use super::chip::Chip;
-use super::detour::Detour;
 use super::ffi::{self, Launcher};
+use super::side_allocation::SideAllocation;
 use super::tuning::Tuning;
 use crate::tensor::Operand;
 use candle_core::Result;
@@ -15,7 +15,7 @@ use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, DType, Storage, Tensor, bail};
 use std::sync::Arc;
 
-/// Of scratch memory. The rehearsal's addresses start here: aligned and not null, they make it take
+/// Of scratch memory. The dry run's addresses start here: aligned and not null, they make it take
 /// the same branches.
 const ALIGNMENT: usize = 256;
 
@@ -92,7 +92,7 @@ pub(super) struct Call {
     pub chip: Chip,
     pub tuning: Tuning,
     stream: Arc<CudaStream>,
-    /// `None` in the rehearsal.
+    /// `None` in the dry run.
     scratch: Option<Pointer>,
     scratch_bytes: usize,
     launches: usize,
@@ -100,13 +100,13 @@ pub(super) struct Call {
 }
 
 impl Call {
-    /// Runs `body` twice. The first run is a rehearsal that launches nothing and adds up the scratch
+    /// Runs `body` twice. The first run is a dry run that launches nothing and adds up the scratch
     /// memory. That makes one allocation of it, which fails, if it does, before any kernel runs.
     pub fn run(device: &CudaDevice, body: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
         let stream = device.cuda_stream();
         let mut call = Self::new(&stream)?;
         body(&mut call)?;
-        call.perform(device, Detour::none(&stream), body)
+        call.perform(device, SideAllocation::none(&stream), body)
     }
 
     /// The same for a `body` that fills one new tensor, whose address it gets.
@@ -118,11 +118,13 @@ impl Call {
         let stream = device.cuda_stream();
         let mut call = Self::new(&stream)?;
         body(&mut call, ALIGNMENT as Pointer)?;
-        let is_small = call.scratch_bytes + len * dtype.size_in_bytes() <= Detour::MOST_BYTES;
+        let is_small =
+            call.scratch_bytes + len * dtype.size_in_bytes() <= SideAllocation::MOST_BYTES;
         let overlaps = call.is_dependent() && is_small;
-        let detour = if overlaps { Detour::leave(&stream)? } else { Detour::none(&stream) };
+        let side =
+            if overlaps { SideAllocation::leave(&stream)? } else { SideAllocation::none(&stream) };
         let out = Buffer::new(device, dtype, len)?;
-        call.perform(device, detour, |call| body(call, out.pointer()))?;
+        call.perform(device, side, |call| body(call, out.pointer()))?;
         out.finish()
     }
 
@@ -142,7 +144,7 @@ impl Call {
     fn perform(
         mut self,
         device: &CudaDevice,
-        mut detour: Detour,
+        mut side: SideAllocation,
         body: impl Fn(&mut Self) -> Result<()>,
     ) -> Result<()> {
         self.launches = 0;
@@ -152,9 +154,9 @@ impl Call {
         let scratch: Option<CudaSlice<u8>> = (bytes > 0).then(allocate).transpose()?;
         let start = |slice: &CudaSlice<u8>| address(slice.device_ptr(&self.stream));
         self.scratch = Some(scratch.as_ref().map_or(0, start));
-        detour.rejoin()?;
+        side.rejoin()?;
         let outcome = body(&mut self);
-        detour.end()?;
+        side.end()?;
         for input in std::mem::take(&mut self.inputs) {
             self.with_guard(&input, |(_, guard)| drop(guard))?;
         }
@@ -202,7 +204,7 @@ impl Call {
         Ok(abi::Source {
             scales: self.read(scaled.scales())?,
             global: self.read_optional(scaled.global_scale())?,
-            kind: scaled.format().element().into(),
+            dtype: scaled.format().element().into(),
             scale_type: scaled.format().scale_type().into(),
             block_rows,
             block_cols,
@@ -228,7 +230,7 @@ impl Call {
     pub fn zeroed_scratch(&mut self, bytes: usize) -> Result<Pointer> {
         let start = self.scratch(bytes);
         if self.scratch.is_some() {
-            // SAFETY: the rehearsal made room for these bytes.
+            // SAFETY: the dry run made room for these bytes.
             unsafe { result::memset_d8_async(start, 0, bytes, self.stream.cu_stream()) }.w()?;
         }
         Ok(start)
@@ -263,8 +265,8 @@ impl Call {
 }
 
 impl abi::Source {
-    pub(super) fn plain(data: Pointer, kind: abi::Type, rows: usize, cols: usize) -> Self {
-        Self { data, kind, rows: rows as i64, cols: cols as i32, ..Self::default() }
+    pub(super) fn plain(data: Pointer, dtype: abi::Type, rows: usize, cols: usize) -> Self {
+        Self { data, dtype, rows: rows as i64, cols: cols as i32, ..Self::default() }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the choice of kernel needs to know of a device.
 
-use super::ffi;
+use super::{abi, ffi};
 use candle_core::Result;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::CudaContext;
@@ -42,7 +42,8 @@ impl Chip {
         let reserved = attribute(Attribute::CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)?;
         let mut has_wgmma = 0;
         let advice = "loading the kernels (was CUDA_COMPUTE_CAP set for this GPU?)";
-        ffi::check(advice, ffi::fp8_has_wgmma(&mut has_wgmma))?;
+        // SAFETY: it only writes its answer.
+        ffi::check(advice, unsafe { abi::fp8_has_wgmma(&mut has_wgmma) })?;
         let mut chip = Self {
             sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             has_wgmma: has_wgmma != 0,
@@ -53,7 +54,9 @@ impl Chip {
             let (device, bytes) = (context.ordinal() as i32, chip.shared_bytes[0] as i32);
             for (size, count) in SPLITS.into_iter().zip(&mut chip.clusters) {
                 let mut found = 0;
-                let status = ffi::fp8_cluster_capacity(device, size as i32, bytes, &mut found);
+                // SAFETY: it only writes its answer.
+                let status =
+                    unsafe { abi::fp8_cluster_capacity(device, size as i32, bytes, &mut found) };
                 ffi::check("counting clusters", status)?;
                 *count = found as usize;
             }

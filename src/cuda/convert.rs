@@ -2,7 +2,6 @@
 
 use super::abi;
 use super::call::{Buffer, Call};
-use super::ffi;
 use crate::tensor::ScaledTensor;
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 
@@ -16,9 +15,9 @@ pub(crate) fn dequantize(
     Call::run(device, |call| {
         let source = call.source(&x.into())?;
         let rows = len as i64 / i64::from(source.cols);
-        let args = abi::Dequantize { source, out: out.pointer(), rows, kind: dtype.into() };
+        let args = abi::Dequantize { source, out: out.pointer(), rows, dtype: dtype.into() };
         // SAFETY: `out` has an element for each of `x`'s.
-        unsafe { call.launch(ffi::fp8_dequantize, &args) }
+        unsafe { call.launch(abi::fp8_dequantize, &args) }
     })?;
     out.finish()
 }
@@ -42,7 +41,7 @@ pub(crate) fn swizzle(
             inverse: to_plain_rows.into(),
         };
         // SAFETY: the smaller side holds the plain matrices, and the other as many padded ones.
-        unsafe { call.launch(ffi::fp8_swizzle, &args) }
+        unsafe { call.launch(abi::fp8_swizzle, &args) }
     })?;
     out.finish()
 }

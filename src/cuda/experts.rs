@@ -2,8 +2,7 @@
 
 use super::abi::{self, Type};
 use super::call::Call;
-use super::choose::{Family, Load};
-use super::ffi;
+use super::heuristics::{GemmKernel, ProblemShape};
 use super::product::{Product, Tiles};
 use super::route::Router;
 use super::weights::Part;
@@ -43,15 +42,15 @@ impl Experts {
     ) -> Result<Self> {
         let count = downs.len();
         let product = |weights: &[Operand], input| {
-            let row_step = weights.len() / count;
+            let row_stride = weights.len() / count;
             let place = |(index, weight)| Part {
                 weight,
-                first_group: index / row_step,
-                first_row: index % row_step,
-                row_step,
+                first_group: index / row_stride,
+                first_row: index % row_stride,
+                row_stride,
             };
             let parts: Vec<_> = weights.iter().enumerate().map(place).collect();
-            Product::new(device, (count, row_step * weights[0].dims()[0]), &parts, input)
+            Product::new(device, (count, row_stride * weights[0].dims()[0]), &parts, input)
         };
         let (gate_up, down) = (product(gate_ups, gate_up_input)?, product(downs, down_input)?);
         Ok(Self { device: device.clone(), count, gate, gate_up, down })
@@ -66,9 +65,9 @@ impl Experts {
         let (tokens, slots, top_k) = (router.tokens(), router.slots(), router.routing.top_k);
         let (hidden, dtype) = (self.down.weights.rows(), x.dtype());
         Call::produce(&self.device, (dtype, x.elem_count()), |call, out| {
-            let load = Load::routed(tokens, top_k, router.experts, self.count);
+            let shape = ProblemShape::routed(tokens, top_k, router.experts, self.count);
             let kinds = [self.gate_up.kind(None), self.down.kind(None)];
-            let (families, mut tiles) = Tiles::new(call, load, kinds);
+            let (kernels, mut tiles) = Tiles::new(call, shape, kinds);
 
             let [weights, ids, source_row, groups, slot_row] =
                 [(); 5].map(|()| call.scratch(4 * slots));
@@ -87,34 +86,38 @@ impl Experts {
                     tile_rows,
                 };
                 // SAFETY: each array has an entry for every slot, and the list room for any routing.
-                unsafe { call.launch(ffi::fp8_plan, &plan) }
+                unsafe { call.launch(abi::fp8_plan, &plan) }
             })?;
             let sorted = abi::Rows { groups, ..abi::Rows::all(slots) };
 
-            let (rule, family) = (&self.gate_up.rule, families[0]);
-            let unsorted = abi::Reading::new(call.source(&x.into())?, abi::Rows::all(tokens));
+            let (quantizer, kernel) = (&self.gate_up.quantizer, kernels[0]);
+            let unsorted = abi::InputRows::new(call.source(&x.into())?, abi::Rows::all(tokens));
             let is_wide = self.gate_up.weights.rows() >= ROWS_WORTH_A_COPY;
             let sorts = call.tuning.sort.unwrap_or(is_wide);
-            let staged = if rule.depends_on_group() {
+            let staged = if quantizer.depends_on_group() {
                 let rows = abi::Rows { source_row, ..sorted };
-                rule.stage(call, abi::Reading { rows, ..unsorted }, None, family, dtype)?
-            } else if let Some(rounding) = rule.quick_rounding(&unsorted, family).filter(|_| sorts)
+                quantizer.prepare(call, abi::InputRows { rows, ..unsorted }, None, kernel, dtype)?
+            } else if let Some(rounding) =
+                quantizer.fast_quantize(&unsorted, kernel).filter(|_| sorts)
             {
                 // SAFETY: the plan fills `slot_row`.
                 unsafe { rounding.scattering(slot_row, top_k) }.launch(call)?
             } else {
                 // A token is rounded once, and the product gathers it.
-                abi::Tokens { source_row, ..rule.stage(call, unsorted, None, family, dtype)? }
+                abi::Tokens {
+                    source_row,
+                    ..quantizer.prepare(call, unsorted, None, kernel, dtype)?
+                }
             };
 
             let row_type = if dtype == DType::BF16 { dtype } else { DType::F32 };
             let rows = call.scratch(slots * hidden * row_type.size_in_bytes());
             // SAFETY: the tiles name sorted rows, of which there are at most `slots`.
             unsafe {
-                let activations = self.activate(call, families, &tiles, staged, sorted, dtype)?;
+                let activations = self.activate(call, kernels, &tiles, staged, sorted, dtype)?;
                 self.down.launch(
                     call,
-                    families[1],
+                    kernels[1],
                     &tiles,
                     activations,
                     abi::Output::new(rows, row_type),
@@ -127,13 +130,13 @@ impl Experts {
                 weights,
                 out,
                 row_type: row_type.into(),
-                kind: dtype.into(),
+                dtype: dtype.into(),
                 tokens: tokens as i32,
                 top_k: top_k as i32,
                 cols: hidden as i32,
             };
             // SAFETY: the plan maps each slot to one of `rows` or to none, and `out` is as large as `x`.
-            unsafe { call.launch(ffi::fp8_combine, &combine) }
+            unsafe { call.launch(abi::fp8_combine, &combine) }
         })
     }
 
@@ -148,7 +151,8 @@ impl Experts {
         let (limit, hidden) = (x.dims()[1], self.down.weights.rows());
         Call::produce(&self.device, (dtype, self.count * limit * hidden), |call, out| {
             let kinds = [self.gate_up.kind(x.format()), self.down.kind(None)];
-            let (families, mut tiles) = Tiles::new(call, Load::masked(self.count, limit), kinds);
+            let (kernels, mut tiles) =
+                Tiles::new(call, ProblemShape::masked(self.count, limit), kinds);
             let counts = call.counts(counts, limit)?;
             let out = abi::Output {
                 finished: call.scratch(4 * self.count),
@@ -158,19 +162,19 @@ impl Experts {
             tiles.list_masked(call, counts, &out, hidden * dtype.size_in_bytes())?;
 
             let rows = abi::Rows::masked(self.count, counts);
-            let input = abi::Reading::new(call.source(x)?, rows);
-            let staged = self.gate_up.rule.stage(
+            let input = abi::InputRows::new(call.source(x)?, rows);
+            let staged = self.gate_up.quantizer.prepare(
                 call,
                 input,
                 x.format(),
-                families[0],
+                kernels[0],
                 x.elements().dtype(),
             )?;
             // SAFETY: the tiles stay within each expert's `limit` rows, which every buffer has.
             unsafe {
-                let activations = self.activate(call, families, &tiles, staged, rows, dtype)?;
+                let activations = self.activate(call, kernels, &tiles, staged, rows, dtype)?;
                 signals.start_event.map_or(Ok(()), |event| call.record(event))?;
-                self.down.launch(call, families[1], &tiles, activations, out, signals.sm_limit)
+                self.down.launch(call, kernels[1], &tiles, activations, out, signals.sm_limit)
             }
         })
     }
@@ -179,32 +183,32 @@ impl Experts {
     ///
     /// # Safety
     ///
-    /// `tokens` is an operand for the first of `families`. It and `rows` have every row of `tiles`.
+    /// `tokens` is an operand for the first of `kernels`. It and `rows` have every row of `tiles`.
     unsafe fn activate(
         &self,
         call: &mut Call,
-        families: [Family; 2],
+        kernels: [GemmKernel; 2],
         tiles: &Tiles,
         tokens: abi::Tokens,
         rows: abi::Rows,
         dtype: DType,
     ) -> Result<abi::Tokens> {
-        let (width, rule) = (self.gate_up.weights.rows() / 2, &self.down.rule);
+        let (width, quantizer) = (self.gate_up.weights.rows() / 2, &self.down.quantizer);
         let is_fused = matches!(self.gate, Gate::Silu | Gate::GeluErf | Gate::GeluTanh);
         let first_product = |call: &mut Call, out| {
             // SAFETY: the caller vouches for `tokens`, and each `out` below is sized for `rows`.
-            unsafe { self.gate_up.launch(call, families[0], tiles, tokens, out, None) }
+            unsafe { self.gate_up.launch(call, kernels[0], tiles, tokens, out, None) }
         };
 
         if let Some(recipe) =
-            rule.recipe_by_steps().filter(|_| is_fused && families == [Family::A8; 2])
+            quantizer.blockwise_recipe().filter(|_| is_fused && kernels == [GemmKernel::A8; 2])
         {
             let next = abi::Tokens::fp8(call, rows.len(), width, true);
             let out = abi::Output {
                 data: next.data,
-                step_scales: next.step_scales,
-                kind: Type::E4M3,
-                gate: self.gate.into(),
+                block_scales: next.block_scales,
+                dtype: Type::E4M3,
+                activation: self.gate.into(),
                 rounding: abi::Recipe::from(recipe).rounding,
                 rows: rows.len() as i32,
                 ..Default::default()
@@ -214,15 +218,21 @@ impl Experts {
         }
 
         // The gate is applied by the product's epilogue, or else by whatever reads its output.
-        let gates = [self.gate.into(), abi::Gate::default()];
+        let gates = [self.gate.into(), abi::Activation::default()];
         let (early_gate, late_gate, cols) =
             if is_fused { (gates[0], gates[1], width) } else { (gates[1], gates[0], 2 * width) };
-        let between =
-            if is_fused && rule.takes_bf16(families[1], dtype) { DType::BF16 } else { DType::F32 };
+        let between = if is_fused && quantizer.takes_bf16(kernels[1], dtype) {
+            DType::BF16
+        } else {
+            DType::F32
+        };
         let data = call.scratch(rows.len() * cols * between.size_in_bytes());
-        first_product(call, abi::Output { gate: early_gate, ..abi::Output::new(data, between) })?;
+        first_product(
+            call,
+            abi::Output { activation: early_gate, ..abi::Output::new(data, between) },
+        )?;
         let source = abi::Source::plain(data, between.into(), rows.len(), cols);
-        let input = abi::Reading { source, rows, gate: late_gate, interleaved: 1 };
-        rule.stage(call, input, None, families[1], dtype)
+        let input = abi::InputRows { source, rows, activation: late_gate, interleaved: 1 };
+        quantizer.prepare(call, input, None, kernels[1], dtype)
     }
 }

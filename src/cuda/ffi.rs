@@ -1,44 +1,14 @@
-//! The launchers of `cuda/*.cu`, and this crate's types in their terms.
+//! The CUDA runtime's errors, and this crate's types as the kernels take them.
 
-use super::abi::{self, GateKind, Queue, Type};
+use super::abi::{self, ActivationKind, Queue, Status, Type};
 use crate::format::element::Element;
 use crate::format::{Format, Gate, Recipe, ScaleRounding, ScaleType};
-use candle_core::cuda::cudarc::driver::sys::{CUgraphNode, CUstream};
 use candle_core::{DType, Error, Result};
-use std::ffi::{CStr, c_char, c_int};
-
-/// A `cudaError_t`; zero is success.
-type Status = c_int;
+use std::ffi::{CStr, c_char};
 
 pub(super) type Launcher<Args> = unsafe extern "C" fn(&Args, &Queue) -> Status;
 
 unsafe extern "C" {
-    pub(super) fn fp8_amax(args: &abi::Amax, queue: &Queue) -> Status;
-    pub(super) fn fp8_quantize(args: &abi::Quantize, queue: &Queue) -> Status;
-    pub(super) fn fp8_round_tokens(args: &abi::RoundTokens, queue: &Queue) -> Status;
-    pub(super) fn fp8_dequantize(args: &abi::Dequantize, queue: &Queue) -> Status;
-    pub(super) fn fp8_swizzle(args: &abi::Swizzle, queue: &Queue) -> Status;
-    pub(super) fn fp8_pack(args: &abi::Pack, queue: &Queue) -> Status;
-    pub(super) fn fp8_gemm_mma(args: &abi::Gemm, queue: &Queue) -> Status;
-    pub(super) fn fp8_gemm_a16(args: &abi::Gemm, queue: &Queue) -> Status;
-    pub(super) fn fp8_gemm_a8(args: &abi::Gemm, queue: &Queue) -> Status;
-    pub(super) fn fp8_route(args: &abi::Route, queue: &Queue) -> Status;
-    pub(super) fn fp8_plan(args: &abi::Plan, queue: &Queue) -> Status;
-    pub(super) fn fp8_plan_masked(args: &abi::PlanMasked, queue: &Queue) -> Status;
-    pub(super) fn fp8_zero_idle_rows(args: &abi::ZeroIdleRows, queue: &Queue) -> Status;
-    pub(super) fn fp8_combine(args: &abi::Combine, queue: &Queue) -> Status;
-
-    pub(super) fn fp8_leave_capture_path(stream: CUstream, detour: &mut abi::Detour) -> Status;
-    pub(super) fn fp8_depend_on(stream: CUstream, node: CUgraphNode) -> Status;
-
-    pub(super) safe fn fp8_has_wgmma(answer: &mut c_int) -> Status;
-    pub(super) safe fn fp8_cluster_capacity(
-        device: c_int,
-        size: c_int,
-        shared_bytes: c_int,
-        clusters: &mut c_int,
-    ) -> Status;
-
     safe fn cudaGetErrorString(status: Status) -> *const c_char;
     safe fn cudaGetLastError() -> Status;
 }
@@ -110,21 +80,21 @@ impl From<Recipe> for abi::Recipe {
     }
 }
 
-impl From<Gate> for abi::Gate {
+impl From<Gate> for abi::Activation {
     fn from(gate: Gate) -> Self {
         let (kind, parameter) = match gate {
-            Gate::Silu => (GateKind::Silu, 0.),
-            Gate::GeluErf => (GateKind::GeluErf, 0.),
-            Gate::GeluTanh => (GateKind::GeluTanh, 0.),
-            Gate::Relu => (GateKind::Relu, 0.),
-            Gate::Relu2 => (GateKind::Relu2, 0.),
-            Gate::Relu6 => (GateKind::Relu6, 0.),
-            Gate::Sigmoid => (GateKind::Sigmoid, 0.),
-            Gate::HardSigmoid => (GateKind::HardSigmoid, 0.),
-            Gate::HardSwish => (GateKind::HardSwish, 0.),
-            Gate::Mish => (GateKind::Mish, 0.),
-            Gate::Elu(alpha) => (GateKind::Elu, alpha),
-            Gate::LeakyRelu(slope) => (GateKind::LeakyRelu, slope),
+            Gate::Silu => (ActivationKind::Silu, 0.),
+            Gate::GeluErf => (ActivationKind::GeluErf, 0.),
+            Gate::GeluTanh => (ActivationKind::GeluTanh, 0.),
+            Gate::Relu => (ActivationKind::Relu, 0.),
+            Gate::Relu2 => (ActivationKind::Relu2, 0.),
+            Gate::Relu6 => (ActivationKind::Relu6, 0.),
+            Gate::Sigmoid => (ActivationKind::Sigmoid, 0.),
+            Gate::HardSigmoid => (ActivationKind::HardSigmoid, 0.),
+            Gate::HardSwish => (ActivationKind::HardSwish, 0.),
+            Gate::Mish => (ActivationKind::Mish, 0.),
+            Gate::Elu(alpha) => (ActivationKind::Elu, alpha),
+            Gate::LeakyRelu(slope) => (ActivationKind::LeakyRelu, slope),
         };
         Self { kind, parameter }
     }

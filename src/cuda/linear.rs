@@ -2,7 +2,7 @@
 
 use super::abi;
 use super::call::Call;
-use super::choose::Load;
+use super::heuristics::ProblemShape;
 use super::product::{Product, Tiles};
 use super::weights::{Part, WIDEST_TILE};
 use crate::format::InputRounding;
@@ -29,7 +29,7 @@ impl Linear {
         let place = |weight| {
             let first_row = rows;
             rows += Operand::dims(weight)[0];
-            Part { weight, first_group: 0, first_row, row_step: 1 }
+            Part { weight, first_group: 0, first_row, row_stride: 1 }
         };
         let parts: Vec<_> = parts.iter().map(place).collect();
         let padded = |bias: &Tensor| {
@@ -52,17 +52,17 @@ impl Linear {
         let rows = x.dims().iter().rev().skip(1).product();
         Call::produce(&self.device, (dtype, rows * self.product.weights.rows()), |call, out| {
             let kind = self.product.kind(x.format());
-            let ([family], tiles) = Tiles::new(call, Load::dense(rows), [kind]);
-            let input = abi::Reading::new(call.source(x)?, abi::Rows::all(rows));
-            let (product, rule) = (&self.product, &self.product.rule);
-            let tokens = match rule.quick_rounding(&input, family) {
-                Some(rounding) => rounding.prefetching(product.heads(&tiles)).launch(call)?,
-                None => rule.stage(call, input, x.format(), family, x.elements().dtype())?,
+            let ([kernel], tiles) = Tiles::new(call, ProblemShape::dense(rows), [kind]);
+            let input = abi::InputRows::new(call.source(x)?, abi::Rows::all(rows));
+            let (product, quantizer) = (&self.product, &self.product.quantizer);
+            let tokens = match quantizer.fast_quantize(&input, kernel) {
+                Some(rounding) => rounding.prefetching(product.prefetch(&tiles)).launch(call)?,
+                None => quantizer.prepare(call, input, x.format(), kernel, x.elements().dtype())?,
             };
             let bias = call.read_optional(self.bias.as_ref())?;
             let out = abi::Output { bias, ..abi::Output::new(out, dtype) };
             // SAFETY: the op checked the width of `x`, and `out` was sized for its rows.
-            unsafe { product.launch(call, family, &tiles, tokens, out, None) }
+            unsafe { product.launch(call, kernel, &tiles, tokens, out, None) }
         })
     }
 }
@@ -77,17 +77,18 @@ pub(crate) fn masked_matmul(
     dtype: DType,
 ) -> Result<CudaStorage> {
     let (experts, rows, cols) = (x.dims()[0], x.dims()[1], weight.dims()[1]);
-    let stack = Part { weight, first_group: 0, first_row: 0, row_step: 1 };
+    let stack = Part { weight, first_group: 0, first_row: 0, row_stride: 1 };
     let product = Product::new(device, (experts, cols), &[stack], InputRounding::Never)?;
     Call::produce(device, (dtype, experts * rows * cols), |call, out| {
-        let load = Load::masked(experts, rows);
-        let ([family], mut tiles) = Tiles::new(call, load, [product.kind(x.format())]);
+        let shape = ProblemShape::masked(experts, rows);
+        let ([kernel], mut tiles) = Tiles::new(call, shape, [product.kind(x.format())]);
         let counts = call.counts(counts, rows)?;
         let out = abi::Output { alpha: call.read_optional(alpha)?, ..abi::Output::new(out, dtype) };
         tiles.list_masked(call, counts, &out, cols * dtype.size_in_bytes())?;
-        let input = abi::Reading::new(call.source(x)?, abi::Rows::masked(experts, counts));
-        let tokens = product.rule.stage(call, input, x.format(), family, x.elements().dtype())?;
+        let input = abi::InputRows::new(call.source(x)?, abi::Rows::masked(experts, counts));
+        let tokens =
+            product.quantizer.prepare(call, input, x.format(), kernel, x.elements().dtype())?;
         // SAFETY: the op checked the shapes, and the tiles stay within each expert's rows.
-        unsafe { product.launch(call, family, &tiles, tokens, out, None) }
+        unsafe { product.launch(call, kernel, &tiles, tokens, out, None) }
     })
 }

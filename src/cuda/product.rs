@@ -2,27 +2,27 @@
 
 use super::abi::{self, Pointer};
 use super::call::Call;
-use super::choose::{Chooser, Family, Fp8Tokens, Load, Tiling};
-use super::ffi::{self, Launcher};
+use super::ffi::Launcher;
+use super::heuristics::{Fp8Tokens, GemmKernel, Heuristics, ProblemShape, Tiling};
 use super::schedule::{Limits, Scheduler};
-use super::tokens::TokenRule;
+use super::tokens::InputQuantizer;
 use super::weights::{Part, Weights};
 use crate::format::{Format, InputRounding};
 use candle_core::{CudaDevice, DType, Result};
 use std::sync::Once;
 
-/// Up to this many steps the error of the FP8 tensor cores' own sum stays near that of BF16.
-const MOST_UNPROMOTED_STEPS: i32 = 64;
+/// Up to this many K tiles the error of the FP8 tensor cores' own sum stays near that of BF16.
+const MOST_UNPROMOTED_K_TILES: i32 = 64;
 
 #[derive(Debug)]
 pub(super) struct Product {
     pub weights: Weights,
-    pub rule: TokenRule,
+    pub quantizer: InputQuantizer,
 }
 
 /// The rows of one or more products, cut into tiles.
 pub(super) struct Tiles {
-    chooser: Chooser,
+    heuristics: Heuristics,
     tiling: Tiling,
     /// Null for a dense product.
     list: Pointer,
@@ -34,12 +34,12 @@ pub(super) struct Tiles {
 impl Tiles {
     pub fn new<const N: usize>(
         call: &Call,
-        load: Load,
+        shape: ProblemShape,
         products: [(&abi::Weights, Fp8Tokens); N],
-    ) -> ([Family; N], Self) {
-        let chooser = Chooser { chip: call.chip, tuning: call.tuning, load };
-        let (families, tiling) = chooser.products(products);
-        (families, Self { chooser, tiling, list: 0, count: 0, written_at: 0 })
+    ) -> ([GemmKernel; N], Self) {
+        let heuristics = Heuristics { chip: call.chip, tuning: call.tuning, shape };
+        let (kernels, tiling) = heuristics.products(products);
+        (kernels, Self { heuristics, tiling, list: 0, count: 0, written_at: 0 })
     }
 
     /// Makes room for the list, and has `write` launch what fills it from the list's address, that
@@ -49,7 +49,8 @@ impl Tiles {
         call: &mut Call,
         write: impl FnOnce(&mut Call, Pointer, Pointer, i32) -> Result<()>,
     ) -> Result<()> {
-        self.list = call.scratch(abi::TILE_BYTES * self.chooser.load.tiles(self.tiling.rows()));
+        self.list =
+            call.scratch(size_of::<abi::Tile>() * self.heuristics.shape.tiles(self.tiling.rows()));
         self.count = call.scratch(4);
         write(call, self.list, self.count, self.tiling.rows() as i32)?;
         self.written_at = call.launches();
@@ -64,11 +65,11 @@ impl Tiles {
         out: &abi::Output,
         row_bytes: usize,
     ) -> Result<()> {
-        let experts = self.chooser.load.groups as i32;
+        let experts = self.heuristics.shape.groups as i32;
         let zero =
             abi::ZeroIdleRows { counts, data: out.data, row_bytes: row_bytes as i64, experts };
         // SAFETY: `out` has `counts.limit` rows of `row_bytes` for each expert.
-        unsafe { call.launch(ffi::fp8_zero_idle_rows, &zero) }?;
+        unsafe { call.launch(abi::fp8_zero_idle_rows, &zero) }?;
         self.list_by(call, |call, tiles, tile_count, tile_rows| {
             let abi::Output { finished, completed, .. } = *out;
             let plan = abi::PlanMasked {
@@ -81,7 +82,7 @@ impl Tiles {
                 tile_rows,
             };
             // SAFETY: counts are clamped to their limit, for which the list has room.
-            unsafe { call.launch(ffi::fp8_plan_masked, &plan) }
+            unsafe { call.launch(abi::fp8_plan_masked, &plan) }
         })
     }
 }
@@ -94,38 +95,38 @@ impl Product {
         rounding: InputRounding,
     ) -> Result<Self> {
         let weights = Weights::pack(device, groups, rows, parts)?;
-        Ok(Self { weights, rule: TokenRule::new(rounding, groups, device)? })
+        Ok(Self { weights, quantizer: InputQuantizer::new(rounding, groups, device)? })
     }
 
     /// What the choice of kernel depends on. `quantized` is the tokens' format, if they have one.
     pub fn kind(&self, quantized: Option<Format>) -> (&abi::Weights, Fp8Tokens) {
-        (self.weights.tiles(), self.rule.fp8_tokens(quantized))
+        (self.weights.tiles(), self.quantizer.fp8_tokens(quantized))
     }
 
     /// The weights that a dense FP8 product reads first.
-    pub fn heads(&self, tiles: &Tiles) -> abi::WeightHeads {
-        self.scheduler(Family::A8, tiles, 1, Limits::default()).heads()
+    pub fn prefetch(&self, tiles: &Tiles) -> abi::WeightPrefetch {
+        self.scheduler(GemmKernel::A8, tiles, 1, Limits::default()).prefetch()
     }
 
     fn scheduler<'a>(
         &'a self,
-        family: Family,
+        kernel: GemmKernel,
         tiles: &'a Tiles,
         terms: usize,
         limits: Limits,
     ) -> Scheduler<'a> {
-        let (chooser, weights) = (&tiles.chooser, self.weights.tiles());
-        Scheduler { chooser, family, tiling: tiles.tiling, weights, terms, limits }
+        let (heuristics, weights) = (&tiles.heuristics, self.weights.tiles());
+        Scheduler { heuristics, kernel, tiling: tiles.tiling, weights, terms, limits }
     }
 
     /// # Safety
     ///
-    /// `tokens` is an operand for `family`, as wide as the weights. It and `out` have every row that
+    /// `tokens` is an operand for `kernel`, as wide as the weights. It and `out` have every row that
     /// `tiles` names, and `out` is as wide as the weights are high, or half that with a gate.
     pub unsafe fn launch(
         &self,
         call: &mut Call,
-        family: Family,
+        kernel: GemmKernel,
         tiles: &Tiles,
         tokens: abi::Tokens,
         out: abi::Output,
@@ -133,29 +134,30 @@ impl Product {
     ) -> Result<()> {
         let weights = *self.weights.tiles();
         let unsplit = blocks.is_some() || out.completed != 0;
-        let limits = Limits { wide: out.kind == abi::Type::E4M3, unsplit, blocks };
-        let may_truncate = self.rule.is_lenient() && weights.steps <= MOST_UNPROMOTED_STEPS;
-        let is_consecutive = tokens.source_row == 0 && !tiles.chooser.load.is_masked;
+        let limits = Limits { wide: out.dtype == abi::Type::E4M3, unsplit, blocks };
+        let may_truncate =
+            self.quantizer.is_lenient() && weights.k_tiles <= MOST_UNPROMOTED_K_TILES;
+        let is_consecutive = tokens.source_row == 0 && !tiles.heuristics.shape.is_masked;
         let schedule = abi::Schedule {
             tiles: tiles.list,
             tile_count: tiles.count,
-            tiles_are_old: (call.launches() > tiles.written_at).into(),
+            tiles_are_ready: (call.launches() > tiles.written_at).into(),
             tokens_by_tma: (is_consecutive && call.tuning.tma.unwrap_or(true)).into(),
-            promoted: (tokens.step_scales != 0 || !may_truncate).into(),
-            ..self.scheduler(family, tiles, tokens.terms as usize, limits).schedule()
+            promoted: (tokens.block_scales != 0 || !may_truncate).into(),
+            ..self.scheduler(kernel, tiles, tokens.terms as usize, limits).schedule()
         };
         // SAFETY: the weights live as long as `self`, and the caller vouches for the rest.
-        unsafe { call.launch(family.launcher(), &abi::Gemm { weights, tokens, out, schedule }) }
+        unsafe { call.launch(kernel.launcher(), &abi::Gemm { weights, tokens, out, schedule }) }
     }
 }
 
-impl Family {
+impl GemmKernel {
     fn launcher(self) -> Launcher<abi::Gemm> {
         static LOGGED: [Once; 3] = [const { Once::new() }; 3];
         let (launcher, path): (Launcher<abi::Gemm>, _) = match self {
-            Self::Portable => (ffi::fp8_gemm_mma, "mma.sync on BF16 tokens"),
-            Self::A16 => (ffi::fp8_gemm_a16, "wgmma on BF16 tokens"),
-            Self::A8 => (ffi::fp8_gemm_a8, "wgmma on FP8 tokens"),
+            Self::Portable => (abi::fp8_gemm_mma, "mma.sync on BF16 tokens"),
+            Self::A16 => (abi::fp8_gemm_a16, "wgmma on BF16 tokens"),
+            Self::A8 => (abi::fp8_gemm_a8, "wgmma on FP8 tokens"),
         };
         LOGGED[self as usize].call_once(|| tracing::info!("CUDA kernels: {path}"));
         launcher
@@ -164,6 +166,6 @@ impl Family {
 
 impl abi::Output {
     pub(super) fn new(data: Pointer, dtype: DType) -> Self {
-        Self { data, kind: dtype.into(), ..Self::default() }
+        Self { data, dtype: dtype.into(), ..Self::default() }
     }
 }

@@ -2,7 +2,6 @@
 
 use super::abi::{self, Pointer};
 use super::call::{Buffer, Call};
-use super::ffi;
 use crate::format::{Format, Gate, Recipe};
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 
@@ -11,7 +10,7 @@ use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 /// has each group's tensor-wide scale.
 pub(super) fn rounding(
     call: &mut Call,
-    input: abi::Reading,
+    input: abi::InputRows,
     groups: usize,
     recipe: Recipe,
     given: Pointer,
@@ -23,7 +22,7 @@ pub(super) fn rounding(
         let table = call.zeroed_scratch(4 * entries)?;
         let amax = abi::Amax { input, table, block_rows, block_cols, per_group: per_group.into() };
         // SAFETY: the table has an entry for each group, or for each block of the input.
-        unsafe { call.launch(ffi::fp8_amax, &amax) }.map(|()| table)
+        unsafe { call.launch(abi::fp8_amax, &amax) }.map(|()| table)
     };
     match recipe.format {
         Format::Fp8Tensor | Format::Nvfp4 if given == 0 => {
@@ -42,14 +41,14 @@ pub(super) fn rounding(
     Ok(args)
 }
 
-impl abi::Reading {
+impl abi::InputRows {
     pub(super) fn new(source: abi::Source, rows: abi::Rows) -> Self {
         Self { source, rows, ..Self::default() }
     }
 
     /// The width of a row after the gate, if there is one.
     pub(super) fn cols(&self) -> usize {
-        self.source.cols as usize >> usize::from(self.gate.kind != abi::GateKind::None)
+        self.source.cols as usize >> usize::from(self.activation.kind != abi::ActivationKind::None)
     }
 }
 
@@ -94,13 +93,14 @@ impl Quantizer<'_> {
                 (None, Some(_)) => abi::Rows { per_group: source.rows, ..abi::Rows::all(count) },
                 (None, None) => abi::Rows::all(count),
             };
-            let gate = if self.silu_mul { Gate::Silu.into() } else { abi::Gate::default() };
-            let input = abi::Reading { gate, ..abi::Reading::new(source, rows) };
+            let activation =
+                if self.silu_mul { Gate::Silu.into() } else { abi::Activation::default() };
+            let input = abi::InputRows { activation, ..abi::InputRows::new(source, rows) };
             let given = call.read_optional(self.given_scale)?;
             let args = abi::Quantize {
                 values: codes.pointer(),
                 scales: scales.pointer(),
-                wide_scales: match (format, self.given_scale) {
+                outer_scales: match (format, self.given_scale) {
                     (Format::Fp8Tensor, None) => scales.pointer(),
                     (Format::Nvfp4, None) => global_scale.pointer(),
                     _ => 0,
@@ -111,7 +111,7 @@ impl Quantizer<'_> {
             };
             // SAFETY: the results have the format's shapes for `x`, and a dynamic tensor-wide scale
             // has one group.
-            unsafe { call.launch(ffi::fp8_quantize, &args) }
+            unsafe { call.launch(abi::fp8_quantize, &args) }
         })?;
         Ok(Quantized {
             codes: codes.finish()?,

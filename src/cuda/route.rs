@@ -2,7 +2,6 @@
 
 use super::abi::{self, Pointer};
 use super::call::{Buffer, Call};
-use super::ffi;
 use crate::format::{Routing, Scoring};
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 
@@ -22,7 +21,7 @@ impl Router<'_> {
         Call::run(device, |call| {
             let args = self.args(call, weights.pointer(), ids.pointer())?;
             // SAFETY: both results have an entry for each slot.
-            unsafe { call.launch(ffi::fp8_route, &args) }
+            unsafe { call.launch(abi::fp8_route, &args) }
         })?;
         Ok((weights.finish()?, ids.finish()?))
     }
@@ -47,7 +46,7 @@ impl Router<'_> {
             bias: call.read_optional(self.bias)?,
             weights,
             ids,
-            kind: self.logits.dtype().into(),
+            dtype: self.logits.dtype().into(),
             tokens: self.tokens() as i32,
             experts: self.experts as i32,
             top_k: self.routing.top_k as i32,

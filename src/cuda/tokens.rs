@@ -1,25 +1,25 @@
 //! Turns activations into the token operand of a product, rounding them as the layer's rule says.
 
-use super::abi::{self, BOX_ROWS, GateKind, Layout, STEP_COLS, Type};
+use super::abi::{self, ActivationKind, BOX_ROWS, Layout, TILE_K, Type};
 use super::call::Call;
-use super::choose::{Family, Fp8Tokens};
-use super::{ffi, quantize};
+use super::heuristics::{Fp8Tokens, GemmKernel};
+use super::quantize;
 use crate::format::{Format, InputRounding, Recipe, Slack};
 use candle_core::{CudaDevice, DType, Device, Result, Tensor};
 
-/// FP8 with a scale for each step of each token.
-const STEP_GROUPS: Format = Format::Fp8Block { rows: 1, cols: STEP_COLS };
+/// FP8 with a scale for each K tile of each token.
+const FP8_GROUPS: Format = Format::Fp8Block { rows: 1, cols: TILE_K };
 
 /// An [`InputRounding`], with its calibrated scales on the device.
 #[derive(Debug)]
-pub(super) struct TokenRule {
+pub(super) struct InputQuantizer {
     rounding: InputRounding,
     groups: usize,
     /// Zero marks a group that has none.
     scales: Option<Tensor>,
 }
 
-impl TokenRule {
+impl InputQuantizer {
     pub fn new(rounding: InputRounding, groups: usize, device: &CudaDevice) -> Result<Self> {
         let scales = match &rounding {
             InputRounding::Calibrated(_, scales) => {
@@ -33,7 +33,7 @@ impl TokenRule {
 
     /// Whether a token is rounded in its own way for each group that it goes to.
     pub fn depends_on_group(&self) -> bool {
-        self.recipe(Family::A16).is_some_and(|recipe| recipe.format.has_tensor_scale())
+        self.recipe(GemmKernel::A16).is_some_and(|recipe| recipe.format.has_tensor_scale())
     }
 
     /// Whether the rule leaves a kernel free to add error of the size of FP8's.
@@ -47,32 +47,33 @@ impl TokenRule {
 
     /// `quantized` is the format of tokens that are quantized already.
     pub fn fp8_tokens(&self, quantized: Option<Format>) -> Fp8Tokens {
-        let rounded = self.recipe(Family::A16).filter(|_| !self.misses_a_scale());
+        let rounded = self.recipe(GemmKernel::A16).filter(|_| !self.misses_a_scale());
         match (quantized.or(rounded.map(|recipe| recipe.format)), &self.rounding) {
             (Some(Format::Fp8Tensor | Format::Fp8Channel), _) => Fp8Tokens::Anyway,
-            (Some(Format::Fp8Block { cols: STEP_COLS, .. }), _) => Fp8Tokens::Anyway,
-            (None, InputRounding::Within(Slack::Fp8 { group: STEP_COLS.. })) => Fp8Tokens::IfFaster,
+            (Some(Format::Fp8Block { cols: TILE_K, .. }), _) => Fp8Tokens::Anyway,
+            (None, InputRounding::Within(Slack::Fp8 { group: TILE_K.. })) => Fp8Tokens::IfFaster,
             _ => Fp8Tokens::Never,
         }
     }
 
-    fn recipe(&self, family: Family) -> Option<Recipe> {
-        match (&self.rounding, family) {
+    fn recipe(&self, kernel: GemmKernel) -> Option<Recipe> {
+        match (&self.rounding, kernel) {
             (InputRounding::Dynamic(recipe) | InputRounding::Calibrated(recipe, _), _) => {
                 Some(*recipe)
             }
-            (InputRounding::Within(Slack::Fp8 { group: usize::MAX }), Family::A8) => {
+            (InputRounding::Within(Slack::Fp8 { group: usize::MAX }), GemmKernel::A8) => {
                 Some(Format::Fp8Channel.into())
             }
-            (_, Family::A8) => Some(STEP_GROUPS.into()),
+            (_, GemmKernel::A8) => Some(FP8_GROUPS.into()),
             _ => None,
         }
     }
 
-    /// The recipe, if the epilogue of an FP8 product may round for this rule, step by step.
-    pub fn recipe_by_steps(&self) -> Option<Recipe> {
-        let recipe = if self.is_lenient() { STEP_GROUPS.into() } else { self.recipe(Family::A8)? };
-        (recipe.format == STEP_GROUPS && recipe.amax_bound.is_none()).then_some(recipe)
+    /// The recipe, if the epilogue of an FP8 product may round for this rule, K tile by K tile.
+    pub fn blockwise_recipe(&self) -> Option<Recipe> {
+        let recipe =
+            if self.is_lenient() { FP8_GROUPS.into() } else { self.recipe(GemmKernel::A8)? };
+        (recipe.format == FP8_GROUPS && recipe.amax_bound.is_none()).then_some(recipe)
     }
 
     /// The BF16 numbers that stand for one activation of a model that runs in `dtype`.
@@ -92,29 +93,29 @@ impl TokenRule {
         }
     }
 
-    /// Whether BF16 values are all that `family` needs.
-    pub fn takes_bf16(&self, family: Family, dtype: DType) -> bool {
-        self.recipe(family).is_none() && self.terms(dtype) == 1
+    /// Whether BF16 values are all that `kernel` needs.
+    pub fn takes_bf16(&self, kernel: GemmKernel, dtype: DType) -> bool {
+        self.recipe(kernel).is_none() && self.terms(dtype) == 1
     }
 
-    /// The operand for `family`, with as many rows as `input` visits. `quantized` is the format of
+    /// The operand for `kernel`, with as many rows as `input` visits. `quantized` is the format of
     /// an input that is quantized already, and is not rounded again.
-    pub fn stage(
+    pub fn prepare(
         &self,
         call: &mut Call,
-        input: abi::Reading,
+        input: abi::InputRows,
         quantized: Option<Format>,
-        family: Family,
+        kernel: GemmKernel,
         dtype: DType,
     ) -> Result<abi::Tokens> {
-        if let Some(rounding) = self.quick_rounding(&input, family) {
+        if let Some(rounding) = self.fast_quantize(&input, kernel) {
             return rounding.launch(call);
         }
         let (rows, cols, source) = (input.rows.len(), input.cols(), input.source);
-        let recipe = self.recipe(family).filter(|_| quantized.is_none());
+        let recipe = self.recipe(kernel).filter(|_| quantized.is_none());
         let is_aligned = source.data.is_multiple_of(16) && cols.is_multiple_of(8);
-        if source.kind == Type::Bf16
-            && input.gate.kind == GateKind::None
+        if source.dtype == Type::Bf16
+            && input.activation.kind == ActivationKind::None
             && recipe.is_none()
             && is_aligned
         {
@@ -124,7 +125,7 @@ impl TokenRule {
         let format = quantized.or(recipe.map(|recipe| recipe.format));
         let has_row_scales =
             matches!(format, Some(Format::Fp8Tensor | Format::Fp8Channel | Format::Nvfp4));
-        let (layout, tokens) = if family == Family::A8 {
+        let (layout, tokens) = if kernel == GemmKernel::A8 {
             (Layout::Fp8Tokens, abi::Tokens::fp8(call, rows, cols, !has_row_scales))
         } else {
             let terms = quantized.map_or(self.terms(dtype), terms_of);
@@ -133,8 +134,8 @@ impl TokenRule {
         let given = call.read_optional(self.scales.as_ref())?;
         let args = abi::Quantize {
             values: tokens.data,
-            scales: tokens.step_scales,
-            wide_scales: tokens.row_scales,
+            scales: tokens.block_scales,
+            outer_scales: tokens.row_scales,
             layout,
             terms: tokens.terms,
             ..match recipe {
@@ -143,21 +144,25 @@ impl TokenRule {
             }
         };
         // SAFETY: the operand and its scales were sized just now for the rows of `input`.
-        unsafe { call.launch(ffi::fp8_quantize, &args) }?;
+        unsafe { call.launch(abi::fp8_quantize, &args) }?;
         Ok(tokens)
     }
 
-    /// The job for `round.cu`, if that kernel can make the operand of `family` from `input`.
-    pub fn quick_rounding(&self, input: &abi::Reading, family: Family) -> Option<QuickRounding> {
+    /// The job for `fp8_tokens.cu`, if that kernel can make the operand of `kernel` from `input`.
+    pub fn fast_quantize(
+        &self,
+        input: &abi::InputRows,
+        kernel: GemmKernel,
+    ) -> Option<FastQuantize> {
         const WIDEST: usize = 16384;
-        let (source, cols, recipe) = (input.source, input.cols(), self.recipe(family)?);
+        let (source, cols, recipe) = (input.source, input.cols(), self.recipe(kernel)?);
         let is_dynamic = self.scales.is_none() && recipe.amax_bound.is_none();
-        let has_scales = matches!(recipe.format, Format::Fp8Channel | STEP_GROUPS);
-        let is_plain = source.kind == Type::Bf16
-            && input.gate.kind == GateKind::None
+        let has_scales = matches!(recipe.format, Format::Fp8Channel | FP8_GROUPS);
+        let is_plain = source.dtype == Type::Bf16
+            && input.activation.kind == ActivationKind::None
             && (input.rows.source_row, input.rows.groups) == (0, 0);
         let fits = source.data.is_multiple_of(16) && cols.is_multiple_of(16) && cols <= WIDEST;
-        let args = abi::RoundTokens {
+        let args = abi::QuantizeTokens {
             source: source.data,
             counts: input.rows.counts,
             rounding: abi::Recipe::from(recipe).rounding,
@@ -166,21 +171,21 @@ impl TokenRule {
             copies: 1,
             ..Default::default()
         };
-        (family == Family::A8 && is_dynamic && has_scales && is_plain && fits)
-            .then_some(QuickRounding { args, by_steps: recipe.format == STEP_GROUPS })
+        (kernel == GemmKernel::A8 && is_dynamic && has_scales && is_plain && fits)
+            .then_some(FastQuantize { args, by_blocks: recipe.format == FP8_GROUPS })
     }
 }
 
 /// BF16 tokens on their way to FP8 with dynamic scales.
-pub(super) struct QuickRounding {
-    args: abi::RoundTokens,
-    by_steps: bool,
+pub(super) struct FastQuantize {
+    args: abi::QuantizeTokens,
+    by_blocks: bool,
 }
 
-impl QuickRounding {
+impl FastQuantize {
     /// For a product that needs no plan, since it may then start before the previous kernel ends.
-    pub fn prefetching(mut self, heads: abi::WeightHeads) -> Self {
-        self.args.prefetch = heads;
+    pub fn prefetching(mut self, prefetch: abi::WeightPrefetch) -> Self {
+        self.args.prefetch = prefetch;
         self
     }
 
@@ -196,11 +201,11 @@ impl QuickRounding {
 
     pub fn launch(self, call: &mut Call) -> Result<abi::Tokens> {
         let rows = self.args.rows as usize * self.args.copies as usize;
-        let tokens = abi::Tokens::fp8(call, rows, self.args.cols as usize, self.by_steps);
-        let abi::Tokens { data: values, step_scales, row_scales, .. } = tokens;
-        let args = abi::RoundTokens { values, step_scales, row_scales, ..self.args };
+        let tokens = abi::Tokens::fp8(call, rows, self.args.cols as usize, self.by_blocks);
+        let abi::Tokens { data: values, block_scales, row_scales, .. } = tokens;
+        let args = abi::QuantizeTokens { values, block_scales, row_scales, ..self.args };
         // SAFETY: the operand and its scales were sized just now for every copy of every row.
-        unsafe { call.launch(ffi::fp8_round_tokens, &args) }?;
+        unsafe { call.launch(abi::fp8_quantize_tokens, &args) }?;
         Ok(tokens)
     }
 }
@@ -212,19 +217,19 @@ fn terms_of(format: Format) -> usize {
 }
 
 impl abi::Tokens {
-    /// Room for FP8 tokens, with a scale for each step or else for each row.
-    pub(super) fn fp8(call: &mut Call, rows: usize, cols: usize, by_steps: bool) -> Self {
-        let steps = cols.div_ceil(STEP_COLS);
-        let codes = Self::in_scratch(call, rows, steps * STEP_COLS, 1);
-        match by_steps {
-            true => Self { step_scales: call.scratch(4 * steps * rows), ..codes },
+    /// Room for FP8 tokens, with a scale for each K tile or else for each row.
+    pub(super) fn fp8(call: &mut Call, rows: usize, cols: usize, by_blocks: bool) -> Self {
+        let k_tiles = cols.div_ceil(TILE_K);
+        let codes = Self::in_scratch(call, rows, k_tiles * TILE_K, 1);
+        match by_blocks {
+            true => Self { block_scales: call.scratch(4 * k_tiles * rows), ..codes },
             false => Self { row_scales: call.scratch(4 * rows), ..codes },
         }
     }
 
     /// Room for tokens whose values are each a sum of `terms` BF16 numbers.
     fn bf16(call: &mut Call, rows: usize, cols: usize, terms: usize, has_row_scales: bool) -> Self {
-        let row_bytes = 2 * terms * cols.next_multiple_of(STEP_COLS);
+        let row_bytes = 2 * terms * cols.next_multiple_of(TILE_K);
         let values = Self::in_scratch(call, rows, row_bytes, terms);
         Self { row_scales: if has_row_scales { call.scratch(4 * rows) } else { 0 }, ..values }
     }

@@ -8,16 +8,16 @@ use candle_core::{CudaDevice, Result, bail};
 const HOPPER_VARIANTS: [&str; 12] = [
     "default",
     "mma",
-    "tokens=8,strips=1,split=1",
-    "tokens=8,strips=2,split=8",
-    "tokens=16,strips=1,split=3,tma=0",
-    "tokens=16,strips=2,split=1",
-    "tokens=32,strips=1,split=2",
-    "tokens=32,strips=2,split=2",
+    "tokens=8,panels=1,split=1",
+    "tokens=8,panels=2,split=8",
+    "tokens=16,panels=1,split=3,tma=0",
+    "tokens=16,panels=2,split=1",
+    "tokens=32,panels=1,split=2",
+    "tokens=32,panels=2,split=2",
     "tokens=64,split=3,tma=0",
-    "tokens=128,strips=2,split=4,stage=1",
-    "tokens=128,strips=4,pair=1,sort=1,stage=1",
-    "tokens=128,strips=4,tma=0",
+    "tokens=128,panels=2,split=4,stage=1",
+    "tokens=128,panels=4,pair=1,sort=1,stage=1",
+    "tokens=128,panels=4,tma=0",
 ];
 
 pub(crate) fn kernel_names(device: &CudaDevice) -> Result<Vec<&'static str>> {
@@ -33,8 +33,8 @@ pub(super) struct Tuning {
     pub portable: bool,
     /// `tokens=8|16|32|64|128`: tokens in a tile.
     pub tokens: Option<usize>,
-    /// `strips=1|2|4`: strips of weights in a tile.
-    pub strips: Option<usize>,
+    /// `panels=1|2|4`, or `strips=`: panels of 64 weight rows in a tile.
+    pub panels: Option<usize>,
     /// `split=1|2|3|4|8`: blocks that share the K axis of a tile.
     pub split: Option<usize>,
     /// `pair=0|1`: two blocks share each load of weights.
@@ -45,7 +45,7 @@ pub(super) struct Tuning {
     pub dependent: Option<bool>,
     /// `sort=0|1`: FP8 tokens are copied into the order of their experts, not gathered.
     pub sort: Option<bool>,
-    /// `stage=0|1`: the FP8 product stores through shared memory.
+    /// `prepare=0|1`: the FP8 product stores through shared memory.
     pub staged: Option<bool>,
     /// `lanes=1|32`: lanes of a warp that report a stage of the ring as read.
     pub lanes: Option<usize>,
@@ -62,7 +62,7 @@ impl Tuning {
             };
             match (key, value.parse()) {
                 ("tokens", Ok(tokens @ (8 | 16 | 32 | 64 | 128))) => tuning.tokens = Some(tokens),
-                ("strips", Ok(strips @ (1 | 2 | 4))) => tuning.strips = Some(strips),
+                ("panels" | "strips", Ok(panels @ (1 | 2 | 4))) => tuning.panels = Some(panels),
                 ("split", Ok(split)) if split == 1 || SPLITS.contains(&split) => {
                     tuning.split = Some(split);
                 }

@@ -1,14 +1,14 @@
-//! Weights in the tiles of `cuda/formats.cuh`.
+//! Weights in the tiles of `cuda/format/tiles.cuh`.
 
-use super::abi::{self, STEP_COLS, STRIP_ROWS, TileFormat};
+use super::abi::{self, PANEL_ROWS, TILE_K, TileFormat};
 use super::call::{Buffer, Call};
 use super::ffi;
 use crate::format::Format;
 use crate::tensor::Operand;
 use candle_core::{CudaDevice, DType, Device, Result, bail};
 
-pub(super) const WIDEST_TILE: usize = 4 * STRIP_ROWS;
-pub(super) const FP8_TILE_BYTES: usize = STRIP_ROWS * STEP_COLS;
+pub(super) const WIDEST_TILE: usize = 4 * PANEL_ROWS;
+pub(super) const FP8_TILE_BYTES: usize = PANEL_ROWS * TILE_K;
 
 /// A matrix, or a stack of them for consecutive groups, and the rows that it fills in each.
 pub(super) struct Part<'a> {
@@ -16,7 +16,7 @@ pub(super) struct Part<'a> {
     pub first_group: usize,
     pub first_row: usize,
     /// 2 where gate and up alternate.
-    pub row_step: usize,
+    pub row_stride: usize,
 }
 
 impl Part<'_> {
@@ -26,9 +26,10 @@ impl Part<'_> {
 
     /// Whether the even rows of any tile share a scale, and the odd ones too.
     fn lines_up(&self, block_rows: usize, block_cols: usize, cols: usize) -> bool {
-        self.first_row % STRIP_ROWS < self.row_step
-            && (block_rows >= self.rows() || block_rows.is_multiple_of(STRIP_ROWS / self.row_step))
-            && (block_cols >= cols || block_cols.is_multiple_of(STEP_COLS))
+        self.first_row % PANEL_ROWS < self.row_stride
+            && (block_rows >= self.rows()
+                || block_rows.is_multiple_of(PANEL_ROWS / self.row_stride))
+            && (block_cols >= cols || block_cols.is_multiple_of(TILE_K))
     }
 }
 
@@ -62,14 +63,14 @@ impl Weights {
             Some(Format::Mxfp4) => TileFormat::Mxfp4,
         };
 
-        let (strips, steps) = (rows.div_ceil(STRIP_ROWS), cols.div_ceil(STEP_COLS));
+        let (panels, k_tiles) = (rows.div_ceil(PANEL_ROWS), cols.div_ceil(TILE_K));
         let block_cols = first.format().map_or(i32::MAX, |format| ffi::block_of(format).1);
         let blocks = cols.div_ceil(block_cols as usize);
-        let (code_bytes, scale_bytes) = format.strip_bytes(steps, blocks);
-        let [code_bytes, scale_bytes, row_scale_bytes] = [code_bytes, scale_bytes, 4 * STRIP_ROWS]
-            .map(|bytes| (groups * strips * bytes).next_multiple_of(256));
+        let (code_bytes, scale_bytes) = format.panel_bytes(k_tiles, blocks);
+        let [code_bytes, scale_bytes, row_scale_bytes] = [code_bytes, scale_bytes, 4 * PANEL_ROWS]
+            .map(|bytes| (groups * panels * bytes).next_multiple_of(256));
         // The last tile reads row scales for all of its width.
-        let bytes = code_bytes + scale_bytes + row_scale_bytes + 4 * (WIDEST_TILE - STRIP_ROWS);
+        let bytes = code_bytes + scale_bytes + row_scale_bytes + 4 * (WIDEST_TILE - PANEL_ROWS);
         let memory = Buffer::zeros(device, DType::U8, bytes)?;
         let tiles = abi::Weights {
             codes: memory.pointer(),
@@ -77,8 +78,8 @@ impl Weights {
             row_scales: memory.pointer() + (code_bytes + scale_bytes) as u64,
             format,
             rows: rows as i32,
-            strips: strips as i32,
-            steps: steps as i32,
+            panels: panels as i32,
+            k_tiles: k_tiles as i32,
             block_cols,
             blocks: blocks as i32,
         };
@@ -93,10 +94,10 @@ impl Weights {
                     matrices: weight.dims().iter().rev().skip(2).product::<usize>() as i32,
                     first_group: part.first_group as i32,
                     first_row: part.first_row as i32,
-                    row_step: part.row_step as i32,
+                    row_stride: part.row_stride as i32,
                 };
                 // SAFETY: `memory` has room for every group, row and column that a part fills.
-                unsafe { call.launch(ffi::fp8_pack, &pack) }
+                unsafe { call.launch(abi::fp8_pack, &pack) }
             })?;
         }
         Ok(Self { tiles, bytes, _memory: memory })
@@ -116,13 +117,13 @@ impl Weights {
 }
 
 impl TileFormat {
-    /// The bytes of one strip's codes and of its scales.
-    fn strip_bytes(self, steps: usize, blocks: usize) -> (usize, usize) {
-        let elements = STRIP_ROWS * STEP_COLS * steps;
+    /// The bytes of one panel's codes and of its scales.
+    fn panel_bytes(self, k_tiles: usize, blocks: usize) -> (usize, usize) {
+        let elements = PANEL_ROWS * TILE_K * k_tiles;
         match self {
             Self::Fp8 => (elements, 0),
-            Self::Fp8Block => (elements, 16 * steps),
-            Self::Fp8Fine => (elements, 4 * STRIP_ROWS * blocks),
+            Self::Fp8Block => (elements, 16 * k_tiles),
+            Self::Fp8Fine => (elements, 4 * PANEL_ROWS * blocks),
             Self::Mxfp8 => (elements, elements / 32),
             Self::Nvfp4 => (elements / 2, elements / 16),
             Self::Mxfp4 => (elements / 2, elements / 32),

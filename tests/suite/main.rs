@@ -3,7 +3,6 @@
 #[macro_use]
 mod support;
 
-mod abi;
 mod checkpoint;
 mod faults;
 #[cfg(feature = "cuda")]

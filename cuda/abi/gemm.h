@@ -1,0 +1,106 @@
+// Generated from src/cuda/abi by scripts/generate-abi. Do not edit.
+
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+#include <cstdint>
+#include "abi/common.h"
+#include "abi/weights.h"
+
+// The most tokens that one TMA copy brings.
+constexpr int kBoxRows = 64;
+
+struct Tokens {
+  Const<uint8_t> data;
+  // Null: row i of the GEMM is row i of `data`.
+  Const<int32_t> source_row;
+  // `[k_tiles, rows]`, or null.
+  Const<float> block_scales;
+  // `[rows]`, or null.
+  Const<float> row_scales;
+  int32_t rows;
+  int32_t row_bytes;
+  // Those past `rows` hold anything.
+  int32_t readable_rows;
+  // BF16 numbers that add up to one value. Each takes a K tile of its own.
+  int32_t terms;
+};
+
+struct Output {
+  Mut<void> data;
+  // Padded to whole tiles, or null.
+  Const<float> bias;
+  // `[groups]`, or null.
+  Const<float> alpha;
+  // With `Type::E4M3`, where the output is the next GEMM's `Tokens`.
+  Mut<float> block_scales;
+  // `[groups]` counters of finished warps, zero at the start. Only with `completed`.
+  Mut<uint32_t> finished;
+  // `[groups]`, or null. An entry goes up by one when its group is written.
+  Mut<uint32_t> completed;
+  Type dtype;
+  // Combines each even weight row with the odd one after it.
+  Activation activation;
+  Rounding rounding;
+  int32_t rows;
+};
+
+// Consecutive rows of one group: as many as a thread block, or a pair of them, multiplies at once.
+struct alignas(16) Tile {
+  int32_t group;
+  int32_t first_row;
+  int32_t rows;
+  // How many tiles the group has.
+  int32_t group_tiles;
+};
+
+struct Schedule {
+  // Null: one group of `Tokens::rows` rows.
+  Const<Tile> tiles;
+  Const<int32_t> tile_count;
+  // 2^63 / `n_tiles`, rounded up.
+  uint64_t n_tiles_reciprocal;
+  int32_t tile_tokens;
+  int32_t tile_panels;
+  // Tiles across the weight rows.
+  int32_t n_tiles;
+  // Thread block swizzle: 2 to this power token tiles are walked side by side.
+  int32_t swizzle_log2;
+  int32_t blocks;
+  // Split-K: blocks of a cluster that share one tile. Then no block has two tiles.
+  int32_t split;
+  // Clusters of two blocks share each load of weights, by multicast.
+  int32_t paired;
+  // The FP8 tensor cores' sums move to F32 after every K tile.
+  int32_t promoted;
+  int32_t shared_bytes;
+  // The tile list was complete before the previous kernel started work.
+  int32_t tiles_are_ready;
+  int32_t tokens_by_tma;
+  // Tokens that one TMA copy brings.
+  int32_t box_rows;
+  // The FP8 GEMM's 16-bit output leaves through shared memory.
+  int32_t staged;
+  // Lanes of a warp that release a stage. One is enough, but racecheck needs all 32.
+  int32_t releasing_lanes;
+  // The next kernel may start when the first tile has this many K tiles left to load. 0: never.
+  int32_t pdl_lead;
+};
+
+struct Gemm {
+  Weights weights;
+  Tokens tokens;
+  Output out;
+  Schedule schedule;
+};
+
+extern "C" {
+
+extern cudaError_t fp8_gemm_mma(const Gemm *args, const Queue *queue);
+
+extern cudaError_t fp8_gemm_a16(const Gemm *args, const Queue *queue);
+
+extern cudaError_t fp8_gemm_a8(const Gemm *args, const Queue *queue);
+
+}  // extern "C"

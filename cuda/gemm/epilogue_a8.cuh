@@ -1,0 +1,216 @@
+// Finishes the sums of the FP8 product, which has tokens on the rows of the tensor-core tile: a
+// thread holds two tokens, and of every 16 weight rows four that are neighbours.
+#pragma once
+
+#include "common/hopper.cuh"
+#include "gemm/epilogue_swap_ab.cuh"
+#include "quantize/recipe.cuh"
+
+// Outputs of 16 bits can leave through shared memory, so that the copy engine stores them while the
+// next tile is multiplied.
+__host__ DEVICE bool is_staged(const Gemm& p) {
+  return p.schedule.staged && p.out.activation.kind == ActivationKind::None &&
+         p.out.dtype != Type::F32 && p.weights.rows % 8 == 0;
+}
+
+// The padding spreads four rows over all banks.
+template <int kRows>
+using StagedRow = uint16_t[kRows + 16];
+
+// The output as [token, whole tile, word], in boxes of a warp's 16 staged rows. Their padding falls
+// outside the last axis, and is not stored.
+template <int kRows>
+bool make_output_map(CUtensorMap& map, const Gemm& p) {
+  const cuuint64_t cols = p.weights.rows, any_rows = INT_MAX;
+  return cols < kRows ||
+         make_tensor_map(map, p.out.data, CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                         {kRows / 2, cols / kRows, any_rows}, {2 * kRows, 2 * cols},
+                         {sizeof(StagedRow<kRows>) / 4, 1, 16}, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+template <int kRows>
+class Fp8Epilogue {
+  static constexpr int kQuads = kRows / 16;
+
+ public:
+  DEVICE Fp8Epilogue(const Gemm& p, const WorkTile& work, float (&sums)[kRows / 2])
+      : p_(p), work_(work), sums_(sums), first_(work.first_panel * kPanelRows) {}
+
+  static DEVICE int token(int i) { return threadIdx.x / 32 * 16 + lane_id() / 4 + 8 * i; }
+
+  // Applies the factors that are common to all K tiles. `kRowScales` is false if the weights have
+  // none.
+  template <bool kRowScales>
+  DEVICE void scale(const float (&token_scales)[2]) {
+    if (kRowScales || p_.tokens.row_scales || p_.out.alpha) {
+      const float4* row_scales = reinterpret_cast<const float4*>(row_scales_of(p_, work_, row(0)));
+      for_each_quad([&](int quad) {
+        const float4 by = kRowScales ? __ldg(row_scales + 4 * quad) : float4{1, 1, 1, 1};
+        update(quad, by,
+               [&](float sum, float scale, int i) { return sum * scale * token_scales[i]; });
+      });
+    }
+    if (p_.out.bias) {
+      for_each_quad([&](int quad) {
+        const float4 bias = *reinterpret_cast<const float4*>(p_.out.bias + row(quad));
+        update(quad, bias, [](float sum, float term, int) { return sum + term; });
+      });
+    }
+  }
+
+  DEVICE void store(StagedRow<kRows>* staging, const CUtensorMap& map) {
+    if (is_staged(p_)) {
+      p_.out.dtype == Type::Bf16 ? stage<bf16>(staging) : stage<half>(staging);
+      return send(staging, map);
+    }
+    const bool gated = p_.out.activation.kind != ActivationKind::None;
+    if (gated) activate();
+    if (kRows == 2 * kTileK && p_.out.dtype == Type::E4M3) return store_requantized();
+    with_float_type(p_.out.dtype, [&](auto tag) { store_directly<decltype(tag)>(gated); });
+  }
+
+ private:
+  // The first of the four weight rows, and row `j` of them for token `i`.
+  DEVICE int row(int quad) const { return first_ + 16 * quad + lane_id() % 4 * 4; }
+  DEVICE float& sum(int quad, int i, int j) const {
+    return sums_[8 * quad + j % 2 * 4 + 2 * i + j / 2];
+  }
+
+  // Row scales and biases are padded to whole tiles. Sums past the last row are never stored.
+  template <class Body>
+  DEVICE void for_each_quad(Body body) const {
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) body(quad);
+  }
+
+  template <class Change>
+  DEVICE void update(int quad, float4 by_row, Change change) {
+    const float operands[4] = {by_row.x, by_row.y, by_row.z, by_row.w};
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      float& value = sum(quad, n / 4, n % 4);
+      value = change(value, operands[n % 4], n / 4);
+    }
+  }
+
+  // Leaves the two results of a quad in its rows 0 and 1.
+  DEVICE void activate() {
+    with_fused_activation(p_.out.activation.kind, [&](auto gate) {
+      for_each_quad([&](int quad) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          sum(quad, i, 0) = gate(sum(quad, i, 0)) * sum(quad, i, 1);
+          sum(quad, i, 1) = gate(sum(quad, i, 2)) * sum(quad, i, 3);
+        }
+      });
+    });
+  }
+
+  template <class T>
+  DEVICE void store_quad(T* to, int quad, int i) const {
+    const float four[4] = {sum(quad, i, 0), sum(quad, i, 1), sum(quad, i, 2), sum(quad, i, 3)};
+    store_vector<4>(to, four);
+  }
+
+  // A warp has 16 rows of the staging area to itself.
+  template <class T>
+  DEVICE void stage(StagedRow<kRows>* staging) const {
+    await_bulk_reads();
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < 2 * kQuads; ++n) {
+      const int quad = n / 2, i = n % 2;
+      store_quad(reinterpret_cast<T*>(staging[token(i)]) + row(quad) - first_, quad, i);
+    }
+    fence_async_proxy();
+    __syncwarp();
+  }
+
+  DEVICE void send(const StagedRow<kRows>* staging, const CUtensorMap& map) const {
+    const int own = __shfl_sync(kWholeWarp, threadIdx.x / 32 * 16, 0), cols = p_.weights.rows;
+    if (elect_one()) {
+      // Each copy holds the warp up, so rows go one by one only at a ragged edge.
+      if (own + 16 <= work_.rows && first_ + kRows <= cols) {
+        tensor_store(map, 0, first_ / kRows, work_.first_row + own, staging[own]);
+      } else {
+        auto* to = static_cast<uint16_t*>(p_.out.data) + int64_t{work_.first_row} * cols + first_;
+#pragma unroll 1
+        for (int row = own; row < min(own + 16, work_.rows); ++row) {
+          bulk_store(to + int64_t{row} * cols, staging[row], 2 * min(kRows, cols - first_));
+        }
+      }
+      commit_bulk_stores();
+      if (p_.out.completed) await_bulk_stores();
+    }
+    __syncwarp();
+  }
+
+  template <class T>
+  DEVICE void store_directly(bool gated) const {
+    const int cols = p_.weights.rows >> gated;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (token(i) >= work_.rows) break;
+      T* to = static_cast<T*>(p_.out.data) + int64_t{work_.first_row + token(i)} * cols;
+      if (!gated && cols % 4 == 0) {
+        for_each_quad([&](int quad) {
+          if (row(quad) < cols) store_quad(to + row(quad), quad, i);
+        });
+        continue;
+      }
+      for_each_quad([&](int quad) {
+        const int col = row(quad) >> gated;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          if (j < (4 >> gated) && col + j < cols) to[col + j] = sum(quad, i, j);
+        }
+      });
+    }
+  }
+
+  // The tile's 128 gated columns are one K tile of the next product, and four lanes hold a token's.
+  DEVICE void store_requantized() const {
+    const Recipe recipe{Type::E4M3, Type::F32, p_.out.rounding, INFINITY, 1, kTileK};
+    const int k_tile = first_ / kRows, row_bytes = ceil_div(p_.weights.rows, kRows) * kTileK;
+    if (first_ + kRows > p_.weights.rows) {
+      for_each_quad([&](int quad) {
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          if (row(quad) + n % 2 * 2 >= p_.weights.rows) sum(quad, n / 2, n % 2) = 0;
+        }
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float largest = 0;
+      for_each_quad([&](int quad) {
+        largest = max_or_nan(largest, max_or_nan(fabsf(sum(quad, i, 0)), fabsf(sum(quad, i, 1))));
+      });
+      uint32_t amax = magnitude_bits(largest);
+      amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 1));
+      amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 2));
+      if (token(i) >= work_.rows) continue;
+
+      // The floor keeps the reciprocal finite.
+      const float scale =
+          block_scale(recipe, __uint_as_float(max(amax, magnitude_bits(1e-30f)))).stored;
+      const float reciprocal = 1 / scale;
+      const int64_t out_row = work_.first_row + token(i);
+      if (lane_id() % 4 == 0) p_.out.block_scales[int64_t{k_tile} * p_.out.rows + out_row] = scale;
+      uint32_t* to = reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(p_.out.data) +
+                                                 out_row * row_bytes + k_tile * kTileK);
+      const auto encode = [&](int quad) {
+        return encode_e4m3(sum(quad, i, 0) * reciprocal, sum(quad, i, 1) * reciprocal);
+      };
+#pragma unroll
+      for (int quad = 0; quad < kQuads; quad += 2) {
+        to[2 * quad + lane_id() % 4] = encode(quad) | encode(quad + 1) << 16;
+      }
+    }
+  }
+
+  const Gemm& p_;
+  const WorkTile& work_;
+  float (&sums_)[kRows / 2];
+  int first_;
+};

@@ -1,0 +1,84 @@
+// Finishes the sums of the products that have weights on the rows of the tensor-core tile: a thread
+// holds two neighbouring weight rows for every fourth pair of tokens.
+#pragma once
+
+#include "gemm/scheduler.cuh"
+
+class SwapAbEpilogue {
+ public:
+  DEVICE SwapAbEpilogue() {}
+
+  // Made before the main loop, which then hides the read of the scales.
+  DEVICE SwapAbEpilogue(const Gemm& p, const WorkTile& work, int panel) : row_(even_row_of(panel)) {
+    if (row_ < p.weights.rows)
+      scales_ = __ldg(reinterpret_cast<const float2*>(row_scales_of(p, work, row_)));
+  }
+
+  template <int kSums>
+  DEVICE void finish(const Gemm& p, const WorkTile& work, float (&sums)[kSums]) const {
+    if (row_ >= p.weights.rows) return;
+    scale(p, work, sums);
+    const bool gated = p.out.activation.kind != ActivationKind::None;
+    if (gated) {
+      with_fused_activation(p.out.activation.kind, [&](auto gate) {
+        for_each_token(work, sums, [&](int, float& even, float& odd) { even = gate(even) * odd; });
+      });
+    }
+    with_float_type(p.out.dtype, [&](auto tag) {
+      const int cols = p.weights.rows >> gated;
+      auto* out = static_cast<decltype(tag)*>(p.out.data) + int64_t{work.first_row} * cols +
+                  (row_ >> gated);
+      if (!gated && cols % 2 == 0) {
+        for_each_token(work, sums, [&](int token, float& even, float& odd) {
+          const float pair[2] = {even, odd};
+          store_vector<2>(out + token * uint32_t(cols), pair);
+        });
+        return;
+      }
+      const bool has_odd = !gated && row_ + 1 < cols;
+      for_each_token(work, sums, [&](int token, float& even, float& odd) {
+        out[token * uint32_t(cols)] = even;
+        if (has_odd) out[token * uint32_t(cols) + 1] = odd;
+      });
+    });
+  }
+
+ private:
+  template <int kSums, class Body>
+  static DEVICE void for_each_token(const WorkTile& work, float (&sums)[kSums], Body body) {
+#pragma unroll
+    for (int i = 0; i < kSums / 2; ++i) {
+      const int token = i / 2 * 8 + lane_id() % 4 * 2 + i % 2, even = i / 2 * 4 + i % 2;
+      if (i % 8 == 0 && i * 4 >= work.rows) break;
+      if (token < work.rows) body(token, sums[even], sums[even + 2]);
+    }
+  }
+
+  template <int kSums>
+  DEVICE void scale(const Gemm& p, const WorkTile& work, float (&sums)[kSums]) const {
+    if (p.tokens.row_scales) {
+      for_each_token(work, sums, [&](int token, float& even, float& odd) {
+        const float scale = p.tokens.row_scales[source_row_of(p.tokens, work.first_row + token)];
+        even *= scale, odd *= scale;
+      });
+    }
+    const float alpha = p.out.alpha ? p.out.alpha[work.group] : 1;
+    const float2 bias = p.out.bias ? *reinterpret_cast<const float2*>(p.out.bias + row_) : float2{};
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      sums[i] = i % 4 < 2 ? fmaf(sums[i], scales_.x * alpha, bias.x)
+                          : fmaf(sums[i], scales_.y * alpha, bias.y);
+    }
+  }
+
+  int row_;
+  float2 scales_;
+};
+
+// sums += partial * the K tile's scale of each weight row.
+template <int kSums>
+DEVICE void promote(float* sums, const float (&partial)[kSums], float2 scales) {
+#pragma unroll
+  for (int i = 0; i < kSums; ++i)
+    sums[i] = fmaf(partial[i], i % 4 < 2 ? scales.x : scales.y, sums[i]);
+}

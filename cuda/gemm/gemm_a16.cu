@@ -1,0 +1,143 @@
+// Hopper, BF16 tokens: weights of any format are decoded in registers and go to `wgmma` from there.
+//
+// Weights lie on the fixed, 64-row side of the tensor-core tile and tokens on the side that can be
+// short, so one main loop serves a single token at memory speed and thousands at tensor-core speed.
+#include "common/wgmma.cuh"
+#include "gemm/epilogue_swap_ab.cuh"
+#include "gemm/pipeline.cuh"
+
+namespace {
+
+template <class Format, int kTokens, int kTilePanels>
+using A16Stage = Stage<Format, kTilePanels, kTokens, 2>;
+
+// The warpgroups halve the tile's panels, or else the K tiles of its one panel.
+template <class Stage>
+DEVICE int first_own_panel() {
+  return threadIdx.x / 128 * (Stage::kPanels / 2);
+}
+
+// With few tokens two blocks share an SM, so that the next kernel loads while this one computes.
+template <int kTokens>
+constexpr int kRegisters = kTokens <= 32 ? 80 : 168;
+
+// Multiplies the first `kUsed` tokens of each stage.
+template <int kUsed, class Stage, int kPanels, int kSums>
+DEVICE void multiply_tile(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& ring,
+                          float (&sums)[kPanels][kSums]) {
+  using Format = typename Stage::Format;
+  const int own_panels = first_own_panel<Stage>(),
+            k_slice = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0) % Stage::kKSlices;
+  static_assert(!Format::kPromoted || kPanels == 1,
+                "partial sums leave no registers for two strips");
+  SmemDescriptor tokens(ring.next().tokens);
+  for (int k_tile = k_tiles.begin + k_slice; k_tile < k_tiles.end; k_tile += Stage::kKSlices) {
+    Stage& stage = ring.await_full();
+    Fragments a[2];
+    float partial[kUsed / 2];
+    // Piece i is half i / kPanels of panel i % kPanels.
+    const auto decode = [&](int piece) {
+      const int panel = own_panels + piece % kPanels;
+      const TileView tile{stage.codes[panel], stage.weight_scales(panel), p.weights};
+      Format::decode(tile, piece / kPanels, 0, a[piece % 2]);
+    };
+    const auto multiply = [&](int piece) {
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        wgmma_bf16<kUsed>(Format::kPromoted ? partial : sums[piece % kPanels], a[piece % 2][k],
+                          tokens.at(piece / kPanels * sizeof stage.tokens[0] + 32 * k),
+                          !Format::kPromoted || piece + k > 0);
+      }
+    };
+    if constexpr (kPanels == 1) {
+      decode(0), decode(1);
+      fence_operands(a[0]), fence_operands(a[1]);
+      wgmma_fence();
+      multiply(0), multiply(1);
+      wgmma_commit();
+    } else {
+      // One piece is decoded while the tensor cores read the other.
+#pragma unroll
+      for (int piece = 0; piece < 4; ++piece) {
+        if (piece >= 2) wgmma_wait<1>();
+        decode(piece);
+        wgmma_fence();
+        multiply(piece);
+        wgmma_commit();
+      }
+    }
+    float2 scales;
+    if constexpr (Format::kPromoted) scales = Format::block_scales(stage.weight_scales(own_panels));
+    const int used = ring.advance_and_peek();
+    tokens = SmemDescriptor(ring.next().tokens);
+    // The other warpgroup keeps the tensor cores busy over this wait.
+    wgmma_wait<0>();
+    ring.release(used);
+    if constexpr (Format::kPromoted) {
+      fence_operands(partial);
+      promote(sums[0], partial, scales);
+    }
+  }
+#pragma unroll
+  for (auto& panel : sums) fence_operands(panel);
+}
+
+template <class Format, int kTokens, int kTilePanels>
+__global__ void __maxnreg__(kRegisters<kTokens>)
+    gemm_a16(const __grid_constant__ Gemm p, const __grid_constant__ CUtensorMap map, int stages) {
+#ifdef HOPPER_PASS
+  using Stage = A16Stage<Format, kTokens, kTilePanels>;
+  constexpr int kPanels = ceil_div(kTilePanels, 2);
+  const auto consume = [&](Ring<Stage>& ring, const KTileRange& k_tiles, const WorkTile& work) {
+    SwapAbEpilogue epilogues[kPanels];
+    float sums[kPanels][kTokens / 2] = {};
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      epilogues[panel] = {p, work, work.first_panel + first_own_panel<Stage>() + panel};
+      fence_operands(sums[panel]);
+    }
+    // An expert's last tile is often nearly empty.
+    if (kTokens == 128 && work.rows <= 32) {
+      multiply_tile<kTokens == 128 ? 32 : kTokens>(p, k_tiles, ring, sums);
+    } else {
+      multiply_tile<kTokens>(p, k_tiles, ring, sums);
+    }
+    if (!reduce_split_k<kPanels * kTokens / 2>(p, ring, sums[0])) return;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) epilogues[panel].finish(p, work, sums[panel]);
+    report_finished(p, work, kConsumerWarps);
+  };
+  run_pipeline<Stage, Registers<kRegisters<kTokens>>>(p, map, stages, consume);
+#endif
+}
+
+template <class Format, int kTokens, int kTilePanels>
+cudaError_t launch_a16(const Gemm& p, const Queue& queue) {
+  return launch_pipeline<gemm_a16<Format, kTokens, kTilePanels>,
+                         A16Stage<Format, kTokens, kTilePanels>>(p, queue);
+}
+
+}  // namespace
+
+extern "C" cudaError_t fp8_gemm_a16(const Gemm* p, const Queue* queue) {
+  return with_format(p->weights.format, [&](auto format) {
+    using Format = decltype(format);
+    const auto tile_is = [&](int tokens, int panels) {
+      return p->schedule.tile_tokens == tokens && p->schedule.tile_panels == panels;
+    };
+    if constexpr (Format::kTerms == 1) {
+      if (tile_is(8, 1)) return launch_a16<Format, 8, 1>(*p, *queue);
+      if (tile_is(8, 2)) return launch_a16<Format, 8, 2>(*p, *queue);
+      if (tile_is(16, 1)) return launch_a16<Format, 16, 1>(*p, *queue);
+      if (tile_is(16, 2)) return launch_a16<Format, 16, 2>(*p, *queue);
+      if (tile_is(32, 1)) return launch_a16<Format, 32, 1>(*p, *queue);
+      if (tile_is(32, 2)) return launch_a16<Format, 32, 2>(*p, *queue);
+      if (tile_is(64, 2)) return launch_a16<Format, 64, 2>(*p, *queue);
+      if (tile_is(128, 2)) return launch_a16<Format, 128, 2>(*p, *queue);
+      if constexpr (!Format::kPromoted && Format::kCodeBytes <= E4M3::kBytes) {
+        if (tile_is(128, 4)) return launch_a16<Format, 128, 4>(*p, *queue);
+      }
+    }
+    return cudaErrorInvalidValue;
+  });
+}

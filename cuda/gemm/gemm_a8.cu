@@ -1,0 +1,185 @@
+// Hopper, FP8 tokens and FP8 weights: both go to `wgmma` straight from shared memory.
+//
+// A block multiplies 128 tokens by `kRows` weight rows. Each consumer warpgroup has 64 of the
+// tokens.
+#include "common/wgmma.cuh"
+#include "gemm/epilogue_a8.cuh"
+#include "gemm/pipeline.cuh"
+
+namespace {
+
+constexpr int kTokens = 128;
+
+template <class Format, int kRows>
+using A8Stage = Stage<Format, kRows / kPanelRows, kTokens, 1>;
+
+// The tokens of this warpgroup and the weights, in the stage that comes next.
+struct Operands {
+  SmemDescriptor tokens, weights;
+
+  template <class Stage>
+  DEVICE explicit Operands(const Ring<Stage>& ring)
+      : tokens(ring.next().tokens[0] + threadIdx.x / 128 * 64 * 128), weights(ring.next().codes) {}
+
+  template <int kN>
+  DEVICE void multiply(float* sums, int first_panel, bool add) const {
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      wgmma_e4m3<kN>(sums, tokens.at(32 * k), weights.at(first_panel * E4M3::kBytes + 32 * k),
+                     add || k > 0);
+    }
+    wgmma_commit();
+  }
+};
+
+// The tensor cores keep the whole sum, in their own short precision.
+template <int kRows, class Stage>
+DEVICE void multiply_unpromoted(const KTileRange& k_tiles, Ring<Stage>& ring,
+                                float (&sums)[kRows / 2]) {
+  int in_use = -1;
+  for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
+    const Operands operands(ring);
+    ring.await_full();
+    operands.multiply<kRows>(sums, 0, true);
+    wgmma_wait<1>();
+    if (in_use >= 0) ring.release(in_use);
+    in_use = ring.advance_and_peek();
+  }
+  wgmma_wait<0>();
+  if (in_use >= 0) ring.release(in_use);
+  fence_operands(sums);
+}
+
+// Each K tile is scaled and added in F32. One warpgroup does that while the other multiplies.
+template <int kRows, class Stage>
+DEVICE void multiply_promoted(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& ring,
+                              float (&sums)[kRows / 2]) {
+  using Format = typename Stage::Format;
+  const int token = in_register(Fp8Epilogue<kRows>::token(0));
+  const bool has_token_scales = p.tokens.block_scales;
+  float partial[64];
+  Operands operands(ring);
+  for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
+    Stage& stage = ring.await_full();
+    // Read first, so that no product waits behind them.
+    float token_scales[2];
+    float2 weight_scales[Stage::kPanels];  // Of even and odd rows.
+#pragma unroll
+    for (int i = 0; i < 2; ++i) token_scales[i] = stage.token_scales()[token + 8 * i];
+#pragma unroll
+    for (int panel = 0; panel < Stage::kPanels; ++panel) {
+      weight_scales[panel] = {1, 1};
+      if constexpr (Format::kPromoted) {
+        weight_scales[panel] = Format::block_scales(stage.weight_scales(panel));
+      }
+    }
+#pragma unroll
+    for (int first_panel = 0; first_panel < Stage::kPanels; first_panel += 2) {
+      operands.multiply<128>(partial, first_panel, false);
+      float scales[8];  // By panel, parity of the weight row, and token.
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+        const float2 weight = weight_scales[first_panel + n / 4];
+        scales[n] =
+            (n / 2 % 2 ? weight.y : weight.x) * (has_token_scales ? token_scales[n % 2] : 1);
+      }
+      fence_operands(scales);
+      const bool ends_k_tile = first_panel + 2 == Stage::kPanels;
+      const int used = ends_k_tile ? ring.advance_and_peek() : 0;
+      if (ends_k_tile) operands = Operands(ring);
+      wgmma_wait<0>();
+      fence_operands(partial);
+      if (ends_k_tile) ring.release(used);
+#pragma unroll
+      for (int n = 0; n < 64; ++n) {
+        sums[32 * first_panel + n] += partial[n] * scales[n / 32 * 4 + n / 2 % 4];
+      }
+    }
+  }
+}
+
+// For a warpgroup that has no tokens in this tile.
+template <class Stage>
+DEVICE void skip_tile(const KTileRange& k_tiles, Ring<Stage>& ring) {
+#pragma unroll 1
+  for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
+    ring.await_full();
+    ring.release(ring.advance_and_peek());
+  }
+}
+
+// The narrow tile leaves registers for the kernel that rounds the next layer's tokens.
+template <int kRows>
+constexpr int kRegisters = kRows == 128 ? 128 : 168;
+
+template <class Format, int kRows, bool kPromoted>
+__global__ void __maxnreg__(kRegisters<kRows>)
+    gemm_a8(const __grid_constant__ Gemm p, const __grid_constant__ CUtensorMap map, int stages,
+            const __grid_constant__ CUtensorMap output_map) {
+#ifdef HOPPER_PASS
+  using Stage = A8Stage<Format, kRows>;
+  using Epilogue = Fp8Epilogue<kRows>;
+  constexpr bool kRowScales = !Format::kPromoted;
+  const auto consume = [&](Ring<Stage>& ring, const KTileRange& k_tiles, const WorkTile& work) {
+    // What the epilogue reads is asked for now, so that the main loop hides the wait.
+    float token_scales[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const bool has_scale = p.tokens.row_scales && Epilogue::token(i) < work.rows;
+      token_scales[i] =
+          has_scale
+              ? p.tokens.row_scales[source_row_of(p.tokens, work.first_row + Epilogue::token(i))]
+              : 1;
+    }
+    const int row = work.first_panel * kPanelRows + threadIdx.x * 8;
+    if (kRowScales && threadIdx.x < kRows / 8 && row < p.weights.rows)
+      prefetch_l1(row_scales_of(p, work, row));
+
+    float sums[kRows / 2] = {};
+    fence_operands(sums);
+    const bool has_tokens = __shfl_sync(kWholeWarp, threadIdx.x / 128 * 64 < work.rows, 0);
+    if (!has_tokens) {
+      skip_tile(k_tiles, ring);
+    } else if constexpr (kPromoted) {
+      multiply_promoted<kRows>(p, k_tiles, ring, sums);
+    } else {
+      multiply_unpromoted<kRows>(k_tiles, ring, sums);
+    }
+    if (reduce_split_k<kRows / 2>(p, ring, sums) && has_tokens) {
+      if (p.out.alpha) {
+        for (float& scale : token_scales) scale *= p.out.alpha[work.group];
+      }
+      Epilogue epilogue(p, work, sums);
+      epilogue.template scale<kRowScales>(token_scales);
+      epilogue.store(reinterpret_cast<StagedRow<kRows>*>(ring.end()), output_map);
+    }
+    report_finished(p, work, kConsumerWarps);
+  };
+  run_pipeline<Stage, Registers<kRegisters<kRows>>>(p, map, stages, consume);
+#endif
+}
+
+template <class Format, int kRows, bool kPromoted>
+cudaError_t launch_tile(const Gemm& p, const Queue& queue) {
+  const int staging_bytes = is_staged(p) ? kTokens * sizeof(StagedRow<kRows>) : 0;
+  CUtensorMap output_map{};
+  if (is_staged(p) && !make_output_map<kRows>(output_map, p)) return cudaErrorInvalidValue;
+  return launch_pipeline<gemm_a8<Format, kRows, kPromoted>, A8Stage<Format, kRows>>(
+      p, queue, staging_bytes, output_map);
+}
+
+template <class Format, bool kPromoted>
+cudaError_t launch_a8(const Gemm& p, const Queue& queue) {
+  return p.schedule.tile_panels == 4 ? launch_tile<Format, 256, kPromoted>(p, queue)
+                                     : launch_tile<Format, 128, kPromoted>(p, queue);
+}
+
+}  // namespace
+
+extern "C" cudaError_t fp8_gemm_a8(const Gemm* p, const Queue* queue) {
+  if (p->weights.format == TileFormat::Fp8Block) return launch_a8<Fp8Block, true>(*p, *queue);
+  if (p->weights.format != TileFormat::Fp8) return cudaErrorInvalidValue;
+  return p->schedule.promoted ? launch_a8<Fp8, true>(*p, *queue)
+                              : launch_a8<Fp8, false>(*p, *queue);
+}

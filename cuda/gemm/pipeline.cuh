@@ -1,0 +1,97 @@
+// The frame of both Hopper products: producer warps fill a ring, and two warpgroups drain it.
+//
+//   warps 0 to 7   multiply
+//   warp 8         loads weights
+//   warp 9         loads tokens by TMA, or publishes gathered ones
+//   warps 10, 11   gather tokens, and copy their scales
+#pragma once
+
+#include "gemm/producers.cuh"
+#include "gemm/split_k.cuh"
+
+constexpr int kWeightWarp = 8, kTokenWarp = 9, kPipelineThreads = 384;
+
+// Each thread starts with `kAtLaunch` registers. Then consumers take what producers do not need.
+template <int kAtLaunch>
+struct Registers {
+  static constexpr int kProducer = kAtLaunch == 80 ? 32 : 40;
+  static constexpr int kConsumer = (3 * kAtLaunch - kProducer) / 16 * 8;
+};
+
+template <class Stage>
+DEVICE void produce(const Gemm& p, const CUtensorMap& map, const KTileRange& k_tiles,
+                    Ring<Stage>& ring, int warp) {
+  const bool by_tma = p.schedule.tokens_by_tma;
+  if (warp == kWeightWarp) {
+    if (elect_one()) load_weights(p, k_tiles, ring);
+  } else if (warp == kTokenWarp) {
+    if (by_tma) prefetch_tensor_map(map);
+    pdl_wait();
+    if (elect_one()) load_tokens(p, map, k_tiles, ring);
+  } else {
+    pdl_wait();
+    if (!by_tma) {
+      copy_tokens<true>(p, k_tiles, ring);
+    } else if (Stage::kAtoms == 1 && p.tokens.block_scales) {
+      copy_tokens<false>(p, k_tiles, ring);
+    }
+  }
+  __syncwarp();
+}
+
+// Gives each warp its role. `consume(ring, k_tiles, work)` multiplies one tile.
+template <class Stage, class Registers, class Consume>
+DEVICE void run_pipeline(const Gemm& p, const CUtensorMap& map, int stages, Consume consume) {
+  extern __shared__ __align__(1024) uint8_t shared[];
+  const bool paired = is_paired<Stage::kTokens>(p);
+  // The shuffle keeps the compiler from working the address out anew in every K tile.
+  Ring<Stage> ring(__cvta_shared_to_generic(__shfl_sync(kWholeWarp, shared_address(shared), 0)),
+                   stages, paired, p.schedule.releasing_lanes);
+  ring.init(2 + (p.schedule.tokens_by_tma && p.tokens.block_scales ? kCopierThreads : 0));
+  const KTileRange k_tiles(p);
+  // The shuffle tells the compiler that the roles do not split a warp.
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+  if (warp < kConsumerWarps) {
+    grow_registers<Registers::kConsumer>();
+    ring.advance(warp / Stage::kSliceWarps);
+    pdl_wait();
+    bool worked = false;
+    for_each_work_tile<Stage::kTokens>(
+        p, [&](const WorkTile& work) { consume(ring, k_tiles, work), worked = true; });
+    await_bulk_reads();
+    if (p.schedule.split > 1 && !worked) cluster_sync();
+  } else {
+    shrink_registers<Registers::kProducer>();
+    produce(p, map, k_tiles, ring, warp);
+    if (p.schedule.split > 1) cluster_sync();
+  }
+  // A block must outlive the signals that its partner sends it.
+  if (paired) cluster_sync();
+}
+
+// Launches with as many stages as fit beside `extra_bytes`, which follow the ring.
+template <auto kKernel, class Stage, class... More>
+cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes = 0,
+                            const More&... more_arguments) {
+  const Schedule& schedule = p.schedule;
+  const int fixed_bytes = sizeof(RingBarriers) + extra_bytes;
+  const int room =
+      std::min<int>((schedule.shared_bytes - fixed_bytes) / sizeof(Stage), kMostStages);
+  const int stages = room - room % Stage::kKSlices;
+  if (stages < 2 || split_bytes<Stage>(schedule.split) > stages * sizeof(Stage)) {
+    return cudaErrorInvalidConfiguration;
+  }
+
+  CUtensorMap map{};
+  const cuuint64_t row_bytes = p.tokens.row_bytes, rows = p.tokens.readable_rows;
+  if (schedule.tokens_by_tma &&
+      !make_tensor_map(map, p.tokens.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, {row_bytes, rows},
+                       {row_bytes}, {128, cuuint32_t(schedule.box_rows)},
+                       CU_TENSOR_MAP_SWIZZLE_128B)) {
+    return cudaErrorInvalidValue;
+  }
+  const LaunchShape shape{unsigned(schedule.blocks), kPipelineThreads,
+                          fixed_bytes + stages * sizeof(Stage),
+                          unsigned(schedule.split << schedule.paired)};
+  return launch<kKernel>(shape, queue, p, map, stages, more_arguments...);
+}

@@ -1,0 +1,77 @@
+// Rounds BF16 activations to FP8 with dynamic scales, at memory speed: the one case of
+// `quantize.cu` that stands before most products. The bytes and scales are the same.
+#include "abi/quantize.h"
+#include "format/tiles.cuh"
+#include "quantize/recipe.cuh"
+
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+// The memory is idle while the previous product ends, and this kernel is there before the next is.
+DEVICE void prefetch(const WeightPrefetch& weights) {
+  for (int run = blockIdx.x + threadIdx.x * gridDim.x; run < weights.panels * weights.parts;
+       run += gridDim.x * blockDim.x) {
+    const int64_t tile = int64_t{run} * weights.k_tiles / weights.parts;
+    bulk_prefetch_l2(weights.codes + tile * E4M3::kBytes, weights.bytes);
+  }
+}
+
+// A block rounds a row, and a thread holds one chunk of it. Few registers keep many loads in
+// flight.
+__global__ void __maxnreg__(32) quantize_tokens(const QuantizeTokens p) {
+  __shared__ uint32_t of_warp[kMostThreads / 32];
+  const int row = blockIdx.x, col = threadIdx.x * kChunk, k_tiles = ceil_div(p.cols, kTileK);
+  if (p.prefetch.bytes > 0) prefetch(p.prefetch);
+  pdl_wait_and_launch_dependents(p.prefetch.codes);
+  if (p.counts.values && row % p.counts.limit >= count_of(p.counts, row / p.counts.limit)) return;
+
+  Vector<uint32_t, kChunk / 2> pairs{};
+  if (col < p.cols) {
+    pairs = static_cast<const decltype(pairs)*>(p.source)[(int64_t{row} * p.cols + col) / kChunk];
+  }
+  uint32_t amax = 0;
+#pragma unroll
+  for (uint32_t pair : pairs.values) amax = __vmaxu2(amax, pair & 0x7fff7fff);
+  amax = max(amax << 16, amax & 0xffff0000);
+  if (p.row_scales) {
+    amax = __reduce_max_sync(kWholeWarp, amax);
+    if (lane_id() == 0) of_warp[threadIdx.x / 32] = amax;
+    __syncthreads();
+    amax = __reduce_max_sync(kWholeWarp, lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : 0);
+  } else {
+#pragma unroll
+    for (int lanes = 1; lanes < kTileK / kChunk; lanes *= 2) {
+      amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, lanes));
+    }
+  }
+  if (col / kTileK >= k_tiles) return;
+
+  const Recipe recipe{Type::E4M3, Type::F32, p.rounding, INFINITY};
+  const float scale = block_scale(recipe, __uint_as_float(amax)).stored;
+  Chunk values;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    values[i] =
+        __uint_as_float(i % 2 ? pairs.values[i / 2] & 0xffff0000 : pairs.values[i / 2] << 16);
+  }
+  divide_all(values, scale);
+  const uint4 codes = encode_permuted_e4m3(values);
+
+  const int64_t out_rows = int64_t{p.rows} * p.copies;
+#pragma unroll 1
+  for (int copy = 0; copy < p.copies; ++copy) {
+    const int64_t to = p.out_row ? p.out_row[row * p.copies + copy] : row;
+    if (to < 0) continue;
+    static_cast<uint4*>(p.values)[(to * k_tiles * kTileK + col) / kChunk] = codes;
+    if (p.row_scales && col == 0) p.row_scales[to] = scale;
+    if (p.block_scales && col % kTileK == 0) p.block_scales[col / kTileK * out_rows + to] = scale;
+  }
+}
+
+}  // namespace
+
+extern "C" cudaError_t fp8_quantize_tokens(const QuantizeTokens* p, const Queue* queue) {
+  const unsigned threads = 32 * ceil_div(p->cols, 32 * kChunk);
+  return launch<quantize_tokens>({unsigned(p->rows), threads}, *queue, *p);
+}

@@ -1,0 +1,108 @@
+//! The grouped GEMM: `out = tokens * weights[group]^T`.
+
+use super::common::{Activation, Queue, Rounding, Type};
+use super::weights::Weights;
+use super::{Const, Mut, Status};
+use std::ffi::c_void;
+
+/// The most tokens that one TMA copy brings.
+pub const BOX_ROWS: usize = 64;
+
+/// Consecutive rows of one group: as many as a thread block, or a pair of them, multiplies at once.
+#[repr(C, align(16))]
+pub struct Tile {
+    pub group: i32,
+    pub first_row: i32,
+    pub rows: i32,
+    /// How many tiles the group has.
+    pub group_tiles: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tokens {
+    pub data: Const<u8>,
+    /// Null: row i of the GEMM is row i of `data`.
+    pub source_row: Const<i32>,
+    /// `[k_tiles, rows]`, or null.
+    pub block_scales: Const<f32>,
+    /// `[rows]`, or null.
+    pub row_scales: Const<f32>,
+    pub rows: i32,
+    pub row_bytes: i32,
+    /// Those past `rows` hold anything.
+    pub readable_rows: i32,
+    /// BF16 numbers that add up to one value. Each takes a K tile of its own.
+    pub terms: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Output {
+    pub data: Mut<c_void>,
+    /// Padded to whole tiles, or null.
+    pub bias: Const<f32>,
+    /// `[groups]`, or null.
+    pub alpha: Const<f32>,
+    /// With `Type::E4M3`, where the output is the next GEMM's `Tokens`.
+    pub block_scales: Mut<f32>,
+    /// `[groups]` counters of finished warps, zero at the start. Only with `completed`.
+    pub finished: Mut<u32>,
+    /// `[groups]`, or null. An entry goes up by one when its group is written.
+    pub completed: Mut<u32>,
+    pub dtype: Type,
+    /// Combines each even weight row with the odd one after it.
+    pub activation: Activation,
+    pub rounding: Rounding,
+    pub rows: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Schedule {
+    /// Null: one group of `Tokens::rows` rows.
+    pub tiles: Const<Tile>,
+    pub tile_count: Const<i32>,
+    /// 2^63 / `n_tiles`, rounded up.
+    pub n_tiles_reciprocal: u64,
+    pub tile_tokens: i32,
+    pub tile_panels: i32,
+    /// Tiles across the weight rows.
+    pub n_tiles: i32,
+    /// Thread block swizzle: 2 to this power token tiles are walked side by side.
+    pub swizzle_log2: i32,
+    pub blocks: i32,
+    /// Split-K: blocks of a cluster that share one tile. Then no block has two tiles.
+    pub split: i32,
+    /// Clusters of two blocks share each load of weights, by multicast.
+    pub paired: i32,
+    /// The FP8 tensor cores' sums move to F32 after every K tile.
+    pub promoted: i32,
+    pub shared_bytes: i32,
+    /// The tile list was complete before the previous kernel started work.
+    pub tiles_are_ready: i32,
+    pub tokens_by_tma: i32,
+    /// Tokens that one TMA copy brings.
+    pub box_rows: i32,
+    /// The FP8 GEMM's 16-bit output leaves through shared memory.
+    pub staged: i32,
+    /// Lanes of a warp that release a stage. One is enough, but racecheck needs all 32.
+    pub releasing_lanes: i32,
+    /// The next kernel may start when the first tile has this many K tiles left to load. 0: never.
+    pub pdl_lead: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Gemm {
+    pub weights: Weights,
+    pub tokens: Tokens,
+    pub out: Output,
+    pub schedule: Schedule,
+}
+
+unsafe extern "C" {
+    pub fn fp8_gemm_mma(args: &Gemm, queue: &Queue) -> Status;
+    pub fn fp8_gemm_a16(args: &Gemm, queue: &Queue) -> Status;
+    pub fn fp8_gemm_a8(args: &Gemm, queue: &Queue) -> Status;
+}

@@ -1,0 +1,49 @@
+// Generated from src/cuda/abi by scripts/generate-abi. Do not edit.
+use super::*;
+
+macro_rules! layout {
+    ($name:ident, $size:literal $(, $field:ident: $offset:literal)*) => {
+        const _: fn($name) = |$name { $($field: _),* }| ();
+        const _: () = assert!(size_of::<$name>() == $size);
+        $(const _: () = assert!(std::mem::offset_of!($name, $field) == $offset);)*
+    };
+}
+
+macro_rules! variants {
+    ($name:ident $(, $variant:ident: $value:literal)*) => {
+        const _: fn($name) = |value| match value { $($name::$variant => ()),* };
+        $(const _: () = assert!($name::$variant as i32 == $value);)*
+    };
+}
+
+layout!(CaptureTail, 16, kernel: 0, last_free: 8);
+variants!(Type, F32: 0, F16: 1, Bf16: 2, E4M3: 3, E2M1: 4, E8M0: 5);
+variants!(ActivationKind, None: 0, Silu: 1, GeluErf: 2, GeluTanh: 3, Relu: 4, Relu2: 5, Relu6: 6, Sigmoid: 7, HardSigmoid: 8, HardSwish: 9, Mish: 10, Elu: 11, LeakyRelu: 12);
+variants!(Rounding, Standard: 0, RoundUp: 1, Floor: 2, CompressedTensors: 3);
+layout!(Queue, 16, stream: 0, device: 8, dependent: 12);
+layout!(Source, 64, data: 0, scales: 8, global: 16, rows: 24, cols: 32, dtype: 36, scale_type: 40, block_rows: 44, block_cols: 48, shared_scale: 52, shared_global: 56);
+layout!(Activation, 8, kind: 0, parameter: 4);
+layout!(Recipe, 24, element: 0, scale_type: 4, rounding: 8, amax_bound: 12, block_rows: 16, block_cols: 20);
+layout!(Counts, 16, values: 0, is_signed: 8, limit: 12);
+layout!(Rows, 48, count: 0, per_group: 8, source_row: 16, groups: 24, counts: 32);
+layout!(InputRows, 128, source: 0, rows: 64, activation: 112, interleaved: 120);
+layout!(Tokens, 48, data: 0, source_row: 8, block_scales: 16, row_scales: 24, rows: 32, row_bytes: 36, readable_rows: 40, terms: 44);
+layout!(Output, 72, data: 0, bias: 8, alpha: 16, block_scales: 24, finished: 32, completed: 40, dtype: 48, activation: 52, rounding: 60, rows: 64);
+layout!(Tile, 16, group: 0, first_row: 4, rows: 8, group_tiles: 12);
+layout!(Schedule, 88, tiles: 0, tile_count: 8, n_tiles_reciprocal: 16, tile_tokens: 24, tile_panels: 28, n_tiles: 32, swizzle_log2: 36, blocks: 40, split: 44, paired: 48, promoted: 52, shared_bytes: 56, tiles_are_ready: 60, tokens_by_tma: 64, box_rows: 68, staged: 72, releasing_lanes: 76, pdl_lead: 80);
+layout!(Gemm, 256, weights: 0, tokens: 48, out: 96, schedule: 168);
+layout!(Route, 72, logits: 0, bias: 8, weights: 16, ids: 24, dtype: 32, tokens: 36, experts: 40, top_k: 44, groups: 48, kept_groups: 52, sigmoid: 56, renormalize: 60, scaling_factor: 64);
+layout!(Plan, 128, route: 0, tiles: 72, tile_count: 80, source_row: 88, groups: 96, slot_row: 104, first_expert: 112, experts: 116, tile_rows: 120);
+layout!(PlanMasked, 56, counts: 0, tiles: 16, tile_count: 24, finished: 32, completed: 40, experts: 48, tile_rows: 52);
+layout!(ZeroIdleRows, 40, counts: 0, data: 16, row_bytes: 24, experts: 32);
+layout!(Combine, 56, rows: 0, slot_row: 8, weights: 16, out: 24, row_type: 32, dtype: 36, tokens: 40, top_k: 44, cols: 48);
+variants!(Layout, Plain: 0, Fp8Tokens: 1, Bf16Terms: 2);
+layout!(Amax, 152, input: 0, table: 128, block_rows: 136, block_cols: 140, per_group: 144);
+layout!(Quantize, 216, input: 0, recipe: 128, given: 152, group_amax: 160, block_amax: 168, values: 176, scales: 184, outer_scales: 192, layout: 200, rounds: 204, terms: 208, shared_given: 212);
+layout!(WeightPrefetch, 24, codes: 0, panels: 8, k_tiles: 12, parts: 16, bytes: 20);
+layout!(QuantizeTokens, 96, source: 0, values: 8, block_scales: 16, row_scales: 24, out_row: 32, counts: 40, prefetch: 56, rounding: 80, rows: 84, cols: 88, copies: 92);
+layout!(Dequantize, 88, source: 0, out: 64, rows: 72, dtype: 80);
+layout!(Swizzle, 48, from: 0, out: 8, matrices: 16, rows: 24, cols: 32, inverse: 40);
+variants!(TileFormat, Fp8: 0, Fp8Block: 1, Mxfp8: 2, Nvfp4: 3, Mxfp4: 4, Bf16: 5, Fp8Fine: 6, F16: 7, F32: 8);
+layout!(Weights, 48, codes: 0, scales: 8, row_scales: 16, format: 24, rows: 28, panels: 32, k_tiles: 36, block_cols: 40, blocks: 44);
+layout!(Pack, 128, source: 0, weights: 64, matrices: 112, first_group: 116, first_row: 120, row_stride: 124);

@@ -1,0 +1,59 @@
+//! Weights, packed into the tiles of `cuda/format/tiles.cuh`.
+
+use super::common::{Queue, Source};
+use super::{Mut, Status};
+
+/// A panel is this many consecutive weight rows: the fixed side of one `wgmma`.
+pub const PANEL_ROWS: usize = 64;
+/// The columns of a K tile, which is what one pipeline stage holds of the K axis.
+pub const TILE_K: usize = 128;
+
+#[repr(i32)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TileFormat {
+    #[default]
+    Fp8,
+    Fp8Block,
+    Mxfp8,
+    Nvfp4,
+    Mxfp4,
+    Bf16,
+    Fp8Fine,
+    F16,
+    F32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Weights {
+    /// `[groups, panels, k_tiles]` tiles.
+    pub codes: Mut<u8>,
+    /// As many tiles of scales; in `Fp8Fine`, F32 `[groups, 64 * panels, blocks]`.
+    pub scales: Mut<u8>,
+    /// `[groups, 64 * panels]`
+    pub row_scales: Mut<f32>,
+    pub format: TileFormat,
+    pub rows: i32,
+    pub panels: i32,
+    pub k_tiles: i32,
+    /// The width of a scale block of `Fp8Fine`.
+    pub block_cols: i32,
+    /// The scale blocks in a row of `Fp8Fine`.
+    pub blocks: i32,
+}
+
+/// Row r of matrix m goes to row `first_row + r * row_stride` of group `first_group + m`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pack {
+    pub source: Source,
+    pub weights: Weights,
+    pub matrices: i32,
+    pub first_group: i32,
+    pub first_row: i32,
+    pub row_stride: i32,
+}
+
+unsafe extern "C" {
+    pub fn fp8_pack(args: &Pack, queue: &Queue) -> Status;
+}

@@ -1,0 +1,136 @@
+//! The choice of kernel and of the tokens in a tile, as pure functions of the shapes and the chip.
+
+use super::abi::{TileFormat, Weights};
+use super::chip::Chip;
+use super::tuning::Tuning;
+
+/// The three products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum GemmKernel {
+    /// `mma.sync` on BF16 tokens: any chip and any format.
+    Portable,
+    /// `wgmma` on BF16 tokens.
+    A16,
+    /// `wgmma` on FP8 tokens and FP8 weights.
+    A8,
+}
+
+/// Whether a product's tokens can go to the tensor cores as FP8.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fp8Tokens {
+    Never,
+    IfFaster,
+    /// They are rounded to FP8 in any case.
+    Anyway,
+}
+
+/// How a product's rows fall into groups, as far as the host knows.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ProblemShape {
+    pub groups: usize,
+    /// The most rows in all, and in one group.
+    pub rows: usize,
+    pub group_rows: usize,
+    /// What a busy group is expected to have.
+    pub busy_rows: usize,
+    /// The rows past a group's count belong to the caller, and are not to be read.
+    pub is_masked: bool,
+}
+
+impl ProblemShape {
+    pub fn dense(rows: usize) -> Self {
+        Self { is_masked: false, ..Self::masked(1, rows) }
+    }
+
+    pub fn masked(groups: usize, group_rows: usize) -> Self {
+        let rows = groups * group_rows;
+        Self { groups, rows, group_rows, busy_rows: group_rows, is_masked: true }
+    }
+
+    /// `groups` of the router's `experts` are held here.
+    pub fn routed(tokens: usize, top_k: usize, experts: usize, groups: usize) -> Self {
+        let mean = (tokens * top_k) as f64 / experts as f64;
+        // Two standard deviations of uniform routing: few experts then need a second tile.
+        let busy_rows = ((mean + 2. * mean.sqrt()).ceil() as usize).min(tokens);
+        Self { groups, rows: tokens * top_k, group_rows: tokens, busy_rows, is_masked: false }
+    }
+
+    /// The most tiles that the rows can take.
+    pub fn tiles(&self, tile_rows: usize) -> usize {
+        let groups = self.groups.min(self.rows);
+        (groups * self.group_rows.div_ceil(tile_rows))
+            .min(groups + (self.rows - groups) / tile_rows)
+    }
+}
+
+/// The token side of a tile. Products that share a list of tiles share this.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tiling {
+    pub tokens: usize,
+    pub paired: bool,
+}
+
+impl Tiling {
+    pub fn rows(&self) -> usize {
+        self.tokens << usize::from(self.paired)
+    }
+}
+
+pub(super) struct Heuristics {
+    pub chip: Chip,
+    pub tuning: Tuning,
+    pub shape: ProblemShape,
+}
+
+impl Heuristics {
+    /// The products that run over one list of tiles: their families, and the tile that suits all.
+    pub fn products<const N: usize>(
+        &self,
+        products: [(&Weights, Fp8Tokens); N],
+    ) -> ([GemmKernel; N], Tiling) {
+        use TileFormat::{F16, F32, Fp8, Fp8Block, Fp8Fine};
+        let fitting = self.shape.busy_rows.next_power_of_two().clamp(8, 128);
+        let tokens = self.tuning.tokens.unwrap_or(fitting);
+        let has_two_terms =
+            products.iter().any(|(weights, _)| matches!(weights.format, Fp8Fine | F16 | F32));
+        if has_two_terms || !self.chip.has_wgmma || self.tuning.portable {
+            let tokens = if tokens <= 16 { 16 } else { 64 };
+            return ([GemmKernel::Portable; N], Tiling { tokens, paired: false });
+        }
+        // Up to 64 tokens BF16 keeps up with memory, and saves the launch that would round them.
+        let kernels = products.map(|(weights, fp8)| match (weights.format, fp8) {
+            (Fp8 | Fp8Block, Fp8Tokens::Anyway) => GemmKernel::A8,
+            (Fp8 | Fp8Block, Fp8Tokens::IfFaster) if tokens == 128 => GemmKernel::A8,
+            _ => GemmKernel::A16,
+        });
+        let is_fp8 = kernels.contains(&GemmKernel::A8);
+        let tokens = if is_fp8 { 128 } else { tokens };
+        let panels = products.iter().map(|(weights, _)| weights.panels as usize).min().unwrap_or(0);
+        let pairs = self.tuning.paired.unwrap_or_else(|| self.pairing_pays(is_fp8, panels));
+        (kernels, Tiling { tokens, paired: pairs && tokens == 128 && !self.shape.is_masked })
+    }
+
+    /// A pair reads its weights once for 256 rows, but cannot split K, and wastes more of a last tile.
+    fn pairing_pays(&self, is_fp8: bool, panels: usize) -> bool {
+        let fills_the_chip = self.shape.tiles(128) * panels.div_ceil(2) > self.chip.sms / 2;
+        // An expert's second tile would read its weights from memory again, which FP8 cannot hide.
+        let has_two_tiles = self.shape.groups > 1 && (145..=256).contains(&self.shape.busy_rows);
+        fills_the_chip && (self.shape.busy_rows >= 1024 || (is_fp8 && has_two_tiles))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tile_list_has_room_for_any_routing() {
+        let (tokens, top_k, tile_rows) = (9, 2, 4);
+        let room = ProblemShape::routed(tokens, top_k, 3, 3).tiles(tile_rows);
+        let routings = (0..=tokens).flat_map(|a| (0..=tokens).map(move |b| (a, b)));
+        let needs = routings.filter(|(a, b)| a + b >= tokens).map(|(a, b)| {
+            [a, b, tokens * top_k - a - b].map(|rows| rows.div_ceil(tile_rows)).iter().sum()
+        });
+        assert_eq!(needs.max(), Some(room));
+    }
+}

@@ -16,9 +16,14 @@ DEVICE int cluster_rank() {
   return rank;
 }
 
-// The cluster's barrier orders no writes: whatever blocks tell each other goes through a `Barrier`.
+// Orders no writes: whatever blocks tell each other goes through a `Barrier`.
 DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// Also waits until this thread's signals to other blocks have landed, so that those may exit.
+DEVICE void cluster_sync_before_exit() {
+  asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
 }
 
 template <int kThreads>
@@ -139,25 +144,30 @@ DEVICE void bulk_load_to_pair(void* shared, const void* global, int bytes, Barri
       : "memory");
 }
 
+// `CUtensorMap`, whose own alignment hangs on a value of `__cplusplus` that MSVC does not report.
+struct alignas(64) TensorMap {
+  uint8_t opaque[sizeof(CUtensorMap)];
+};
+
 // Describes an array to the copy engine, innermost axis first. `strides` are those of the other
 // axes, in bytes, and `box` is what one copy moves. Weights need no map, and tokens and outputs
 // move with every call, so none is kept: encoding one is 2% of a launch.
 template <int kAxes>
-bool make_tensor_map(CUtensorMap& map, const void* data, CUtensorMapDataType type,
+bool make_tensor_map(TensorMap& map, const void* data, CUtensorMapDataType type,
                      const cuuint64_t (&sizes)[kAxes], const cuuint64_t (&strides)[kAxes - 1],
                      const cuuint32_t (&box)[kAxes], CUtensorMapSwizzle swizzle) {
   constexpr cuuint32_t kEveryElement[] = {1, 1, 1};
-  return cuTensorMapEncodeTiled(&map, type, kAxes, const_cast<void*>(data), sizes, strides, box,
-                                kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return cuTensorMapEncodeTiled(
+             reinterpret_cast<CUtensorMap*>(&map), type, kAxes, const_cast<void*>(data), sizes,
+             strides, box, kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
-DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-DEVICE void tensor_load(void* shared, const CUtensorMap& map, int col, int row, Barrier& barrier) {
+DEVICE void tensor_load(void* shared, const TensorMap& map, int col, int row, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(shared)),
@@ -171,7 +181,7 @@ DEVICE void bulk_store(void* global, const void* shared, int bytes) {
                : "memory");
 }
 
-DEVICE void tensor_store(const CUtensorMap& map, int x, int y, int z, const void* shared) {
+DEVICE void tensor_store(const TensorMap& map, int x, int y, int z, const void* shared) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
       "r"(x), "r"(y), "r"(z), "r"(shared_address(shared))

@@ -20,7 +20,7 @@ using StagedRow = uint16_t[kRows + 16];
 // The output as [token, whole tile, word], in boxes of a warp's 16 staged rows. Their padding falls
 // outside the last axis, and is not stored.
 template <int kRows>
-bool make_output_map(CUtensorMap& map, const Gemm& p) {
+bool make_output_map(TensorMap& map, const Gemm& p) {
   const cuuint64_t cols = p.weights.rows, any_rows = INT_MAX;
   return cols < kRows ||
          make_tensor_map(map, p.out.data, CU_TENSOR_MAP_DATA_TYPE_UINT32,
@@ -58,7 +58,7 @@ class Fp8Epilogue {
     }
   }
 
-  DEVICE void store(StagedRow<kRows>* staging, const CUtensorMap& map) {
+  DEVICE void store(StagedRow<kRows>* staging, const TensorMap& map) {
     if (is_staged(p_)) {
       p_.out.dtype == Type::Bf16 ? stage<bf16>(staging) : stage<half>(staging);
       return send(staging, map);
@@ -126,7 +126,7 @@ class Fp8Epilogue {
     __syncwarp();
   }
 
-  DEVICE void send(const StagedRow<kRows>* staging, const CUtensorMap& map) const {
+  DEVICE void send(const StagedRow<kRows>* staging, const TensorMap& map) const {
     const int own = __shfl_sync(kWholeWarp, threadIdx.x / 32 * 16, 0), cols = p_.weights.rows;
     if (elect_one()) {
       // Each copy holds the warp up, so rows go one by one only at a ragged edge.

@@ -84,7 +84,7 @@ DEVICE void multiply_tile(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>&
 
 template <class Format, int kTokens, int kTilePanels>
 __global__ void __maxnreg__(kRegisters<kTokens>)
-    gemm_a16(const __grid_constant__ Gemm p, const __grid_constant__ CUtensorMap map, int stages) {
+    gemm_a16(const __grid_constant__ Gemm p, const __grid_constant__ TensorMap map, int stages) {
 #ifdef HOPPER_PASS
   using Stage = A16Stage<Format, kTokens, kTilePanels>;
   constexpr int kPanels = ceil_div(kTilePanels, 2);

@@ -115,8 +115,8 @@ constexpr int kRegisters = kRows == 128 ? 128 : 168;
 
 template <class Format, int kRows, bool kPromoted>
 __global__ void __maxnreg__(kRegisters<kRows>)
-    gemm_a8(const __grid_constant__ Gemm p, const __grid_constant__ CUtensorMap map, int stages,
-            const __grid_constant__ CUtensorMap output_map) {
+    gemm_a8(const __grid_constant__ Gemm p, const __grid_constant__ TensorMap map, int stages,
+            const __grid_constant__ TensorMap output_map) {
 #ifdef HOPPER_PASS
   using Stage = A8Stage<Format, kRows>;
   using Epilogue = Fp8Epilogue<kRows>;
@@ -163,7 +163,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
 template <class Format, int kRows, bool kPromoted>
 cudaError_t launch_tile(const Gemm& p, const Queue& queue) {
   const int staging_bytes = is_staged(p) ? kTokens * sizeof(StagedRow<kRows>) : 0;
-  CUtensorMap output_map{};
+  TensorMap output_map{};
   if (is_staged(p) && !make_output_map<kRows>(output_map, p)) return cudaErrorInvalidValue;
   return launch_pipeline<gemm_a8<Format, kRows, kPromoted>, A8Stage<Format, kRows>>(
       p, queue, staging_bytes, output_map);

@@ -19,7 +19,7 @@ struct Registers {
 };
 
 template <class Stage>
-DEVICE void produce(const Gemm& p, const CUtensorMap& map, const KTileRange& k_tiles,
+DEVICE void produce(const Gemm& p, const TensorMap& map, const KTileRange& k_tiles,
                     Ring<Stage>& ring, int warp) {
   const bool by_tma = p.schedule.tokens_by_tma;
   if (warp == kWeightWarp) {
@@ -41,7 +41,7 @@ DEVICE void produce(const Gemm& p, const CUtensorMap& map, const KTileRange& k_t
 
 // Gives each warp its role. `consume(ring, k_tiles, work)` multiplies one tile.
 template <class Stage, class Registers, class Consume>
-DEVICE void run_pipeline(const Gemm& p, const CUtensorMap& map, int stages, Consume consume) {
+DEVICE void run_pipeline(const Gemm& p, const TensorMap& map, int stages, Consume consume) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const bool paired = is_paired<Stage::kTokens>(p);
   // The shuffle keeps the compiler from working the address out anew in every K tile.
@@ -66,7 +66,7 @@ DEVICE void run_pipeline(const Gemm& p, const CUtensorMap& map, int stages, Cons
     if (p.schedule.split > 1) cluster_sync();
   }
   // A block must outlive the signals that its partner sends it.
-  if (paired) cluster_sync();
+  if (paired) cluster_sync_before_exit();
 }
 
 // Launches with as many stages as fit beside `extra_bytes`, which follow the ring.
@@ -82,7 +82,7 @@ cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes =
     return cudaErrorInvalidConfiguration;
   }
 
-  CUtensorMap map{};
+  TensorMap map{};
   const cuuint64_t row_bytes = p.tokens.row_bytes, rows = p.tokens.readable_rows;
   if (schedule.tokens_by_tma &&
       !make_tensor_map(map, p.tokens.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, {row_bytes, rows},

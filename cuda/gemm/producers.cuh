@@ -49,7 +49,7 @@ DEVICE void load_weights(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& 
 // For gathered ones it is the fence that the tensor cores need after ordinary copies, which would
 // stall a warp that has work in flight.
 template <class Stage>
-DEVICE void load_tokens(const Gemm& p, const CUtensorMap& map, const KTileRange& k_tiles,
+DEVICE void load_tokens(const Gemm& p, const TensorMap& map, const KTileRange& k_tiles,
                         Ring<Stage>& ring) {
   const int pdl_k_tile = k_tiles.end - p.schedule.pdl_lead;
   if (pdl_k_tile <= k_tiles.begin) pdl_launch_dependents();

@@ -28,6 +28,9 @@ mod variant;
 pub use checkpoint::{
     ActivationPolicy, Checkpoint, MlpWeights, PackedExperts, QuantConfig, Shard, Weight,
 };
+// For the examples, which read the same files as the library.
+#[doc(hidden)]
+pub use checkpoint::{read_json, read_text};
 pub use format::{Format, Recipe, Routing, ScaleLayout, ScaleRounding, Scoring};
 #[cfg(feature = "nccl")]
 pub use nn::all_reduce;

@@ -2,8 +2,9 @@
 
 use super::dense::read_dense;
 use super::folder::{Headers, is_listed, read_headers, tensor_files};
-use super::json::{Fields, read_json};
+use super::json::Fields;
 use super::scheme::Scheme;
+use super::text::read_json;
 use super::{ActivationPolicy, Reader, about, dialect};
 use crate::format::Format;
 use candle_core::{Result, Shape, Tensor, bail};

@@ -1,7 +1,8 @@
 //! The safetensors files of a folder, and their headers.
 
 use super::about;
-use super::json::{Fields, read_json, refuse_lfs_pointer};
+use super::json::Fields;
+use super::text::{read_json, refuse_lfs_pointer};
 use candle_core::{Result, bail};
 use safetensors::tensor::{Dtype, Metadata};
 use std::collections::{BTreeMap, BTreeSet};

@@ -6,6 +6,7 @@ use crate::models::for_each_folder;
 use crate::support::{Cases, ensure_refused, values};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
+use candle_fp8::models::DecoderConfig;
 use candle_fp8::{ActivationPolicy, QuantConfig, QuantLinear};
 use serde_json::{Value, json};
 use std::fs;
@@ -232,4 +233,24 @@ fn any_key_may_be_absent_null_or_in_capitals() -> Result<()> {
         }
         cases.finish()
     })
+}
+
+#[test]
+fn pythons_infinity_is_read_but_is_no_value_for_a_key_in_use() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let write = |keys: &str| {
+        fs::write(dir.path().join("config.json"), format!(r#"{{"model_type": "llama", {keys}}}"#))
+    };
+    write(r#""time_step_limit": [0.0, Infinity], "a": -Infinity, "b": NaN"#)?;
+    ensure!(!QuantConfig::from_dir(&dir)?.is_quantized());
+    ensure!(DecoderConfig::from_dir(&dir)?.layers() == 32);
+
+    for key in ["rope_theta", "rms_norm_eps", "head_dim"] {
+        write(&format!(r#""{key}": Infinity"#))?;
+        ensure_refused(DecoderConfig::from_dir(&dir), &[key])?;
+    }
+    write(r#""quantization_config": {"quant_method": "fbgemm_fp8", "activation_scale_ub": NaN}"#)?;
+    ensure_refused(QuantConfig::from_dir(&dir), &["activation_scale_ub", "NaN"])?;
+    write(&format!(r#""deep": {}"#, "[".repeat(100_000)))?;
+    ensure_refused(QuantConfig::from_dir(&dir), &["invalid JSON", "nested"])
 }

@@ -18,16 +18,17 @@ mod checkpoint;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod error;
 mod format;
 pub mod models;
 mod nn;
 pub mod ops;
+mod shard;
 mod tensor;
 mod variant;
+mod weight;
 
-pub use checkpoint::{
-    ActivationPolicy, Checkpoint, MlpWeights, PackedExperts, QuantConfig, Shard, Weight,
-};
+pub use checkpoint::{Checkpoint, PackedExperts, QuantConfig};
 // For the examples, which read the same files as the library.
 #[doc(hidden)]
 pub use checkpoint::{read_json, read_text};
@@ -38,7 +39,9 @@ pub use nn::{
     DenseMoe, Fp8Linear, Fp8SparseMoe, GatedMlp, LinearLayer, MaskedMoe, MoeConfig, MoeSplit,
     QuantLinear, Router, SparseMoe, SparseMoeLayer,
 };
+pub use shard::Shard;
 pub use tensor::{Operand, ScaledTensor};
+pub use weight::{ActivationPolicy, MlpWeights, Weight};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

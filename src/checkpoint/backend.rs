@@ -1,12 +1,13 @@
 //! A `VarBuilder` backend that knows how each tensor is stored.
 
-use super::dense::{layer_of, read_dense};
-use super::folder::{Header, tensor_files};
-use super::names::{has_scale, names_a_scale};
-use super::reader::{Reader, candle_dtype};
-use super::scales::exponents_as_numbers;
-use super::window::Request;
-use super::{QuantConfig, about};
+use super::config::QuantConfig;
+use super::files::folder::{Header, tensor_files};
+use super::layer::dense::{layer_of, read_dense};
+use super::layer::names::{has_scale, names_a_scale};
+use super::layer::scales::exponents_as_numbers;
+use super::tensors::submatrix::Request;
+use super::tensors::{Reader, candle_dtype};
+use crate::error::about;
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
@@ -105,11 +106,11 @@ impl Backend {
             Some(Request::Header) => {
                 tensor(&bytes[..dtype.size_in_bytes()], &[])?.broadcast_as(&*header.dims)
             }
-            Some(Request::Window(window)) => {
-                match window.of_bytes(bytes, dtype.size_in_bytes()).as_deref() {
-                    Some([run]) => tensor(run, &[window.rows, window.cols]),
-                    Some(runs) => tensor(&runs.concat(), &[window.rows, window.cols]),
-                    None => bail!("{window:?} is outside the shape {:?}", header.dims),
+            Some(Request::Submatrix(submatrix)) => {
+                match submatrix.of_bytes(bytes, dtype.size_in_bytes()).as_deref() {
+                    Some([run]) => tensor(run, &[submatrix.rows, submatrix.cols]),
+                    Some(runs) => tensor(&runs.concat(), &[submatrix.rows, submatrix.cols]),
+                    None => bail!("{submatrix:?} is outside the shape {:?}", header.dims),
                 }
             }
         }

@@ -1,12 +1,15 @@
 //! What a loader needs to know besides the tensors.
 
-use super::dense::read_dense;
-use super::folder::{Headers, is_listed, read_headers, tensor_files};
-use super::json::Fields;
-use super::scheme::Scheme;
-use super::text::read_json;
-use super::{ActivationPolicy, Reader, about, dialect};
+use super::dialect;
+use super::dialect::scheme::Scheme;
+use super::files::folder::{Headers, is_listed, read_headers, tensor_files};
+use super::files::json::Fields;
+use super::files::text::read_json;
+use super::layer::dense::read_dense;
+use super::tensors::Reader;
+use crate::error::about;
 use crate::format::Format;
+use crate::weight::ActivationPolicy;
 use candle_core::{Result, Shape, Tensor, bail};
 use candle_nn::VarBuilder;
 use serde::{Deserialize, Deserializer};
@@ -39,9 +42,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 /// ```
 #[derive(Clone, Default)]
 pub struct QuantConfig {
-    pub(super) scheme: Arc<Scheme>,
-    pub(super) headers: Arc<Headers>,
-    pub(super) on_load: Option<Format>,
+    pub(crate) scheme: Arc<Scheme>,
+    pub(crate) headers: Arc<Headers>,
+    pub(crate) on_load: Option<Format>,
     pub(crate) policy: ActivationPolicy,
     warnings: Arc<AtomicUsize>,
 }
@@ -90,7 +93,7 @@ impl QuantConfig {
     }
 
     /// A fault that many layers share would otherwise fill the log.
-    pub(super) fn warn(&self, message: fmt::Arguments<'_>) {
+    pub(crate) fn warn(&self, message: fmt::Arguments<'_>) {
         const MOST: usize = 16;
         match self.warnings.fetch_add(1, Ordering::Relaxed) {
             0..MOST => tracing::warn!("{message}"),

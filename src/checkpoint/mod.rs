@@ -5,47 +5,21 @@
 
 mod backend;
 mod config;
-mod dense;
 mod dialect;
-mod experts;
-mod extent;
-mod folder;
-mod guess;
-mod json;
+mod files;
 mod layer;
-mod names;
+mod mlp;
 mod packed;
-mod policy;
-mod quantized;
-mod reader;
-mod scales;
-mod scheme;
-mod shard;
-mod table;
-mod text;
-mod weight;
-mod width;
-mod window;
+mod tensors;
 
 pub use backend::Checkpoint;
 pub use config::QuantConfig;
-pub(crate) use experts::ExpertNames;
-pub(crate) use extent::Extent;
+pub(crate) use files::text::parse_json;
+pub use files::text::{read_json, read_text};
 pub(crate) use layer::StoredLayer;
+pub(crate) use layer::embedding::EmbeddingTable;
+pub(crate) use layer::shape::WeightShape;
+pub(crate) use mlp::ExpertNames;
 pub use packed::PackedExperts;
 pub(crate) use packed::{experts_first, nvfp4_stack};
-pub use policy::ActivationPolicy;
-pub(crate) use reader::Reader;
-pub use shard::Shard;
-pub(crate) use table::Table;
-pub(crate) use text::parse_json;
-pub use text::{read_json, read_text};
-pub use weight::{MlpWeights, Weight};
-
-use candle_core::Error;
-use std::fmt::Display;
-
-/// Puts the name of a file, tensor or layer in front of an error.
-pub(crate) fn about(subject: impl Display, error: impl Display) -> Error {
-    Error::Msg(format!("{subject}: {error}"))
-}
+pub(crate) use tensors::Reader;

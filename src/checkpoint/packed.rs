@@ -1,11 +1,12 @@
 //! NVFP4 experts and tokens in the form that FlashInfer and FastDeploy pass them around.
 
-use super::extent::Extent;
-use super::quantized::Quantized;
-use super::{MlpWeights, Weight, about};
+use super::layer::quantized::Quantized;
+use super::layer::shape::WeightShape;
+use crate::error::about;
 use crate::format::{Format, ScaleLayout};
 use crate::ops;
 use crate::tensor::ScaledTensor;
+use crate::weight::{MlpWeights, Weight};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use std::ops::Range;
 
@@ -96,10 +97,10 @@ impl PackedExperts {
             scales,
             Some(Tensor::new(global, &Device::Cpu)?),
         )?;
-        let extent = Extent::matrix(matrix.dims()[0], matrix.dims()[1]);
-        extent.validate().map_err(|error| about(&name, error))?;
+        let shape = WeightShape::matrix(matrix.dims()[0], matrix.dims()[1]);
+        shape.validate().map_err(|error| about(&name, error))?;
         let values =
-            Quantized::from_tensor(&name, &matrix, extent)?.read(0, &rows, &(0..extent.cols))?;
+            Quantized::from_tensor(&name, &matrix, shape)?.read(0, &rows, &(0..shape.cols))?;
         let weight = Weight { name: name.into(), ..Weight::new(values) };
         Ok(weight.with_calibrated_input(Format::Nvfp4, input_global.recip()))
     }

@@ -5,7 +5,7 @@ use super::config::DecoderConfig;
 use super::feed_forward::FeedForward;
 use super::rms_norm;
 use super::sequence::Sequence;
-use crate::checkpoint::{QuantConfig, Reader, Table};
+use crate::checkpoint::{EmbeddingTable, QuantConfig, Reader};
 use crate::format::Format;
 use crate::nn::QuantLinear;
 use crate::ops::check;
@@ -16,7 +16,7 @@ use candle_nn::{RmsNorm, VarBuilder};
 #[derive(Clone, Debug)]
 pub struct Decoder {
     pub(super) config: DecoderConfig,
-    pub(super) embedding: Table,
+    pub(super) embedding: EmbeddingTable,
     pub(super) layers: Vec<Layer>,
     pub(super) norm: RmsNorm,
     pub(super) head: QuantLinear,
@@ -54,14 +54,14 @@ impl Decoder {
     ) -> Result<Self> {
         let (dtype, device) = (vb.dtype(), vb.device().clone());
         check::float("the decoder's VarBuilder", dtype)?;
-        let Places { body, embedding, head } = Places::find(config, &Reader::new(quant, &vb));
+        let Prefixes { body, embedding, head } = Prefixes::find(config, &Reader::new(quant, &vb));
         // The head goes first: its staging copy is the largest, and nothing else is held yet.
         let head_format = config.quantized_head.then_some(Format::Fp8Channel);
         let head_quant = quant.clone().with_quantize_on_load(head_format);
         let (vocab_size, hidden_size) = (config.vocab_size, config.hidden_size);
         let head = QuantLinear::load(hidden_size, vocab_size, &head_quant, vb.pp(head))?;
         let embedding = Reader::new(quant, &vb.pp(embedding));
-        let embedding = Table::open(&embedding, (vocab_size, hidden_size))?;
+        let embedding = EmbeddingTable::open(&embedding, (vocab_size, hidden_size))?;
         let vb = vb.pp(body);
         let norm = rms_norm(hidden_size, config.norm_eps, quant, vb.pp("norm"))?;
         let load_layer = |index| {
@@ -111,13 +111,13 @@ impl Decoder {
 }
 
 /// Where in a checkpoint the parts of a decoder are.
-struct Places {
+struct Prefixes {
     body: &'static str,
     embedding: String,
     head: String,
 }
 
-impl Places {
+impl Prefixes {
     /// The body and the head of a plain model, and of the two kinds of multimodal wrapper.
     const LAYOUTS: [(&str, &str); 3] = [
         ("model", "lm_head"),

@@ -1,7 +1,10 @@
 //! The description of a MoE layer, and the weights that it makes a rank read.
 
-use crate::checkpoint::{ExpertNames, Extent, MlpWeights, Reader, Shard, about};
+use crate::checkpoint::{ExpertNames, Reader, WeightShape};
+use crate::error::about;
 use crate::format::Routing;
+use crate::shard::Shard;
+use crate::weight::MlpWeights;
 use candle_core::{Result, bail};
 use candle_nn::Activation;
 
@@ -109,13 +112,13 @@ impl MoeConfig {
             MoeSplit::Experts(shard) => (shard, Shard::WHOLE),
         };
         let held = of_experts
-            .dealt_part(self.experts, 1, "experts")
+            .balanced_part(self.experts, 1, "experts")
             .map_err(|error| about(reader.path(""), error))?;
-        let extent = Extent::matrix(self.expert_width, self.hidden_size);
+        let shape = WeightShape::matrix(self.expert_width, self.hidden_size);
         let experts = reader.read_experts(
             self.expert_names.as_ref(),
             (held.clone(), self.experts),
-            extent,
+            shape,
             of_width,
         )?;
         Ok((experts, held.start))
@@ -146,7 +149,11 @@ impl MoeConfig {
             MoeSplit::Experts(shard) | MoeSplit::Width(shard) => shard,
         };
         reader
-            .read_mlp(SHARED_EXPERTS, Extent::matrix(self.shared_width, self.hidden_size), shard)
+            .read_mlp(
+                SHARED_EXPERTS,
+                WeightShape::matrix(self.shared_width, self.hidden_size),
+                shard,
+            )
             .map(Some)
     }
 }

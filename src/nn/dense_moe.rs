@@ -2,8 +2,9 @@
 
 use super::moe_parts::MoeParts;
 use super::{GatedMlp, MoeConfig, Router};
-use crate::checkpoint::{ActivationPolicy, MlpWeights, QuantConfig};
+use crate::checkpoint::QuantConfig;
 use crate::ops::check;
+use crate::weight::{ActivationPolicy, MlpWeights};
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::{Activation, VarBuilder};
 use std::sync::Arc;

@@ -1,10 +1,11 @@
 //! The linear layer.
 
 use super::pack;
-use crate::checkpoint::{
-    ActivationPolicy, Extent, QuantConfig, Reader, Shard, StoredLayer, Weight, about,
-};
+use crate::checkpoint::{QuantConfig, Reader, StoredLayer, WeightShape};
+use crate::error::about;
 use crate::ops::{Projection, check};
+use crate::shard::Shard;
+use crate::weight::{ActivationPolicy, Weight};
 use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::sync::Arc;
@@ -115,7 +116,7 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
     ) -> Result<Self> {
         let reader = Reader::new(quant, &vb);
         let read = |&(name, size, shard): &(&str, usize, Shard)| {
-            StoredLayer::open(&reader, &reader.path(name), Extent::matrix(size, in_dim))?
+            StoredLayer::open(&reader, &reader.path(name), WeightShape::matrix(size, in_dim))?
                 .read_outputs(0..size, shard)
         };
         Self::new_fused(
@@ -137,7 +138,7 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
         let stored = StoredLayer::open(
             &Reader::new(quant, &vb),
             &vb.prefix(),
-            Extent::matrix(out_dim, in_dim),
+            WeightShape::matrix(out_dim, in_dim),
         )?;
         let mut end = 0;
         let read = |&(size, shard): &(usize, Shard)| {
@@ -162,7 +163,7 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
         let stored = StoredLayer::open(
             &Reader::new(quant, &vb),
             &vb.prefix(),
-            Extent::matrix(out_dim, in_dim),
+            WeightShape::matrix(out_dim, in_dim),
         );
         let weight = stored?.read_inputs(shard)?;
         Self::new(weight, None, quant.policy, vb.device())

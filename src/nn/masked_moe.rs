@@ -1,13 +1,12 @@
 //! The MoE layer of expert-parallel serving, whose tokens arrive sorted by expert.
 
 use super::{MoeConfig, pack};
-use crate::checkpoint::{
-    ActivationPolicy, MlpWeights, PackedExperts, QuantConfig, Reader, about, experts_first,
-    nvfp4_stack,
-};
+use crate::checkpoint::{PackedExperts, QuantConfig, Reader, experts_first, nvfp4_stack};
+use crate::error::about;
 use crate::format::ScaleLayout;
 use crate::ops::{Experts, Overlap};
 use crate::tensor::{Operand, ScaledTensor};
+use crate::weight::{ActivationPolicy, MlpWeights};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::{Activation, VarBuilder};
 

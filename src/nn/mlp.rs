@@ -1,8 +1,10 @@
 //! The gated MLP of dense layers and shared experts.
 
 use super::QuantLinear;
-use crate::checkpoint::{ActivationPolicy, Extent, MlpWeights, QuantConfig, Reader, Shard, Weight};
+use crate::checkpoint::{QuantConfig, Reader, WeightShape};
 use crate::format::Gate;
+use crate::shard::Shard;
+use crate::weight::{ActivationPolicy, MlpWeights, Weight};
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::{Activation, VarBuilder};
 
@@ -69,7 +71,7 @@ impl GatedMlp {
         vb: VarBuilder,
     ) -> Result<Self> {
         let weights =
-            Reader::new(quant, &vb).read_mlp("", Extent::matrix(width, hidden_size), shard)?;
+            Reader::new(quant, &vb).read_mlp("", WeightShape::matrix(width, hidden_size), shard)?;
         Self::new(&weights, activation, quant.policy, vb.device())
     }
 

@@ -1,7 +1,9 @@
 //! What sparse and dense MoE layers have in common: all but the routed experts' product.
 
 use super::{GatedMlp, MoeConfig, Router};
-use crate::checkpoint::{MlpWeights, QuantConfig, Reader, about};
+use crate::checkpoint::{QuantConfig, Reader};
+use crate::error::about;
+use crate::weight::MlpWeights;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::sync::Arc;

@@ -1,10 +1,10 @@
 //! Which weights can share a product, and packing them for it.
 
-use crate::checkpoint::{ActivationPolicy, MlpWeights, Weight};
 use crate::format::element::Element;
 use crate::format::{Gate, InputRounding};
 use crate::ops::{ExpertWeights, Experts, Projection};
 use crate::tensor::Operand;
+use crate::weight::{ActivationPolicy, MlpWeights, Weight};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::Activation;
 

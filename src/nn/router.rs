@@ -1,9 +1,11 @@
 //! The router that sparse and dense MoE layers share.
 
 use super::{MoeConfig, QuantLinear};
-use crate::checkpoint::{ActivationPolicy, Extent, QuantConfig, Reader, Shard, StoredLayer};
+use crate::checkpoint::{QuantConfig, Reader, StoredLayer, WeightShape};
 use crate::format::Routing;
 use crate::ops;
+use crate::shard::Shard;
+use crate::weight::ActivationPolicy;
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
@@ -63,8 +65,8 @@ impl Router {
         let stored_name =
             || GATE_NAMES.into_iter().find(|name| reader.has_layer(&reader.path(name)));
         let name = config.router_name.as_deref().or_else(stored_name).unwrap_or(GATE_NAMES[0]);
-        let extent = Extent::matrix(config.experts, config.hidden_size);
-        let weight = StoredLayer::open(&reader, &reader.path(name), extent)?
+        let shape = WeightShape::matrix(config.experts, config.hidden_size);
+        let weight = StoredLayer::open(&reader, &reader.path(name), shape)?
             .read_outputs(0..config.experts, Shard::WHOLE)?;
         // A small error in the logits changes the choice of experts, so speed does not justify any.
         let policy = match quant.policy {

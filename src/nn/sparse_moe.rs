@@ -3,8 +3,10 @@
 use super::dense_moe::DenseExperts;
 use super::moe_parts::MoeParts;
 use super::{GatedMlp, MoeConfig, Router, pack};
-use crate::checkpoint::{ActivationPolicy, MlpWeights, QuantConfig, about};
+use crate::checkpoint::QuantConfig;
+use crate::error::about;
 use crate::ops::Experts;
+use crate::weight::{ActivationPolicy, MlpWeights};
 use candle_core::{Module, Result, Tensor};
 use candle_nn::{Activation, VarBuilder};
 

@@ -1,8 +1,8 @@
 //! compressed-tensors, which llm-compressor writes: groups of layers, each with its own scheme.
 
-use crate::checkpoint::about;
-use crate::checkpoint::json::Fields;
-use crate::checkpoint::scheme::{FP8_BY_SHAPE, Input, Rule, Targets};
+use super::scheme::{FP8_BY_SHAPE, Input, Rule, Targets};
+use crate::checkpoint::files::json::Fields;
+use crate::error::about;
 use crate::format::element::Element;
 use crate::format::{Format, Recipe, ScaleRounding, ScaleType};
 use candle_core::{Result, bail};
@@ -20,7 +20,7 @@ const STORAGE_FORMATS: [&str; 7] = [
     "dense",
 ];
 
-pub(super) fn rules(config: &Value, rounding: ScaleRounding) -> Result<Vec<Rule>> {
+pub(crate) fn rules(config: &Value, rounding: ScaleRounding) -> Result<Vec<Rule>> {
     let is_set =
         |value: &Value| !value.is_null() && value.as_object().is_none_or(|map| !map.is_empty());
     if config.entries("transform_config")?.any(|(_, value)| is_set(value)) {
@@ -35,7 +35,9 @@ pub(super) fn rules(config: &Value, rounding: ScaleRounding) -> Result<Vec<Rule>
     let mut rules = Vec::new();
     for (name, group) in config.entries("config_groups")? {
         let parsed = match group {
-            Value::Array(_) => preset(name, rounding).and_then(|rules| aimed(rules, Some(group))),
+            Value::Array(_) => {
+                preset(name, rounding).and_then(|rules| with_targets(rules, Some(group)))
+            }
             Value::Object(_) | Value::Null => group_rules(group, storage.as_deref(), rounding),
             _ => bail!("config group `{name}` is {group}; expected an object or a list of targets"),
         };
@@ -94,7 +96,7 @@ fn group_rules(group: &Value, storage: Option<&str>, rounding: ScaleRounding) ->
         };
         rules.extend(inputs.into_iter().map(|input| Rule::new(format, input)));
     }
-    aimed(rules, group.field("targets"))
+    with_targets(rules, group.field("targets"))
 }
 
 /// The keys that weights and activations have in common.
@@ -208,7 +210,7 @@ fn inputs(args: &Value, weights: Format, rounding: ScaleRounding) -> Result<Vec<
 }
 
 /// A target is a layer's name, a Python regex after `re:`, or the name of a class.
-fn aimed(rules: Vec<Rule>, list: Option<&Value>) -> Result<Vec<Rule>> {
+fn with_targets(rules: Vec<Rule>, list: Option<&Value>) -> Result<Vec<Rule>> {
     let mut targets = Targets { every_layer: list.is_none(), ..Targets::default() };
     let entries =
         list.map(|list| list.as_array().map_or(std::slice::from_ref(list), Vec::as_slice));

@@ -1,13 +1,13 @@
 //! `quant_method: fp8` and its relatives, which give one rule for all layers.
 
-use crate::checkpoint::json::{Fields, number};
-use crate::checkpoint::scheme::{FP8_BY_SHAPE, Input, Rule};
+use super::scheme::{FP8_BY_SHAPE, Input, Rule};
+use crate::checkpoint::files::json::{Fields, number};
 use crate::format::{Format, Recipe, ScaleRounding};
 use candle_core::{Result, bail};
 use serde_json::Value;
 
 /// DeepSeek, Qwen, AutoFP8, and Mistral in Hugging Face's layout.
-pub(super) fn fp8(config: &Value) -> Result<Vec<Rule>> {
+pub(crate) fn fp8(config: &Value) -> Result<Vec<Rule>> {
     require_e4m3(config, "fmt")?;
     if let Some(dtype) = config.text("expert_dtype")?.filter(|dtype| dtype != "fp8") {
         bail!("`expert_dtype` {dtype} is not supported; expected fp8")
@@ -26,14 +26,14 @@ pub(super) fn fp8(config: &Value) -> Result<Vec<Rule>> {
 }
 
 /// MiniMax.
-pub(super) fn mxfp8(config: &Value) -> Result<Vec<Rule>> {
+pub(crate) fn mxfp8(config: &Value) -> Result<Vec<Rule>> {
     if let Some(block) = config.block("weight_block_size")?.filter(|&block| block != (1, 32)) {
         bail!("`weight_block_size` is {block:?}; expected [1, 32] for mxfp8")
     }
     rules(&[Format::Mxfp8], ScaleRounding::Standard, config.text("activation_scheme")?.as_deref())
 }
 
-pub(super) fn fbgemm(config: &Value) -> Result<Vec<Rule>> {
+pub(crate) fn fbgemm(config: &Value) -> Result<Vec<Rule>> {
     let positive =
         |value: &Value| number(value).map(|x| x as f32).filter(|x| x.is_finite() && *x > 0.);
     let bound = config.typed("activation_scale_ub", "a positive number", positive)?;
@@ -42,7 +42,7 @@ pub(super) fn fbgemm(config: &Value) -> Result<Vec<Rule>> {
 }
 
 /// Mistral's own `params.json`.
-pub(super) fn mistral(config: &Value) -> Result<Vec<Rule>> {
+pub(crate) fn mistral(config: &Value) -> Result<Vec<Rule>> {
     require_e4m3(config, "qformat_weight")?;
     let formats = match (config.integer("block_size_out")?, config.integer("block_size_in")?) {
         (None, None) => FP8_BY_SHAPE.to_vec(),

@@ -3,17 +3,18 @@
 mod compressed_tensors;
 mod fp8;
 mod modelopt;
+pub(super) mod scheme;
 
-use super::json::Fields;
-use super::scheme::Scheme;
+use super::files::json::Fields;
 use crate::format::ScaleRounding;
 use candle_core::{Result, bail};
+use scheme::Scheme;
 use serde_json::Value;
 
 const METHODS: &str = "fp8, fbgemm_fp8, mxfp8, compressed-tensors or modelopt";
 
 /// Keys that give a dialect away when `quant_method` is absent.
-const TELLTALES: [(&str, &str); 10] = [
+const IDENTIFYING_KEYS: [(&str, &str); 10] = [
     ("quant_algo", "modelopt"),
     ("producer", "modelopt"),
     ("config_groups", "compressed-tensors"),
@@ -26,7 +27,7 @@ const TELLTALES: [(&str, &str); 10] = [
     ("bits", "integer weights"),
 ];
 
-pub(super) fn parse(config: &Value) -> Result<Scheme> {
+pub(crate) fn parse(config: &Value) -> Result<Scheme> {
     let is_empty = match config {
         Value::Null => true,
         Value::Object(fields) => fields.values().all(Value::is_null),
@@ -37,9 +38,9 @@ pub(super) fn parse(config: &Value) -> Result<Scheme> {
     }
     // `hf_quant_config.json` and Mistral's `params.json` have their settings one level down.
     let settings = config.object("quantization")?.unwrap_or(config);
-    let telltale =
-        TELLTALES.iter().find(|(key, _)| settings.get(key).or(config.get(key)).is_some());
-    let Some(method) = config.text("quant_method")?.or(telltale.map(|(_, name)| (*name).into()))
+    let identified =
+        IDENTIFYING_KEYS.iter().find(|(key, _)| settings.get(key).or(config.get(key)).is_some());
+    let Some(method) = config.text("quant_method")?.or(identified.map(|(_, name)| (*name).into()))
     else {
         bail!("the quantization config has no `quant_method`; expected {METHODS}")
     };

@@ -1,8 +1,8 @@
 //! NVIDIA ModelOpt, from `config.json` or `hf_quant_config.json`.
 
 use super::compressed_tensors;
-use crate::checkpoint::json::Fields;
-use crate::checkpoint::scheme::{Input, Rule, Targets};
+use super::scheme::{Input, Rule, Targets};
+use crate::checkpoint::files::json::Fields;
 use crate::format::{Format, Recipe, ScaleRounding};
 use candle_core::{Result, bail};
 use serde_json::Value;
@@ -26,7 +26,7 @@ const fn dynamic(format: Format) -> Input {
     Input::Dynamic(Recipe::new(format))
 }
 
-pub(super) fn rules(config: &Value) -> Result<Vec<Rule>> {
+pub(crate) fn rules(config: &Value) -> Result<Vec<Rule>> {
     if let Some(algorithm) = config.text("quant_algo")?.filter(|name| name != "mixed_precision") {
         return Ok(vec![rule(&algorithm)?]);
     }

@@ -2,10 +2,11 @@
 
 use super::config::GroupedSizes;
 use super::rope::Rotation;
-use crate::checkpoint::{QuantConfig, Shard};
+use crate::checkpoint::QuantConfig;
 use crate::models::config::DecoderConfig;
 use crate::models::rms_norm;
 use crate::nn::QuantLinear;
+use crate::shard::Shard;
 use candle_core::{Result, Tensor};
 use candle_nn::{RmsNorm, VarBuilder};
 

@@ -2,11 +2,12 @@
 
 use super::config::LatentSizes;
 use super::rope::Rotation;
-use crate::checkpoint::{QuantConfig, Shard};
+use crate::checkpoint::QuantConfig;
 use crate::models::bias::Bias;
 use crate::models::config::DecoderConfig;
 use crate::models::rms_norm;
 use crate::nn::QuantLinear;
+use crate::shard::Shard;
 use candle_core::{Result, Tensor};
 use candle_nn::{RmsNorm, VarBuilder};
 

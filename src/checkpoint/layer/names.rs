@@ -1,6 +1,6 @@
 //! The names of a layer's tensors, in every dialect.
 
-use super::reader::{Reader, Role};
+use crate::checkpoint::tensors::{Reader, Role};
 use candle_core::{DType, Result, bail};
 
 /// `weight_scale_inv` multiplies like the others, in spite of its name.
@@ -25,7 +25,7 @@ const UNSUPPORTED: [(&str, &str); 8] = [
 ];
 
 /// The full names of the tensors that a layer has.
-pub(super) struct LayerNames {
+pub(crate) struct LayerNames {
     pub weight: String,
     pub scale: Option<String>,
     pub global_scale: Option<String>,
@@ -34,11 +34,11 @@ pub(super) struct LayerNames {
 }
 
 /// compressed-tensors stores the reciprocals of its global scales.
-pub(super) fn divides(name: &str) -> bool {
+pub(crate) fn divides(name: &str) -> bool {
     name.ends_with("_global_scale")
 }
 
-pub(super) fn names_a_scale(tensor: &str) -> bool {
+pub(crate) fn names_a_scale(tensor: &str) -> bool {
     tensor.rsplit('.').next().is_some_and(|last| last.contains("scale"))
 }
 
@@ -53,7 +53,7 @@ fn locate(reader: &Reader<'_>, layer: &str) -> Option<(String, String)> {
         .find(|(weight, _)| reader.contains(weight))
 }
 
-pub(super) fn has_scale(reader: &Reader<'_>, layer: &str) -> bool {
+pub(crate) fn has_scale(reader: &Reader<'_>, layer: &str) -> bool {
     let any_scale =
         |start: String| SCALES.iter().any(|scale| reader.contains(&format!("{start}{scale}")));
     locate(reader, layer).is_some_and(|(_, start)| any_scale(start))
@@ -67,7 +67,7 @@ impl Reader<'_> {
 }
 
 impl LayerNames {
-    pub(super) fn find(reader: &Reader<'_>, layer: &str) -> Result<Self> {
+    pub(crate) fn find(reader: &Reader<'_>, layer: &str) -> Result<Self> {
         let located = locate(reader, layer);
         let start =
             located.as_ref().map_or_else(|| format!("{layer}."), |(_, start)| start.clone());
@@ -106,7 +106,7 @@ impl LayerNames {
         })
     }
 
-    pub(super) fn is_packed(&self) -> bool {
+    pub(crate) fn is_packed(&self) -> bool {
         self.weight.ends_with("weight_packed") || self.global_scale.is_some()
     }
 }

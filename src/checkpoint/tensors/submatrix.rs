@@ -2,23 +2,23 @@
 //!
 //! A `VarBuilder` hides its backend and casts whatever it hands out, so the two talk through tensor
 //! names: `NAME#header` gives one element, broadcast to the stored dtype and shape, and
-//! `NAME#offset,stride,rows,cols` gives that window as it is stored. No other backend has such names.
+//! `NAME#offset,stride,rows,cols` gives that submatrix as it is stored. No other backend has such names.
 
 use candle_core::{Result, Tensor};
 use std::ops::Range;
 
 /// `rows` runs of `cols` elements, `stride` apart, from element `offset` of a flattened tensor.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Window {
+pub(crate) struct Submatrix {
     pub offset: usize,
     pub stride: usize,
     pub rows: usize,
     pub cols: usize,
 }
 
-impl Window {
+impl Submatrix {
     /// A rectangle of matrix `index` in a stack of matrices of `size`.
-    pub(super) fn new(
+    pub(crate) fn new(
         index: usize,
         size: (usize, usize),
         rows: Range<usize>,
@@ -28,16 +28,16 @@ impl Window {
         Self { offset, stride: size.1, rows: rows.len(), cols: cols.len() }
     }
 
-    /// The window as `[rows, cols]`, copied only if its runs do not touch.
-    pub(super) fn of(self, tensor: &Tensor) -> Result<Tensor> {
+    /// The submatrix as `[rows, cols]`, copied only if its runs do not touch.
+    pub(crate) fn of(self, tensor: &Tensor) -> Result<Tensor> {
         let first_col = self.offset.checked_rem(self.stride).unwrap_or(0);
         let whole_rows =
             tensor.flatten_all()?.narrow(0, self.offset - first_col, self.rows * self.stride)?;
         whole_rows.reshape((self.rows, self.stride))?.narrow(1, first_col, self.cols)?.contiguous()
     }
 
-    /// The same from the bytes of a tensor; `None` if the window is not inside it.
-    pub(super) fn of_bytes(self, bytes: &[u8], element_size: usize) -> Option<Vec<&[u8]>> {
+    /// The same from the bytes of a tensor; `None` if the submatrix is not inside it.
+    pub(crate) fn of_bytes(self, bytes: &[u8], element_size: usize) -> Option<Vec<&[u8]>> {
         let is_one_run = self.cols == self.stride;
         let (runs, length) = if is_one_run {
             (1, self.rows.checked_mul(self.cols)?)
@@ -55,22 +55,22 @@ impl Window {
     }
 }
 
-pub(super) enum Request {
+pub(crate) enum Request {
     Header,
-    Window(Window),
+    Submatrix(Submatrix),
 }
 
 impl Request {
-    pub(super) fn name(&self, tensor: &str) -> String {
+    pub(crate) fn name(&self, tensor: &str) -> String {
         match self {
             Self::Header => format!("{tensor}#header"),
-            Self::Window(Window { offset, stride, rows, cols }) => {
+            Self::Submatrix(Submatrix { offset, stride, rows, cols }) => {
                 format!("{tensor}#{offset},{stride},{rows},{cols}")
             }
         }
     }
 
-    pub(super) fn parse(name: &str) -> Option<(&str, Self)> {
+    pub(crate) fn parse(name: &str) -> Option<(&str, Self)> {
         let (tensor, request) = name.rsplit_once('#')?;
         if request == "header" {
             return Some((tensor, Self::Header));
@@ -78,6 +78,6 @@ impl Request {
         let numbers: Vec<usize> =
             request.split(',').map(|number| number.parse().ok()).collect::<Option<_>>()?;
         let [offset, stride, rows, cols] = numbers[..] else { return None };
-        Some((tensor, Self::Window(Window { offset, stride, rows, cols })))
+        Some((tensor, Self::Submatrix(Submatrix { offset, stride, rows, cols })))
     }
 }

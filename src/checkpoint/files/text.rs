@@ -1,6 +1,6 @@
 //! Text and JSON files, as Python and editors save them.
 
-use super::about;
+use crate::error::about;
 use candle_core::{Result, bail};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value, json};
@@ -13,7 +13,7 @@ const MAX_FILE_BYTES: u64 = 1 << 28;
 const MAX_DEPTH: usize = 128;
 
 /// A clone made without Git LFS holds such text in place of each large file.
-pub(super) fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
+pub(crate) fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
     if start.starts_with(b"version https://git-lfs") {
         bail!("this is a Git LFS pointer; expected the file itself (run `git lfs pull`)")
     }
@@ -62,7 +62,7 @@ impl<'de> de::Deserialize<'de> for Document {
     }
 }
 
-/// Builds a `Value`. Its own visitor would turn `Infinity` into null, and so into a default.
+/// Builds a `Value`. Its own visitor would roll `Infinity` into null, and so into a default.
 #[derive(Clone, Copy)]
 struct ValueAt {
     depth: usize,

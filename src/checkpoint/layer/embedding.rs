@@ -2,20 +2,20 @@
 
 use super::dense::{layer_of, read_dense};
 use super::names::has_scale;
-use super::reader::{Reader, Role, Stored};
-use super::window::Window;
+use crate::checkpoint::tensors::submatrix::Submatrix;
+use crate::checkpoint::tensors::{Reader, Role, Stored};
 use candle_core::{Result, Tensor};
 use std::fmt;
 
 /// An embedding table on the host. With the crate's own backend it stays in the mapped file, so a
 /// tied output layer is the only copy in memory.
 #[derive(Clone)]
-pub(crate) struct Table {
+pub(crate) struct EmbeddingTable {
     stored: Stored<'static>,
     size: (usize, usize),
 }
 
-impl Table {
+impl EmbeddingTable {
     /// The `weight` at the reader's prefix. A quantized one is expanded.
     pub(crate) fn open(reader: &Reader<'static>, size: (usize, usize)) -> Result<Self> {
         let (name, dims) = (reader.path("weight"), [size.0, size.1]);
@@ -32,7 +32,7 @@ impl Table {
     /// The rows `ids`, which must be inside the table, in their stored dtype.
     pub(crate) fn rows(&self, ids: &[u32]) -> Result<Tensor> {
         let row =
-            |id: usize| self.stored.read(Window::new(0, self.size, id..id + 1, 0..self.size.1));
+            |id: usize| self.stored.read(Submatrix::new(0, self.size, id..id + 1, 0..self.size.1));
         Tensor::cat(&ids.iter().map(|&id| row(id as usize)).collect::<Result<Vec<_>>>()?, 0)
     }
 
@@ -42,8 +42,8 @@ impl Table {
     }
 }
 
-impl fmt::Debug for Table {
+impl fmt::Debug for EmbeddingTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Table").field(&self.stored.name).field(&self.size).finish()
+        f.debug_tuple("EmbeddingTable").field(&self.stored.name).field(&self.size).finish()
     }
 }

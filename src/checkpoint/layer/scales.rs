@@ -1,9 +1,9 @@
 //! The scales of a stored weight: their shapes, their dtypes, and the part that a cut needs.
 
-use super::extent::Extent;
 use super::names::divides;
-use super::reader::Stored;
-use super::window::Window;
+use super::shape::WeightShape;
+use crate::checkpoint::tensors::Stored;
+use crate::checkpoint::tensors::submatrix::Submatrix;
 use crate::format::element::{E4M3_NAN, E8M0_NAN, decode_e4m3, decode_e8m0, encode_e4m3};
 use crate::format::{Format, ScaleType};
 use crate::ops::with_bytes;
@@ -11,16 +11,16 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use std::ops::Range;
 
 /// A scale for the whole tensor, for each matrix of a stack, or for each half of each matrix.
-pub(super) struct Scalars {
+pub(crate) struct TensorScales {
     name: String,
     values: Vec<f32>,
     per_matrix: usize,
 }
 
-impl Scalars {
+impl TensorScales {
     /// How many numbers each matrix has, where 0 is one for the whole stack.
-    fn per_matrix(stored: &Stored<'_>, extent: Extent) -> Option<usize> {
-        match (&stored.dims[..], extent.matrices) {
+    fn per_matrix(stored: &Stored<'_>, shape: WeightShape) -> Option<usize> {
+        match (&stored.dims[..], shape.matrices) {
             _ if stored.elem_count() == 1 => Some(0),
             ([first, rest @ ..], Some(matrices)) if *first == matrices => match rest {
                 [2] => Some(2),
@@ -31,8 +31,8 @@ impl Scalars {
     }
 
     /// The numbers as multipliers.
-    pub(super) fn read(stored: &Stored<'_>, extent: Extent) -> Result<Self> {
-        let Some(per_matrix) = Self::per_matrix(stored, extent) else {
+    pub(crate) fn read(stored: &Stored<'_>, shape: WeightShape) -> Result<Self> {
+        let Some(per_matrix) = Self::per_matrix(stored, shape) else {
             bail!(
                 "{}: the shape is {:?}; expected one number for each matrix",
                 stored.name,
@@ -47,10 +47,15 @@ impl Scalars {
     }
 
     /// The number for `rows` of a matrix.
-    pub(super) fn get(&self, extent: Extent, matrix: usize, rows: &Range<usize>) -> Result<f32> {
+    pub(crate) fn get(
+        &self,
+        shape: WeightShape,
+        matrix: usize,
+        rows: &Range<usize>,
+    ) -> Result<f32> {
         let half = match self.per_matrix {
-            2 if rows.start >= extent.rows / 2 => 1,
-            2 if rows.end > extent.rows / 2 => {
+            2 if rows.start >= shape.rows / 2 => 1,
+            2 if rows.end > shape.rows / 2 => {
                 bail!(
                     "{}: each matrix has two scales; expected one, as it has no halves",
                     self.name
@@ -62,13 +67,13 @@ impl Scalars {
     }
 
     /// The same as a tensor, if it can scale a weight.
-    pub(super) fn weight_scale(
+    pub(crate) fn weight_scale(
         &self,
-        extent: Extent,
+        shape: WeightShape,
         matrix: usize,
         rows: &Range<usize>,
     ) -> Result<Tensor> {
-        let value = self.get(extent, matrix, rows)?;
+        let value = self.get(shape, matrix, rows)?;
         // A stored divisor of 0 or infinity comes out as a multiplier of infinity or 0.
         if divides(&self.name) && !(value.is_finite() && value > 0.) {
             bail!(
@@ -83,21 +88,21 @@ impl Scalars {
 }
 
 /// The shape of the scales in `format`, for messages.
-pub(super) fn expected_dims(format: Format, extent: Extent) -> Vec<usize> {
+pub(crate) fn expected_dims(format: Format, shape: WeightShape) -> Vec<usize> {
     match format {
-        Format::Fp8Tensor => extent.matrices.into_iter().collect(),
-        _ => extent.stored_dims(format.scale_grid(extent.rows, extent.cols)),
+        Format::Fp8Tensor => shape.matrices.into_iter().collect(),
+        _ => shape.stored_dims(format.scale_grid(shape.rows, shape.cols)),
     }
 }
 
-pub(super) fn fits(format: Format, scales: &Stored<'_>, extent: Extent) -> bool {
+pub(crate) fn fits(format: Format, scales: &Stored<'_>, shape: WeightShape) -> bool {
     if format == Format::Fp8Tensor {
-        return Scalars::per_matrix(scales, extent).is_some();
+        return TensorScales::per_matrix(scales, shape).is_some();
     }
-    let expected = expected_dims(format, extent);
+    let expected = expected_dims(format, shape);
     let (stack, grid) = expected.split_at(expected.len() - 2);
     match (scales.dims.strip_prefix(stack), format) {
-        (Some(&[rows] | &[rows, 1]), Format::Fp8Channel) => rows == extent.rows,
+        (Some(&[rows] | &[rows, 1]), Format::Fp8Channel) => rows == shape.rows,
         // The second spelling is ModelOpt's.
         (Some(&[rows, cols] | &[rows, 1, cols, 1]), _) => [rows, cols] == grid,
         _ => false,
@@ -107,10 +112,10 @@ pub(super) fn fits(format: Format, scales: &Stored<'_>, extent: Extent) -> bool 
 /// The scales of a rectangle of one matrix, and the format that they give it.
 ///
 /// A cut through FP8 blocks makes smaller blocks, which repeat the scale of the block they lie in.
-pub(super) fn cut_grid(
+pub(crate) fn slice_grid(
     format: Format,
     scales: &Stored<'_>,
-    extent: Extent,
+    shape: WeightShape,
     matrix: usize,
     (rows, cols): (&Range<usize>, &Range<usize>),
 ) -> Result<(Format, Tensor)> {
@@ -118,10 +123,10 @@ pub(super) fn cut_grid(
     let covering =
         |range: &Range<usize>, block: usize| range.start / block..range.end.div_ceil(block);
     let (grid_rows, grid_cols) = (covering(rows, block.0), covering(cols, block.1));
-    let grid_size = format.scale_grid(extent.rows, extent.cols);
-    let grid = extent.read(scales, matrix, grid_size, grid_rows.clone(), grid_cols.clone())?;
+    let grid_size = format.scale_grid(shape.rows, shape.cols);
+    let grid = shape.read(scales, matrix, grid_size, grid_rows.clone(), grid_cols.clone())?;
 
-    let finer = (finer_block(block.0, rows, extent.rows), finer_block(block.1, cols, extent.cols));
+    let finer = (finer_block(block.0, rows, shape.rows), finer_block(block.1, cols, shape.cols));
     let format = match format {
         Format::Mxfp8 if finer == block && grid.dtype() == DType::U8 => format,
         Format::Fp8Block { .. } | Format::Mxfp8 => {
@@ -153,7 +158,7 @@ fn finer_block(block: usize, range: &Range<usize>, total: usize) -> usize {
     if range.len() == total { block } else { gcd(gcd(block, range.start), range.len()) }
 }
 
-pub(super) fn exponents_as_numbers(bytes: &Tensor) -> Result<Vec<f32>> {
+pub(crate) fn exponents_as_numbers(bytes: &Tensor) -> Result<Vec<f32>> {
     with_bytes(bytes, |bytes| bytes.iter().copied().map(decode_e8m0).collect())
 }
 
@@ -203,8 +208,8 @@ fn scale_codes(scales: &Stored<'_>, grid: Tensor, kind: ScaleType) -> Result<Ten
 }
 
 /// The smallest of the first few scales, to tell a file of reciprocals from one of scales.
-pub(super) fn smallest_of_first(scales: &Stored<'_>) -> Result<f32> {
+pub(crate) fn smallest_of_first(scales: &Stored<'_>) -> Result<f32> {
     let count = scales.elem_count();
-    let first = scales.read(Window::new(0, (1, count), 0..1, 0..count.min(16)))?;
+    let first = scales.read(Submatrix::new(0, (1, count), 0..1, 0..count.min(16)))?;
     Ok(multipliers(scales, &first)?.into_iter().fold(f32::INFINITY, f32::min))
 }

@@ -1,27 +1,27 @@
 //! The values of a tensor, for code that knows nothing of scales.
 
-use super::extent::Extent;
-use super::layer::{Cut, StoredLayer};
 use super::names::has_scale;
-use super::reader::{Reader, Role};
+use super::shape::WeightShape;
+use super::{Slice, StoredLayer};
+use crate::checkpoint::tensors::{Reader, Role};
 use crate::ops;
 use crate::tensor::Operand;
 use candle_core::{DType, Result, Tensor, bail};
 
 /// The layer whose weight would have this name.
-pub(super) fn layer_of(tensor: &str) -> &str {
+pub(crate) fn layer_of(tensor: &str) -> &str {
     if tensor == "weight" { "" } else { tensor.strip_suffix(".weight").unwrap_or(tensor) }
 }
 
 /// The tensor `name` on the CPU, with its scales applied if it has any.
-pub(super) fn read_dense(
+pub(crate) fn read_dense(
     reader: &Reader<'_>,
     name: &str,
     dims: &[usize],
     dtype: DType,
 ) -> Result<Tensor> {
     let layer = layer_of(name);
-    let extent = match *dims {
+    let shape = match *dims {
         _ if !has_scale(reader, layer) => {
             let stored = reader.open(name, Role::Values)?;
             if !stored.is_float() {
@@ -33,29 +33,26 @@ pub(super) fn read_dense(
             stored.require_dims(dims)?;
             return stored.whole()?.to_dtype(dtype);
         }
-        [rows, cols] => Extent::matrix(rows, cols),
+        [rows, cols] => WeightShape::matrix(rows, cols),
         [matrices, rows, cols] if matrices > 0 => {
-            Extent { matrices: Some(matrices), ..Extent::matrix(rows, cols) }
+            WeightShape { matrices: Some(matrices), ..WeightShape::matrix(rows, cols) }
         }
         _ => bail!("{name}: a tensor of shape {dims:?} has a scale; expected one only on a matrix"),
     };
-    let stored = StoredLayer::open(&reader.exact(), layer, extent)?;
+    let stored = StoredLayer::open(&reader.exact(), layer, shape)?;
     // The halves of a stacked gate and up may each have a scale of their own.
-    let part_rows = if dims.len() == 3 && extent.rows.is_multiple_of(2) {
-        extent.rows / 2
-    } else {
-        extent.rows
-    };
+    let part_rows =
+        if dims.len() == 3 && shape.rows.is_multiple_of(2) { shape.rows / 2 } else { shape.rows };
     let mut parts = Vec::new();
-    for matrix in 0..extent.matrices.unwrap_or(1) {
-        for start in (0..extent.rows).step_by(part_rows) {
-            let cut = Cut {
+    for matrix in 0..shape.matrices.unwrap_or(1) {
+        for start in (0..shape.rows).step_by(part_rows) {
+            let slice = Slice {
                 matrix,
                 part: start..start + part_rows,
                 rows: 0..part_rows,
-                cols: 0..extent.cols,
+                cols: 0..shape.cols,
             };
-            parts.push(match stored.read(&cut)?.values {
+            parts.push(match stored.read(&slice)?.values {
                 Operand::Scaled(part) => ops::dequantize(&part, dtype)?,
                 Operand::Plain(part) => part.to_dtype(dtype)?,
             });

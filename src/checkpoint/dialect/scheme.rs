@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 /// What a config says of a layer's input.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Input {
+pub(crate) enum Input {
     Unrounded,
     Dynamic(Recipe),
     /// The scale is a tensor of the layer.
@@ -15,10 +15,10 @@ pub(super) enum Input {
 }
 
 impl Input {
-    pub(super) const STATIC_FP8: Self = Self::Calibrated(Recipe::new(Format::Fp8Tensor));
+    pub(crate) const STATIC_FP8: Self = Self::Calibrated(Recipe::new(Format::Fp8Tensor));
 
     /// Dynamic scales that cover the same columns as the scales of `weights`.
-    pub(super) fn dynamic_like(weights: Format, rounding: ScaleRounding) -> Self {
+    pub(crate) fn dynamic_like(weights: Format, rounding: ScaleRounding) -> Self {
         let format = match weights {
             Format::Fp8Block { cols, .. } => Format::Fp8Block { rows: 1, cols },
             format => format,
@@ -29,7 +29,7 @@ impl Input {
 
 /// The layers that a rule names.
 #[derive(Debug, Default)]
-pub(super) struct Targets {
+pub(crate) struct Targets {
     pub names: HashSet<String>,
     pub patterns: Vec<Regex>,
     pub every_layer: bool,
@@ -37,7 +37,7 @@ pub(super) struct Targets {
 
 /// How closely a rule names a layer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Naming {
+enum Match {
     Not,
     ByClass,
     ByPattern,
@@ -45,29 +45,29 @@ enum Naming {
 }
 
 impl Targets {
-    fn naming(&self, layer: &str) -> Naming {
+    fn matches(&self, layer: &str) -> Match {
         let mut parents = layer.match_indices('.').map(|(end, _)| &layer[..end]);
         if self.names.contains(layer) || parents.any(|parent| self.names.contains(parent)) {
-            Naming::ByName
+            Match::ByName
         } else if self.patterns.iter().any(|pattern| pattern.is_match(layer).unwrap_or(false)) {
-            Naming::ByPattern
+            Match::ByPattern
         } else if self.every_layer {
-            Naming::ByClass
+            Match::ByClass
         } else {
-            Naming::Not
+            Match::Not
         }
     }
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Rule {
+pub(crate) struct Rule {
     pub weights: Format,
     pub input: Input,
     pub targets: Arc<Targets>,
 }
 
 impl Rule {
-    pub(super) fn new(weights: Format, input: Input) -> Self {
+    pub(crate) fn new(weights: Format, input: Input) -> Self {
         Self { weights, input, targets: Arc::default() }
     }
 
@@ -82,18 +82,18 @@ impl Rule {
 }
 
 /// The FP8 formats that the shape of the scales tells apart when the config is silent.
-pub(super) const FP8_BY_SHAPE: [Format; 3] =
+pub(crate) const FP8_BY_SHAPE: [Format; 3] =
     [Format::FP8_BLOCK, Format::Fp8Tensor, Format::Fp8Channel];
 
 /// Empty if the checkpoint declares nothing.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Scheme {
+pub(crate) struct Scheme {
     pub rules: Vec<Rule>,
 }
 
 impl Scheme {
     /// The rules for layers that the config does not account for.
-    pub(super) fn undeclared(rounding: ScaleRounding) -> Self {
+    pub(crate) fn undeclared(rounding: ScaleRounding) -> Self {
         let formats = FP8_BY_SHAPE.into_iter().chain([Format::Mxfp8, Format::Nvfp4, Format::Mxfp4]);
         let rules = formats.flat_map(|format| {
             let calibrated = match format {
@@ -107,14 +107,14 @@ impl Scheme {
 
     /// What `layer` may be, the likeliest first. The caller takes the first that fits the tensors,
     /// so it does not matter how producer and consumer resolve groups that overlap.
-    pub(super) fn candidates(&self, layer: &str, has_input_scale: bool) -> Vec<(Format, Input)> {
+    pub(crate) fn candidates(&self, layer: &str, has_input_scale: bool) -> Vec<(Format, Input)> {
         let mut ranked = Vec::new();
         for rule in &self.rules {
-            let naming =
-                if self.rules.len() > 1 { rule.targets.naming(layer) } else { Naming::Not };
+            let matches =
+                if self.rules.len() > 1 { rule.targets.matches(layer) } else { Match::Not };
             let explains_input = matches!(rule.input, Input::Calibrated(_)) == has_input_scale;
             for format in rule.formats() {
-                let rank = (naming != Naming::Not, explains_input, format == rule.weights, naming);
+                let rank = (matches != Match::Not, explains_input, format == rule.weights, matches);
                 ranked.push((rank, format, rule.input));
             }
         }

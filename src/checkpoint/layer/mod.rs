@@ -1,23 +1,31 @@
 //! One stored layer, or a stack of them, from which a rank reads its share.
 
-use super::extent::Extent;
-use super::names::LayerNames;
-use super::quantized::Quantized;
-use super::reader::{Reader, Role, Stored};
-use super::scales::Scalars;
-use super::scheme::Input;
-use super::weight::{InputScheme, Weight};
-use super::{Shard, about};
+pub(super) mod dense;
+pub(super) mod embedding;
+pub(super) mod names;
+pub(super) mod quantized;
+pub(super) mod scales;
+pub(super) mod shape;
+
+use super::dialect::scheme::Input;
+use super::tensors::{Reader, Role, Stored};
+use crate::error::about;
 use crate::format::Format;
 use crate::format::element::Element;
 use crate::ops;
+use crate::shard::Shard;
 use crate::tensor::Operand;
+use crate::weight::{InputScheme, Weight};
 use candle_core::{DType, Result, Tensor, bail};
+use names::LayerNames;
+use quantized::Quantized;
+use scales::TensorScales;
+use shape::WeightShape;
 use std::ops::Range;
 
 /// What to read of a stored layer.
 #[derive(Clone, Debug)]
-pub(super) struct Cut {
+pub(crate) struct Slice {
     pub matrix: usize,
     /// The rows that are a weight of their own, such as the gate of a fused gate and up.
     pub part: Range<usize>,
@@ -27,17 +35,17 @@ pub(super) struct Cut {
 }
 
 /// The tensors of a layer, before their orientation is known.
-pub(super) struct FoundLayer<'a> {
+pub(crate) struct FoundLayer<'a> {
     name: String,
     names: LayerNames,
     pub values: Stored<'a>,
 }
 
 impl<'a> FoundLayer<'a> {
-    pub(super) fn find(reader: &Reader<'a>, name: &str, extent: Extent) -> Result<Self> {
-        extent.validate().map_err(|error| about(name, error))?;
+    pub(crate) fn find(reader: &Reader<'a>, name: &str, shape: WeightShape) -> Result<Self> {
+        shape.validate().map_err(|error| about(name, error))?;
         let names = LayerNames::find(reader, name)?;
-        let elements = extent.matrices.unwrap_or(1).saturating_mul(extent.rows * extent.cols);
+        let elements = shape.matrices.unwrap_or(1).saturating_mul(shape.rows * shape.cols);
         let role = match (&names.scale, names.is_packed()) {
             (None, false) => Role::Values,
             (_, is_packed) => Role::Codes { elements, is_packed },
@@ -45,12 +53,16 @@ impl<'a> FoundLayer<'a> {
         Ok(Self { name: name.into(), values: reader.open(&names.weight, role)?, names })
     }
 
-    pub(super) fn resolve(self, reader: &Reader<'a>, extent: Extent) -> Result<StoredLayer<'a>> {
+    pub(crate) fn resolve(
+        self,
+        reader: &Reader<'a>,
+        shape: WeightShape,
+    ) -> Result<StoredLayer<'a>> {
         let Self { name, names, values } = self;
         let (values, input) = match &names.scale {
             Some(scale) => {
                 let tensors = (values, reader.open(scale, Role::Scales)?);
-                let (weight, input) = Quantized::resolve(reader, &name, &names, tensors, extent)?;
+                let (weight, input) = Quantized::resolve(reader, &name, &names, tensors, shape)?;
                 (Values::Quantized(weight.into()), input)
             }
             None if matches!(values.dtype, DType::F8E4M3 | DType::U8) => bail!(
@@ -60,23 +72,23 @@ impl<'a> FoundLayer<'a> {
             ),
             None => {
                 values.require_float()?;
-                extent.require_fit(&values)?;
+                shape.require_fit(&values)?;
                 (Values::Plain(values), Input::Unrounded)
             }
         };
         let input_scale = match (input, &names.input_scale) {
             (Input::Calibrated(_), Some(scale)) => {
-                Some(Scalars::read(&reader.open(scale, Role::Scales)?, extent)?)
+                Some(TensorScales::read(&reader.open(scale, Role::Scales)?, shape)?)
             }
             _ => None,
         };
-        let bias = match (&names.bias, extent.matrices) {
+        let bias = match (&names.bias, shape.matrices) {
             (Some(bias), Some(_)) => {
                 bail!("{bias}: stacked experts with a bias are not supported; expected none")
             }
-            (bias, _) => bias.as_ref().map(|bias| reader.vector(bias, extent.rows)).transpose()?,
+            (bias, _) => bias.as_ref().map(|bias| reader.vector(bias, shape.rows)).transpose()?,
         };
-        Ok(StoredLayer { reader: reader.clone(), name, extent, values, input, input_scale, bias })
+        Ok(StoredLayer { reader: reader.clone(), name, shape, values, input, input_scale, bias })
     }
 }
 
@@ -87,22 +99,22 @@ enum Values<'a> {
 
 pub(crate) struct StoredLayer<'a> {
     reader: Reader<'a>,
-    pub(super) name: String,
-    pub(super) extent: Extent,
+    pub(crate) name: String,
+    pub(crate) shape: WeightShape,
     values: Values<'a>,
     input: Input,
-    input_scale: Option<Scalars>,
+    input_scale: Option<TensorScales>,
     bias: Option<Tensor>,
 }
 
 impl<'a> StoredLayer<'a> {
     /// Checks the tensors of the layer with the full name `name`.
-    pub(crate) fn open(reader: &Reader<'a>, name: &str, extent: Extent) -> Result<Self> {
-        FoundLayer::find(reader, name, extent)?.resolve(reader, extent)
+    pub(crate) fn open(reader: &Reader<'a>, name: &str, shape: WeightShape) -> Result<Self> {
+        FoundLayer::find(reader, name, shape)?.resolve(reader, shape)
     }
 
     /// What the weight is read as; `None` if that is unquantized.
-    pub(super) fn format(&self) -> Option<Format> {
+    pub(crate) fn format(&self) -> Option<Format> {
         match &self.values {
             Values::Plain(_) => self.reader.quant.on_load,
             Values::Quantized(weight) => Some(weight.format),
@@ -113,7 +125,7 @@ impl<'a> StoredLayer<'a> {
     pub(crate) fn read_outputs(&self, part: Range<usize>, shard: Shard) -> Result<Weight> {
         let rows =
             shard.equal_part(part.len(), 1, "outputs").map_err(|error| about(&self.name, error))?;
-        self.read(&Cut { matrix: 0, part, rows, cols: 0..self.extent.cols })
+        self.read(&Slice { matrix: 0, part, rows, cols: 0..self.shape.cols })
     }
 
     /// A share of the columns.
@@ -121,61 +133,65 @@ impl<'a> StoredLayer<'a> {
         // FP8 blocks can be divided and FP4 blocks cannot.
         let fp4 = self.format().filter(|format| format.element() == Element::E2M1);
         let unit = fp4.map_or(1, |format| format.block().1);
-        let cols = shard.equal_part(self.extent.cols, unit, "inputs");
-        let (rows, cols) = (0..self.extent.rows, cols.map_err(|error| about(&self.name, error))?);
-        self.read(&Cut { matrix: 0, part: rows.clone(), rows, cols })
+        let cols = shard.equal_part(self.shape.cols, unit, "inputs");
+        let (rows, cols) = (0..self.shape.rows, cols.map_err(|error| about(&self.name, error))?);
+        self.read(&Slice { matrix: 0, part: rows.clone(), rows, cols })
     }
 
-    pub(super) fn read(&self, cut: &Cut) -> Result<Weight> {
-        let name = match self.extent.matrices {
-            Some(_) => format!("{}[{}]", self.name, cut.matrix),
+    pub(crate) fn read(&self, slice: &Slice) -> Result<Weight> {
+        let name = match self.shape.matrices {
+            Some(_) => format!("{}[{}]", self.name, slice.matrix),
             None => self.name.clone(),
         };
-        let rows = cut.part.start + cut.rows.start..cut.part.start + cut.rows.end;
+        let rows = slice.part.start + slice.rows.start..slice.part.start + slice.rows.end;
         let plain = |stored, rows, cols| {
-            let values = self.extent.read(
+            let values = self.shape.read(
                 stored,
-                cut.matrix,
-                (self.extent.rows, self.extent.cols),
+                slice.matrix,
+                (self.shape.rows, self.shape.cols),
                 rows,
                 cols,
             )?;
             if values.dtype() == DType::F64 { values.to_dtype(DType::F32) } else { Ok(values) }
         };
         let (values, input): (Operand, _) = match (&self.values, self.reader.quant.on_load) {
-            (Values::Quantized(weight), _) => {
-                (weight.read(cut.matrix, &rows, &cut.cols)?.into(), self.input_scheme(&name, cut)?)
-            }
+            (Values::Quantized(weight), _) => (
+                weight.read(slice.matrix, &rows, &slice.cols)?.into(),
+                self.input_scheme(&name, slice)?,
+            ),
             (Values::Plain(stored), None) => {
-                let values = plain(stored, rows.clone(), cut.cols.clone())?;
+                let values = plain(stored, rows.clone(), slice.cols.clone())?;
                 (narrowed(values, self.reader.dtype)?.into(), InputScheme::Unrounded)
             }
             // The whole part is quantized before it is cut, so that shards hold the same values.
             (Values::Plain(stored), Some(format)) => {
-                let part = plain(stored, cut.part.clone(), 0..self.extent.cols)?;
+                let part = plain(stored, slice.part.clone(), 0..self.shape.cols)?;
                 let part = ops::quantize(&part, format).map_err(|error| about(&name, error))?;
-                let extent = Extent::matrix(cut.part.len(), self.extent.cols);
-                let share = Quantized::from_tensor(&stored.name, &part, extent)?
-                    .read(0, &cut.rows, &cut.cols)?;
+                let shape = WeightShape::matrix(slice.part.len(), self.shape.cols);
+                let share = Quantized::from_tensor(&stored.name, &part, shape)?.read(
+                    0,
+                    &slice.rows,
+                    &slice.cols,
+                )?;
                 (share.into(), InputScheme::QuantizedOnLoad)
             }
         };
         let bias = self.bias.as_ref().map(|bias| {
             let bias = bias.narrow(0, rows.start, rows.len())?;
             // Of the partial sums over shares of the columns, only the first holds the bias.
-            if cut.cols.start == 0 { Ok(bias) } else { bias.zeros_like() }
+            if slice.cols.start == 0 { Ok(bias) } else { bias.zeros_like() }
         });
         Ok(Weight { values, bias: bias.transpose()?, name: name.into(), input })
     }
 
-    fn input_scheme(&self, name: &str, cut: &Cut) -> Result<InputScheme> {
+    fn input_scheme(&self, name: &str, slice: &Slice) -> Result<InputScheme> {
         let recipe = match self.input {
             Input::Unrounded => return Ok(InputScheme::Unrounded),
             Input::Dynamic(recipe) => return Ok(InputScheme::Dynamic(recipe)),
             Input::Calibrated(recipe) => recipe,
         };
         let scale =
-            self.input_scale.as_ref().map(|scale| scale.get(self.extent, cut.matrix, &cut.part));
+            self.input_scale.as_ref().map(|scale| scale.get(self.shape, slice.matrix, &slice.part));
         let scheme = scale.transpose()?.and_then(|scale| InputScheme::calibrated(recipe, scale));
         Ok(scheme.unwrap_or_else(|| {
             self.reader

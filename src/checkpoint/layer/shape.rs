@@ -1,14 +1,14 @@
 //! The geometry of a stored weight.
 
-use super::reader::Stored;
-use super::window::Window;
+use crate::checkpoint::tensors::Stored;
+use crate::checkpoint::tensors::submatrix::Submatrix;
 use crate::format::limits::MAX_FEATURES;
 use candle_core::{DType, Result, Tensor, bail};
 use std::ops::Range;
 
 /// The size of a weight in elements, and how it lies in its file.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Extent {
+pub(crate) struct WeightShape {
     /// `None` for a single matrix, which has no axis for it.
     pub matrices: Option<usize>,
     pub rows: usize,
@@ -17,12 +17,12 @@ pub(crate) struct Extent {
     pub is_transposed: bool,
 }
 
-impl Extent {
+impl WeightShape {
     pub(crate) fn matrix(rows: usize, cols: usize) -> Self {
         Self { matrices: None, rows, cols, is_transposed: false }
     }
 
-    pub(super) fn validate(self) -> Result<()> {
+    pub(crate) fn validate(self) -> Result<()> {
         let Self { rows, cols, .. } = self;
         if ![rows, cols].iter().all(|size| (1..=MAX_FEATURES).contains(size)) {
             bail!("a weight of {rows} x {cols}; expected sizes from 1 to {MAX_FEATURES}")
@@ -31,14 +31,14 @@ impl Extent {
     }
 
     /// The stored shape of a tensor that has `(rows, cols)` entries for each matrix.
-    pub(super) fn stored_dims(self, (rows, cols): (usize, usize)) -> Vec<usize> {
+    pub(crate) fn stored_dims(self, (rows, cols): (usize, usize)) -> Vec<usize> {
         self.matrices
             .into_iter()
             .chain(if self.is_transposed { [cols, rows] } else { [rows, cols] })
             .collect()
     }
 
-    pub(super) fn require_fit(self, values: &Stored<'_>) -> Result<()> {
+    pub(crate) fn require_fit(self, values: &Stored<'_>) -> Result<()> {
         let per_element = if values.dtype == DType::U8 { 2 } else { 1 };
         if !self.cols.is_multiple_of(per_element) {
             bail!("{}: FP4 with {} columns; expected an even number", values.name, self.cols)
@@ -47,7 +47,7 @@ impl Extent {
     }
 
     /// A rectangle of one matrix of such a tensor, upright.
-    pub(super) fn read(
+    pub(crate) fn read(
         self,
         stored: &Stored<'_>,
         matrix: usize,
@@ -57,10 +57,10 @@ impl Extent {
     ) -> Result<Tensor> {
         if self.is_transposed {
             return stored
-                .read(Window::new(matrix, (size.1, size.0), cols, rows))?
+                .read(Submatrix::new(matrix, (size.1, size.0), cols, rows))?
                 .t()?
                 .contiguous();
         }
-        stored.read(Window::new(matrix, size, rows, cols))
+        stored.read(Submatrix::new(matrix, size, rows, cols))
     }
 }

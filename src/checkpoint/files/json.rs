@@ -4,7 +4,7 @@ use candle_core::{Result, bail};
 use serde_json::Value;
 
 /// Typed getters that give `None` for an absent or null key, and an error for a wrong type.
-pub(super) trait Fields {
+pub(crate) trait Fields {
     fn field(&self, key: &str) -> Option<&Value>;
 
     fn typed<T>(
@@ -63,7 +63,7 @@ impl Fields for Value {
     }
 }
 
-pub(super) fn number(value: &Value) -> Option<f64> {
+pub(crate) fn number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
 }
 

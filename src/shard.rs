@@ -69,7 +69,7 @@ impl Shard {
     }
 
     /// This rank's part of `total` things, dealt in runs of `unit`. Parts differ by one run at most.
-    pub(crate) fn dealt_part(
+    pub(crate) fn balanced_part(
         self,
         total: usize,
         unit: usize,

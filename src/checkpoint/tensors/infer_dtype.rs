@@ -18,7 +18,7 @@ fn is_e4m3(value: f32) -> bool {
 }
 
 /// A tensor without a scale, in F32.
-pub(super) fn values(get: Getter<'_>, is_quantized_checkpoint: bool) -> Result<Tensor> {
+pub(crate) fn values(get: Getter<'_>, is_quantized_checkpoint: bool) -> Result<Tensor> {
     // A quantizer puts the largest code at 224 or more; trained weights stay far below that.
     let too_large = if is_quantized_checkpoint { 32. } else { 224. };
     let tensor = get(DType::F32)?;
@@ -39,7 +39,7 @@ pub(super) fn values(get: Getter<'_>, is_quantized_checkpoint: bool) -> Result<T
 }
 
 /// A weight that has a scale: in U8 or F8E4M3 if that is what it can be, and otherwise in F32.
-pub(super) fn codes(get: Getter<'_>, elements: usize, is_packed: bool) -> Result<Tensor> {
+pub(crate) fn codes(get: Getter<'_>, elements: usize, is_packed: bool) -> Result<Tensor> {
     if is_packed {
         let bytes = get(DType::U8)?;
         if bytes.elem_count() != elements {
@@ -61,14 +61,14 @@ pub(super) fn codes(get: Getter<'_>, elements: usize, is_packed: bool) -> Result
 
 /// Asking for E8M0 succeeds only if that is what is stored. Every other scale is exact in F32,
 /// though a renaming `VarBuilder` casts on its own device, and CUDA cannot cast E4M3.
-pub(super) fn scales(get: Getter<'_>) -> Result<Tensor> {
+pub(crate) fn scales(get: Getter<'_>) -> Result<Tensor> {
     get(DType::F8E8M0)
         .or_else(|_| get(DType::F32))
         .or_else(|error| get(DType::F8E4M3).or(Err(error)))
 }
 
 /// Block scales in F32 as U8, if they must be exponent bytes that were cast.
-pub(super) fn exponent_bytes(scales: &Tensor, is_mx: bool) -> Result<Option<Tensor>> {
+pub(crate) fn exponent_bytes(scales: &Tensor, is_mx: bool) -> Result<Option<Tensor>> {
     let values = floats(scales)?;
     let bytes: Vec<u8> = values.iter().map(|&value| value as u8).collect();
     let are_bytes = bytes.iter().zip(&values).all(|(&byte, &value)| f32::from(byte) == value);

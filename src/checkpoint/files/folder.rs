@@ -1,8 +1,8 @@
 //! The safetensors files of a folder, and their headers.
 
-use super::about;
 use super::json::Fields;
 use super::text::{read_json, refuse_lfs_pointer};
+use crate::error::about;
 use candle_core::{Result, bail};
 use safetensors::tensor::{Dtype, Metadata};
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,22 +18,22 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// Where and how one tensor is stored.
 #[derive(Clone, Debug)]
-pub(super) struct Header {
+pub(crate) struct Header {
     pub dtype: Dtype,
     pub dims: Vec<usize>,
     pub file: usize,
     pub bytes: Range<usize>,
 }
 
-pub(super) type Headers = BTreeMap<String, Header>;
+pub(crate) type Headers = BTreeMap<String, Header>;
 
 /// Unlike `Path::exists`, this counts a broken link, so that reading it gives the error.
-pub(super) fn is_listed(path: &Path) -> bool {
+pub(crate) fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
 /// The files that hold the model's tensors; none if the folder has none.
-pub(super) fn tensor_files(dir: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn tensor_files(dir: &Path) -> Result<Vec<PathBuf>> {
     let index = dir.join(INDEX);
     let indexed = is_listed(&index).then(|| indexed_names(&index)).transpose()?;
     let has_single = is_listed(&dir.join(SINGLE_FILE));
@@ -94,7 +94,7 @@ fn listed_names(dir: &Path) -> Result<BTreeSet<String>> {
 }
 
 /// Checks each file against its header, without reading any tensor.
-pub(super) fn read_headers(files: &[PathBuf]) -> Result<Headers> {
+pub(crate) fn read_headers(files: &[PathBuf]) -> Result<Headers> {
     let mut headers = Headers::new();
     for (file, path) in files.iter().enumerate() {
         let (start, metadata) =

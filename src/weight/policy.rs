@@ -1,6 +1,6 @@
 //! Whether layers round their input: a policy, applied to the schemes of some weights.
 
-use super::weight::{InputScheme, Weight};
+use super::{InputScheme, Weight};
 use crate::format::element::Element;
 use crate::format::{InputRounding, Slack};
 use candle_core::{Error, Result, bail};

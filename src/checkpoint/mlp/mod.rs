@@ -1,9 +1,14 @@
 //! Where the weights of gated MLPs and experts are, and a rank's share of their width.
 
-use super::extent::Extent;
-use super::layer::{Cut, FoundLayer, StoredLayer};
-use super::{MlpWeights, Reader, Shard, about, width};
+mod width;
+
+use super::layer::shape::WeightShape;
+use super::layer::{FoundLayer, Slice, StoredLayer};
+use super::tensors::Reader;
+use crate::error::about;
 use crate::format::Format;
+use crate::shard::Shard;
+use crate::weight::MlpWeights;
 use candle_core::{Result, bail};
 
 /// Gate, up and down. `{}` stands for an expert's index, and a name without it is a stack of all
@@ -49,37 +54,41 @@ struct StoredMlp<'a> {
 }
 
 impl<'a> StoredMlp<'a> {
-    /// `extent` is the gate's own.
-    fn open(reader: &Reader<'a>, [gate, up, down]: &ExpertNames, extent: Extent) -> Result<Self> {
+    /// `shape` is the gate's own.
+    fn open(
+        reader: &Reader<'a>,
+        [gate, up, down]: &ExpertNames,
+        shape: WeightShape,
+    ) -> Result<Self> {
         let is_fused = gate == up;
-        let mut gate_extent =
-            Extent { rows: extent.rows.saturating_mul(1 + usize::from(is_fused)), ..extent };
-        let mut down_extent = Extent { rows: extent.cols, cols: extent.rows, ..extent };
+        let mut gate_shape =
+            WeightShape { rows: shape.rows.saturating_mul(1 + usize::from(is_fused)), ..shape };
+        let mut down_shape = WeightShape { rows: shape.cols, cols: shape.rows, ..shape };
         let (gate, down) = (
-            FoundLayer::find(reader, gate, gate_extent)?,
-            FoundLayer::find(reader, down, down_extent)?,
+            FoundLayer::find(reader, gate, gate_shape)?,
+            FoundLayer::find(reader, down, down_shape)?,
         );
         // Llama 4 stores its stacks transposed. `[2I, H]` and `[H, I]` are never both square.
         let both_fit = |is_transposed| {
-            [(&gate, gate_extent), (&down, down_extent)].iter().all(|(layer, extent)| {
-                Extent { is_transposed, ..*extent }.require_fit(&layer.values).is_ok()
+            [(&gate, gate_shape), (&down, down_shape)].iter().all(|(layer, shape)| {
+                WeightShape { is_transposed, ..*shape }.require_fit(&layer.values).is_ok()
             })
         };
         let is_transposed =
-            is_fused && extent.matrices.is_some() && !both_fit(false) && both_fit(true);
-        (gate_extent.is_transposed, down_extent.is_transposed) = (is_transposed, is_transposed);
+            is_fused && shape.matrices.is_some() && !both_fit(false) && both_fit(true);
+        (gate_shape.is_transposed, down_shape.is_transposed) = (is_transposed, is_transposed);
         Ok(Self {
-            gate: gate.resolve(reader, gate_extent)?,
-            up: (!is_fused).then(|| StoredLayer::open(reader, up, extent)).transpose()?,
-            down: down.resolve(reader, down_extent)?,
+            gate: gate.resolve(reader, gate_shape)?,
+            up: (!is_fused).then(|| StoredLayer::open(reader, up, shape)).transpose()?,
+            down: down.resolve(reader, down_shape)?,
         })
     }
 
     fn read(&self, matrix: usize, shard: Shard) -> Result<MlpWeights> {
-        let Extent { rows: hidden, cols: width, .. } = self.down.extent;
+        let WeightShape { rows: hidden, cols: width, .. } = self.down.shape;
         let share = width::share(self.down.format(), width, shard);
         let share = share.map_err(|error| about(&self.down.name, error))?;
-        let rows_from = |start| Cut {
+        let rows_from = |start| Slice {
             matrix,
             part: start..start + width,
             rows: share.clone(),
@@ -91,7 +100,7 @@ impl<'a> StoredMlp<'a> {
                 Some(up) => up.read(&rows_from(0))?,
                 None => self.gate.read(&rows_from(width))?,
             },
-            down: self.down.read(&Cut {
+            down: self.down.read(&Slice {
                 matrix,
                 part: 0..hidden,
                 rows: 0..hidden,
@@ -110,7 +119,7 @@ impl<'a> StoredMlp<'a> {
         let Some(Format::Fp8Block { rows, cols }) = format else { return None };
         let up_agrees = match &self.up {
             Some(up) => up.format() == format,
-            None => self.down.extent.cols.is_multiple_of(rows),
+            None => self.down.shape.cols.is_multiple_of(rows),
         };
         (rows == cols && self.gate.format() == format && up_agrees).then_some(rows)
     }
@@ -132,23 +141,28 @@ impl Reader<'_> {
         })
     }
 
-    /// A share of the width of that MLP. `extent` is the gate's.
-    pub(crate) fn read_mlp(&self, start: &str, extent: Extent, shard: Shard) -> Result<MlpWeights> {
+    /// A share of the width of that MLP. `shape` is the gate's.
+    pub(crate) fn read_mlp(
+        &self,
+        start: &str,
+        shape: WeightShape,
+        shard: Shard,
+    ) -> Result<MlpWeights> {
         let names = detect(
             self,
             &self.path(start.trim_end_matches('.')),
             layouts_under(self, start).into(),
             0,
         )?;
-        StoredMlp::open(self, &names, extent)?.read(0, shard)
+        StoredMlp::open(self, &names, shape)?.read(0, shard)
     }
 
-    /// A share of the width of the experts `held`, out of `count`. `extent` is one gate's.
+    /// A share of the width of the experts `held`, out of `count`. `shape` is one gate's.
     pub(crate) fn read_experts(
         &self,
         names: Option<&ExpertNames>,
         (held, count): (std::ops::Range<usize>, usize),
-        extent: Extent,
+        shape: WeightShape,
         shard: Shard,
     ) -> Result<Vec<MlpWeights>> {
         let layouts = match names {
@@ -167,14 +181,14 @@ impl Reader<'_> {
         match names.iter().filter(|name| name.contains("{}")).count() {
             0 => {
                 let stack =
-                    StoredMlp::open(self, &names, Extent { matrices: Some(count), ..extent })?;
+                    StoredMlp::open(self, &names, WeightShape { matrices: Some(count), ..shape })?;
                 held.map(|expert| stack.read(expert, shard)).collect()
             }
             3 => {
                 let names_of = |expert: usize| {
                     names.each_ref().map(|name| name.replace("{}", &expert.to_string()))
                 };
-                held.map(|expert| StoredMlp::open(self, &names_of(expert), extent)?.read(0, shard))
+                held.map(|expert| StoredMlp::open(self, &names_of(expert), shape)?.read(0, shard))
                     .collect()
             }
             _ => bail!("the experts' names are {names:?}; expected `{{}}` in all or in none"),

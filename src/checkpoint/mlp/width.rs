@@ -1,27 +1,28 @@
 //! A rank's share of an MLP's width. Nobody sees that axis, so its shares need be neither equal nor
 //! in order. Both freedoms go to keeping the blocks that the fast kernels take.
 
-use super::{MlpWeights, Shard, Weight};
 use crate::format::Format;
+use crate::shard::Shard;
 use crate::tensor::{Operand, ScaledTensor};
+use crate::weight::{MlpWeights, Weight};
 use candle_core::{Result, Tensor};
 use std::ops::Range;
 
 /// The columns of a down projection in `format` that `shard` holds.
-pub(super) fn share(format: Option<Format>, width: usize, shard: Shard) -> Result<Range<usize>> {
+pub(crate) fn share(format: Option<Format>, width: usize, shard: Shard) -> Result<Range<usize>> {
     let equal = || shard.equal_part(width, 1, "columns");
-    let dealt = |format: Format| shard.dealt_part(width, format.block().1, "columns");
+    let in_blocks = |format: Format| shard.balanced_part(width, format.block().1, "columns");
     match format {
-        Some(format @ (Format::Nvfp4 | Format::Mxfp4)) => dealt(format),
+        Some(format @ (Format::Nvfp4 | Format::Mxfp4)) => in_blocks(format),
         // Unlike FP4 blocks, these can be divided if they are too few.
-        Some(format @ Format::Mxfp8) => dealt(format).or_else(|_| equal()),
+        Some(format @ Format::Mxfp8) => in_blocks(format).or_else(|_| equal()),
         _ => equal(),
     }
 }
 
 /// A cut through square FP8 blocks of `size` has left `mlp` with smaller ones. If only one block
 /// was cut, this moves its piece to the end of the width, where it is a ragged last block.
-pub(super) fn with_whole_blocks(
+pub(crate) fn with_whole_blocks(
     mlp: MlpWeights,
     size: usize,
     share: &Range<usize>,
@@ -31,21 +32,21 @@ pub(super) fn with_whole_blocks(
     if is_cut_twice {
         return Ok(mlp);
     }
-    let turn = Turn { size, by: leading_piece % share.len() };
+    let roll = Roll { size, by: leading_piece % share.len() };
     Ok(MlpWeights {
-        gate: turn.apply(mlp.gate, 0)?,
-        up: turn.apply(mlp.up, 0)?,
-        down: turn.apply(mlp.down, 1)?,
+        gate: roll.apply(mlp.gate, 0)?,
+        up: roll.apply(mlp.up, 0)?,
+        down: roll.apply(mlp.down, 1)?,
     })
 }
 
 /// Moves the first `by` entries of the width to its end, and joins the blocks up to `size`.
-struct Turn {
+struct Roll {
     size: usize,
     by: usize,
 }
 
-impl Turn {
+impl Roll {
     fn apply(&self, weight: Weight, axis: usize) -> Result<Weight> {
         let Operand::Scaled(values) = &weight.values else { return Ok(weight) };
         let (rows, cols) = values.format().block();
@@ -53,14 +54,14 @@ impl Turn {
         if piece == self.size {
             return Ok(weight);
         }
-        let turned = |tensor: &Tensor, by: usize| tensor.roll(-(by as i32), axis);
-        let pieces = turned(values.scales(), self.by / piece)?.contiguous()?;
+        let rolled = |tensor: &Tensor, by: usize| tensor.roll(-(by as i32), axis);
+        let pieces = rolled(values.scales(), self.by / piece)?.contiguous()?;
         let firsts = (0..pieces.dim(axis)? as u32).step_by(self.size / piece);
         let scales = pieces.index_select(&Tensor::from_iter(firsts, pieces.device())?, axis)?;
         let format = Format::Fp8Block { rows: self.size, cols: self.size };
-        let values = ScaledTensor::new(format, turned(values.codes(), self.by)?, scales, None)?;
+        let values = ScaledTensor::new(format, rolled(values.codes(), self.by)?, scales, None)?;
         let bias = match &weight.bias {
-            Some(bias) if axis == 0 => Some(turned(bias, self.by)?),
+            Some(bias) if axis == 0 => Some(rolled(bias, self.by)?),
             bias => bias.clone(),
         };
         Ok(Weight { values: values.into(), bias, ..weight })
@@ -69,8 +70,8 @@ impl Turn {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Extent, QuantConfig, Reader};
     use super::*;
+    use crate::checkpoint::{QuantConfig, Reader, WeightShape};
     use candle_core::{DType, Device};
     use candle_nn::VarBuilder;
 
@@ -84,8 +85,8 @@ mod tests {
         let vb = VarBuilder::from_tensors(tensors.into(), DType::F32, &Device::Cpu);
         let quant = QuantConfig::default().with_quantize_on_load(format);
         let read = |rank| {
-            let (extent, shard) = (Extent::matrix(width, 128), Shard::new(rank, world)?);
-            let mlp = Reader::new(&quant, &vb).read_mlp("", extent, shard)?;
+            let (shape, shard) = (WeightShape::matrix(width, 128), Shard::new(rank, world)?);
+            let mlp = Reader::new(&quant, &vb).read_mlp("", shape, shard)?;
             let [gate, up, down] = mlp.all().map(|weight| weight.values.format().unwrap());
             assert_eq!((gate, up), (down, down));
             Ok((mlp.checked_dims()?.0, down))

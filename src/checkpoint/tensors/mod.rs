@@ -1,25 +1,29 @@
 //! Tensors as they are stored, on the CPU, from any `VarBuilder`.
 
-use super::window::{Request, Window};
-use super::{QuantConfig, about, guess};
+pub(super) mod infer_dtype;
+pub(super) mod submatrix;
+
+use super::config::QuantConfig;
+use crate::error::about;
 use crate::ops::with_bytes;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use safetensors::Dtype;
+use submatrix::{Request, Submatrix};
 
 /// A `VarBuilder` and what is known about its checkpoint. Tensors go by their full names.
 #[derive(Clone)]
 pub(crate) struct Reader<'a> {
-    pub(super) quant: QuantConfig,
+    pub(crate) quant: QuantConfig,
     /// The dtype that the caller wants plain weights in.
-    pub(super) dtype: DType,
+    pub(crate) dtype: DType,
     root: VarBuilder<'a>,
     prefix: String,
 }
 
 /// What a tensor should be, which decides how to read it when its stored dtype is unknown.
 #[derive(Clone, Copy)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Values,
     /// The codes of a weight of so many elements.
     Codes {
@@ -52,7 +56,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Whether `name` is stored and has no elements. Without its header, this reads the tensor.
-    pub(super) fn is_empty(&self, name: &str) -> bool {
+    pub(crate) fn is_empty(&self, name: &str) -> bool {
         match self.quant.headers.get(name) {
             Some(header) => header.bytes.is_empty(),
             None => self.root.get_unchecked(name).is_ok_and(|tensor| tensor.elem_count() == 0),
@@ -67,7 +71,7 @@ impl<'a> Reader<'a> {
         stored.whole()?.to_dtype(DType::F32)
     }
 
-    pub(super) fn open(&self, name: &str, role: Role) -> Result<Stored<'a>> {
+    pub(crate) fn open(&self, name: &str, role: Role) -> Result<Stored<'a>> {
         if !self.contains(name) {
             bail!("{name}: the checkpoint has no such tensor")
         }
@@ -82,24 +86,26 @@ impl<'a> Reader<'a> {
             let header = get(&header, DType::U8)?;
             let (dims, dtype) = (header.dims().to_vec(), header.dtype());
             let data = Data::Mapped(self.root.clone());
-            return Ok(Stored { name: name.into(), dims, dtype, is_guess: false, data });
+            return Ok(Stored { name: name.into(), dims, dtype, is_inferred: false, data });
         }
         let known =
             self.quant.headers.get(name).map(|header| candle_dtype(header.dtype)).transpose()?;
         let get = |dtype| get(name, dtype);
         let tensor = match (known, role) {
             (Some(dtype), _) => get(dtype)?,
-            (None, Role::Values) => guess::values(&get, self.quant.is_quantized())?,
-            (None, Role::Codes { elements, is_packed }) => guess::codes(&get, elements, is_packed)?,
-            (None, Role::Scales) => guess::scales(&get)?,
+            (None, Role::Values) => infer_dtype::values(&get, self.quant.is_quantized())?,
+            (None, Role::Codes { elements, is_packed }) => {
+                infer_dtype::codes(&get, elements, is_packed)?
+            }
+            (None, Role::Scales) => infer_dtype::scales(&get)?,
         };
-        let is_guess = known.is_none() && tensor.dtype() == DType::F32;
-        Ok(Stored { is_guess, ..Stored::loaded(name, tensor)? })
+        let is_inferred = known.is_none() && tensor.dtype() == DType::F32;
+        Ok(Stored { is_inferred, ..Stored::loaded(name, tensor)? })
     }
 }
 
 /// Refuses the dtypes that candle cannot read, by name.
-pub(super) fn candle_dtype(dtype: Dtype) -> Result<DType> {
+pub(crate) fn candle_dtype(dtype: Dtype) -> Result<DType> {
     match DType::try_from(dtype) {
         Ok(DType::F4 | DType::F6E2M3 | DType::F6E3M2) | Err(_) => {
             bail!(
@@ -112,12 +118,12 @@ pub(super) fn candle_dtype(dtype: Dtype) -> Result<DType> {
 
 /// A tensor whose dtype and shape are known, and whose data may still be on disk. E8M0 counts as U8.
 #[derive(Clone)]
-pub(super) struct Stored<'a> {
+pub(crate) struct Stored<'a> {
     pub name: String,
     pub dims: Vec<usize>,
     pub dtype: DType,
     /// The values are exact, but the checkpoint may hold them in a narrower dtype than F32.
-    pub is_guess: bool,
+    pub is_inferred: bool,
     data: Data<'a>,
 }
 
@@ -129,7 +135,7 @@ enum Data<'a> {
 }
 
 impl Stored<'_> {
-    pub(super) fn loaded(name: &str, tensor: Tensor) -> Result<Self> {
+    pub(crate) fn loaded(name: &str, tensor: Tensor) -> Result<Self> {
         let tensor = match tensor.dtype() {
             DType::F8E8M0 => with_bytes(&tensor, |bytes| {
                 Tensor::from_slice(bytes, tensor.shape(), &Device::Cpu)
@@ -137,44 +143,44 @@ impl Stored<'_> {
             _ => tensor.detach().contiguous()?,
         };
         let (dims, dtype) = (tensor.dims().to_vec(), tensor.dtype());
-        Ok(Self { name: name.into(), dims, dtype, is_guess: false, data: Data::Loaded(tensor) })
+        Ok(Self { name: name.into(), dims, dtype, is_inferred: false, data: Data::Loaded(tensor) })
     }
 
-    pub(super) fn is_mapped(&self) -> bool {
+    pub(crate) fn is_mapped(&self) -> bool {
         matches!(self.data, Data::Mapped(_))
     }
 
-    pub(super) fn elem_count(&self) -> usize {
+    pub(crate) fn elem_count(&self) -> usize {
         self.dims.iter().product()
     }
 
-    pub(super) fn read(&self, window: Window) -> Result<Tensor> {
+    pub(crate) fn read(&self, submatrix: Submatrix) -> Result<Tensor> {
         let tensor = match &self.data {
-            Data::Loaded(tensor) => window.of(tensor),
+            Data::Loaded(tensor) => submatrix.of(tensor),
             Data::Mapped(root) => root
-                .get_unchecked_dtype(&Request::Window(window).name(&self.name), self.dtype)
+                .get_unchecked_dtype(&Request::Submatrix(submatrix).name(&self.name), self.dtype)
                 .and_then(|tensor| tensor.to_device(&Device::Cpu)),
         };
         tensor.map_err(|error| about(&self.name, error))
     }
 
-    pub(super) fn whole(&self) -> Result<Tensor> {
+    pub(crate) fn whole(&self) -> Result<Tensor> {
         let count = self.elem_count();
-        self.read(Window::new(0, (1, count), 0..1, 0..count))?.reshape(self.dims.as_slice())
+        self.read(Submatrix::new(0, (1, count), 0..1, 0..count))?.reshape(self.dims.as_slice())
     }
 
-    pub(super) fn require_dims(&self, expected: &[usize]) -> Result<()> {
+    pub(crate) fn require_dims(&self, expected: &[usize]) -> Result<()> {
         if self.dims != expected {
             bail!("{}: the shape is {:?}; expected {expected:?}", self.name, self.dims)
         }
         Ok(())
     }
 
-    pub(super) fn is_float(&self) -> bool {
+    pub(crate) fn is_float(&self) -> bool {
         matches!(self.dtype, DType::BF16 | DType::F16 | DType::F32 | DType::F64)
     }
 
-    pub(super) fn require_float(&self) -> Result<()> {
+    pub(crate) fn require_float(&self) -> Result<()> {
         if !self.is_float() {
             bail!("{}: the dtype is {:?}; expected BF16, F16 or F32", self.name, self.dtype)
         }

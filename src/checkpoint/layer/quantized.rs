@@ -1,11 +1,11 @@
 //! A stored quantized weight: which format its tensors have, and any rectangle of it.
 
-use super::extent::Extent;
+use super::names;
 use super::names::LayerNames;
-use super::reader::{Reader, Role, Stored};
-use super::scales::{Scalars, cut_grid, expected_dims, fits, smallest_of_first};
-use super::scheme::{Input, Scheme};
-use super::{guess, names};
+use super::scales::{TensorScales, expected_dims, fits, slice_grid, smallest_of_first};
+use super::shape::WeightShape;
+use crate::checkpoint::dialect::scheme::{Input, Scheme};
+use crate::checkpoint::tensors::{Reader, Role, Stored, infer_dtype};
 use crate::format::element::{E4M3_NAN, Element};
 use crate::format::{Format, ScaleRounding, ScaleType};
 use crate::ops::with_bytes;
@@ -13,27 +13,27 @@ use crate::tensor::ScaledTensor;
 use candle_core::{DType, Result, bail};
 use std::ops::Range;
 
-pub(super) struct Quantized<'a> {
+pub(crate) struct Quantized<'a> {
     pub format: Format,
-    extent: Extent,
+    shape: WeightShape,
     codes: Stored<'a>,
     scales: Scales<'a>,
-    global_scale: Option<Scalars>,
+    global_scale: Option<TensorScales>,
 }
 
 enum Scales<'a> {
-    PerMatrix(Scalars),
+    PerMatrix(TensorScales),
     Grid(Stored<'a>),
 }
 
 impl<'a> Quantized<'a> {
     /// Takes the likeliest format of the config that fits the tensors, with its input.
-    pub(super) fn resolve(
+    pub(crate) fn resolve(
         reader: &Reader<'a>,
         layer: &str,
         names: &LayerNames,
         (codes, mut scales): (Stored<'a>, Stored<'a>),
-        extent: Extent,
+        shape: WeightShape,
     ) -> Result<(Self, Input)> {
         let element = match codes.dtype {
             DType::F8E4M3 => Element::E4M3,
@@ -43,17 +43,17 @@ impl<'a> Quantized<'a> {
                 codes.name
             ),
         };
-        extent.require_fit(&codes)?;
+        shape.require_fit(&codes)?;
         if let (Some(global), Element::E4M3) = (&names.global_scale, element) {
             bail!("{global}: the weight is FP8; expected a global scale only with NVFP4")
         }
-        let (format, input) = choose_format(reader, layer, names, &scales, element, extent)?;
+        let (format, input) = choose_format(reader, layer, names, &scales, element, shape)?;
 
         let is_mx = format.scale_type() == ScaleType::E8M0;
         let is_block = matches!(format, Format::Fp8Block { .. });
-        if scales.is_guess
+        if scales.is_inferred
             && (is_mx || is_block)
-            && let Some(bytes) = guess::exponent_bytes(&scales.whole()?, is_mx)?
+            && let Some(bytes) = infer_dtype::exponent_bytes(&scales.whole()?, is_mx)?
         {
             scales = Stored::loaded(&scales.name, bytes)?;
         }
@@ -69,17 +69,21 @@ impl<'a> Quantized<'a> {
             ));
         }
         let global_scale = names.global_scale.as_ref().map(|name| reader.open(name, Role::Scales));
-        let weight = Self::new(format, extent, codes, scales, global_scale.transpose()?)?;
+        let weight = Self::new(format, shape, codes, scales, global_scale.transpose()?)?;
         Ok((weight, input))
     }
 
     /// A matrix that was quantized on load.
-    pub(super) fn from_tensor(name: &str, tensor: &ScaledTensor, extent: Extent) -> Result<Self> {
+    pub(crate) fn from_tensor(
+        name: &str,
+        tensor: &ScaledTensor,
+        shape: WeightShape,
+    ) -> Result<Self> {
         let stored = |part: &candle_core::Tensor| Stored::loaded(name, part.clone());
         let global_scale = tensor.global_scale().map(stored).transpose()?;
         Self::new(
             tensor.format(),
-            extent,
+            shape,
             stored(tensor.codes())?,
             stored(tensor.scales())?,
             global_scale,
@@ -88,31 +92,32 @@ impl<'a> Quantized<'a> {
 
     fn new(
         format: Format,
-        extent: Extent,
+        shape: WeightShape,
         codes: Stored<'a>,
         scales: Stored<'a>,
         global_scale: Option<Stored<'a>>,
     ) -> Result<Self> {
         let scales = match format {
-            Format::Fp8Tensor => Scales::PerMatrix(Scalars::read(&scales, extent)?),
+            Format::Fp8Tensor => Scales::PerMatrix(TensorScales::read(&scales, shape)?),
             _ => Scales::Grid(scales),
         };
-        let global_scale = global_scale.map(|scale| Scalars::read(&scale, extent)).transpose()?;
-        Ok(Self { format, extent, codes, scales, global_scale })
+        let global_scale =
+            global_scale.map(|scale| TensorScales::read(&scale, shape)).transpose()?;
+        Ok(Self { format, shape, codes, scales, global_scale })
     }
 
     /// For FP4, `cols` must start on a block.
-    pub(super) fn read(
+    pub(crate) fn read(
         &self,
         matrix: usize,
         rows: &Range<usize>,
         cols: &Range<usize>,
     ) -> Result<ScaledTensor> {
-        let extent = self.extent;
+        let shape = self.shape;
         let per_byte = self.format.element().per_byte();
         let (size, bytes) =
-            ((extent.rows, extent.cols / per_byte), cols.start / per_byte..cols.end / per_byte);
-        let codes = extent.read(&self.codes, matrix, size, rows.clone(), bytes)?;
+            ((shape.rows, shape.cols / per_byte), cols.start / per_byte..cols.end / per_byte);
+        let codes = shape.read(&self.codes, matrix, size, rows.clone(), bytes)?;
         // A maximum has no early exit, so it vectorises.
         let largest_magnitude =
             |codes: &[u8]| codes.iter().fold(0, |max, code| max.max(code & 0x7f));
@@ -122,11 +127,11 @@ impl<'a> Quantized<'a> {
             bail!("{}: a weight is NaN; expected finite values", self.codes.name)
         }
         let (format, scales) = match &self.scales {
-            Scales::PerMatrix(scale) => (self.format, scale.weight_scale(extent, matrix, rows)?),
-            Scales::Grid(grid) => cut_grid(self.format, grid, extent, matrix, (rows, cols))?,
+            Scales::PerMatrix(scale) => (self.format, scale.weight_scale(shape, matrix, rows)?),
+            Scales::Grid(grid) => slice_grid(self.format, grid, shape, matrix, (rows, cols))?,
         };
         let global_scale =
-            self.global_scale.as_ref().map(|scale| scale.weight_scale(extent, matrix, rows));
+            self.global_scale.as_ref().map(|scale| scale.weight_scale(shape, matrix, rows));
         ScaledTensor::new(format, codes, scales, global_scale.transpose()?)
     }
 }
@@ -137,7 +142,7 @@ fn choose_format(
     names: &LayerNames,
     scales: &Stored<'_>,
     element: Element,
-    extent: Extent,
+    shape: WeightShape,
 ) -> Result<(Format, Input)> {
     let has_global = names.global_scale.is_some();
     let candidates_of = |scheme: &Scheme| {
@@ -157,17 +162,17 @@ fn choose_format(
         };
         candidates = candidates_of(&Scheme::undeclared(rounding));
     }
-    if let Some(&found) = candidates.iter().find(|(format, _)| fits(*format, scales, extent)) {
+    if let Some(&found) = candidates.iter().find(|(format, _)| fits(*format, scales, shape)) {
         return Ok(found);
     }
-    if element == Element::E2M1 && !has_global && fits(Format::Nvfp4, scales, extent) {
+    if element == Element::E2M1 && !has_global && fits(Format::Nvfp4, scales, shape) {
         bail!(
             "{layer}: the NVFP4 weight has no global scale; expected `weight_global_scale` or `weight_scale_2`"
         )
     }
     let mut expected = Vec::new();
     for (format, _) in candidates {
-        let shape = format!("{:?} for {format}", expected_dims(format, extent));
+        let shape = format!("{:?} for {format}", expected_dims(format, shape));
         if !expected.contains(&shape) {
             expected.push(shape);
         }

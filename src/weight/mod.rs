@@ -1,6 +1,10 @@
 //! What a layer is built from, once dialects are left behind.
 
-use super::about;
+mod policy;
+
+pub use policy::ActivationPolicy;
+
+use crate::error::about;
 use crate::format::{Format, Recipe};
 use crate::tensor::Operand;
 use candle_core::{Result, Tensor, bail};
@@ -8,7 +12,7 @@ use std::sync::Arc;
 
 /// What the maker of a weight meant to happen to its input.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum InputScheme {
+pub(crate) enum InputScheme {
     Unrounded,
     QuantizedOnLoad,
     Dynamic(Recipe),
@@ -17,7 +21,7 @@ pub(super) enum InputScheme {
 
 impl InputScheme {
     /// Experts that calibration never reached carry 0, infinite or subnormal scales.
-    pub(super) fn calibrated(recipe: Recipe, scale: f32) -> Option<Self> {
+    pub(crate) fn calibrated(recipe: Recipe, scale: f32) -> Option<Self> {
         let is_usable = scale > 0. && scale.is_normal() && scale.recip().is_normal();
         is_usable.then_some(Self::Calibrated(recipe, scale))
     }
@@ -44,7 +48,7 @@ pub struct Weight {
     pub(crate) bias: Option<Tensor>,
     /// For errors: the layer's path in its checkpoint.
     pub(crate) name: Arc<str>,
-    pub(super) input: InputScheme,
+    pub(crate) input: InputScheme,
 }
 
 impl Weight {

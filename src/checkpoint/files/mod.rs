@@ -1,0 +1,5 @@
+//! The files of a checkpoint folder: JSON, the index, and safetensors headers.
+
+pub(super) mod folder;
+pub(super) mod json;
+pub(super) mod text;

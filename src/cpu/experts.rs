@@ -1,17 +1,16 @@
 //! Layers of experts: tokens are grouped by expert, and all groups share each parallel region.
 
-use super::input::Source;
 use super::kernel::Kernel;
+use super::matmul::{Group, Matmul, Source, Weights};
 use super::matrices::{Matrices, Values};
-use super::product::{Group, Product};
+use super::route::Routes;
 use super::scratch::Scratch;
-use super::weights::Weights;
-use super::{Routes, threads};
+use super::threads;
 use crate::format::{Gate, InputRounding};
 
 /// Experts that run together, and for each of their tokens the row that it comes from.
 #[derive(Default)]
-struct Wave {
+struct Chunk {
     groups: Vec<Group>,
     /// Ascending within a group. The output goes to the same row.
     rows: Vec<usize>,
@@ -21,34 +20,34 @@ struct Wave {
 
 /// The tokens of one call.
 struct Batch {
-    waves: Vec<Wave>,
+    chunks: Vec<Chunk>,
     group_size: usize,
 }
 
 impl Batch {
-    /// `experts` gives the rows and weights of each. Waves bound the memory between the products.
+    /// `experts` gives the rows and weights of each. Chunks bound the memory between the products.
     fn new<I: Iterator<Item = (usize, f32)>>(
         experts: impl Iterator<Item = I>,
         width: usize,
         group_size: usize,
     ) -> Self {
-        const WAVE_VALUES: usize = 1 << 20;
-        let mut waves = vec![Wave::default()];
+        const CHUNK_VALUES: usize = 1 << 20;
+        let mut chunks = vec![Chunk::default()];
         for (matrix, tokens) in experts.enumerate() {
-            let mut wave =
-                waves.pop_if(|wave| wave.rows.len() * width < WAVE_VALUES).unwrap_or_default();
-            let first = wave.rows.len();
+            let mut chunk =
+                chunks.pop_if(|chunk| chunk.rows.len() * width < CHUNK_VALUES).unwrap_or_default();
+            let first = chunk.rows.len();
             for (row, weight) in tokens {
-                wave.rows.push(row);
-                wave.weights.push(weight);
+                chunk.rows.push(row);
+                chunk.weights.push(weight);
             }
-            wave.groups.extend(
-                (wave.rows.len() > first)
-                    .then_some(Group { matrix, tokens: first..wave.rows.len() }),
+            chunk.groups.extend(
+                (chunk.rows.len() > first)
+                    .then_some(Group { matrix, tokens: first..chunk.rows.len() }),
             );
-            waves.push(wave);
+            chunks.push(chunk);
         }
-        Self { waves, group_size }
+        Self { chunks, group_size }
     }
 
     fn routed(routes: &Routes, first: usize, experts: usize, width: usize) -> Self {
@@ -75,7 +74,7 @@ impl Batch {
     }
 }
 
-impl Wave {
+impl Chunk {
     /// Adds each token's weighted result to its row, in the order of the experts.
     fn add_to(&self, kernel: Kernel, results: &[f32], width: usize, out: &mut [f32]) {
         let rows_per_task = (out.len() / width).div_ceil(4 * threads::count());
@@ -142,17 +141,17 @@ impl Experts {
         let (kernel, group_size) = (Kernel::current(), batch.group_size);
         let rounding = match x.values {
             Values::Scaled(_) => &InputRounding::Never,
-            _ => &self.gate_up_input,
+            Values::F32(_) | Values::F16(_) | Values::Bf16(_) => &self.gate_up_input,
         };
-        let gate_up = Product { kernel, weights: &self.gate_up, bias: None, rounding, group_size };
-        let down = Product { weights: &self.down, rounding: &self.down_input, ..gate_up };
+        let gate_up = Matmul { kernel, weights: &self.gate_up, bias: None, rounding, group_size };
+        let down = Matmul { weights: &self.down, rounding: &self.down_input, ..gate_up };
         let mut out = vec![0.; x.total_rows() * x.cols];
-        for wave in &batch.waves {
-            let mut hidden = Scratch::new(wave.rows.len() * self.gate_up.layout.rows);
-            let mut results = Scratch::new(wave.rows.len() * x.cols);
-            gate_up.run(Source::Gathered(x, &wave.rows), &wave.groups, &mut hidden);
-            down.run(Source::Gated(self.gate, &hidden), &wave.groups, &mut results);
-            wave.add_to(kernel, &results, x.cols, &mut out);
+        for chunk in &batch.chunks {
+            let mut hidden = Scratch::new(chunk.rows.len() * self.gate_up.layout.rows);
+            let mut results = Scratch::new(chunk.rows.len() * x.cols);
+            gate_up.run(Source::Gathered(x, &chunk.rows), &chunk.groups, &mut hidden);
+            down.run(Source::Gated(self.gate, &hidden), &chunk.groups, &mut results);
+            chunk.add_to(kernel, &results, x.cols, &mut out);
         }
         out
     }
@@ -166,16 +165,16 @@ pub(crate) fn masked_matmul(
     alpha: Option<&[f32]>,
 ) -> Vec<f32> {
     let (kernel, width) = (Kernel::current(), weights.rows);
-    let Batch { waves, group_size } = Batch::masked(x, counts, alpha, width.max(x.cols));
+    let Batch { chunks, group_size } = Batch::masked(x, counts, alpha, width.max(x.cols));
     let mut out = vec![0.; x.total_rows() * width];
-    for mut wave in waves.into_iter().filter(|wave| !wave.groups.is_empty()) {
-        let busy: Vec<_> = wave.groups.iter().map(|group| weights.get(group.matrix)).collect();
-        wave.groups.iter_mut().enumerate().for_each(|(packed, group)| group.matrix = packed);
+    for mut chunk in chunks.into_iter().filter(|chunk| !chunk.groups.is_empty()) {
+        let busy: Vec<_> = chunk.groups.iter().map(|group| weights.get(group.matrix)).collect();
+        chunk.groups.iter_mut().enumerate().for_each(|(packed, group)| group.matrix = packed);
         let (weights, rounding) = (&Weights::pack(&busy, 1), &InputRounding::Never);
-        let mut results = Scratch::new(wave.rows.len() * width);
-        let product = Product { kernel, weights, bias: None, rounding, group_size };
-        product.run(Source::Gathered(x, &wave.rows), &wave.groups, &mut results);
-        wave.add_to(kernel, &results, width, &mut out);
+        let mut results = Scratch::new(chunk.rows.len() * width);
+        let matmul = Matmul { kernel, weights, bias: None, rounding, group_size };
+        matmul.run(Source::Gathered(x, &chunk.rows), &chunk.groups, &mut results);
+        chunk.add_to(kernel, &results, width, &mut out);
     }
     out
 }

@@ -1,9 +1,9 @@
-//! Arithmetic on F32, written so that the compiler can vectorize it.
+//! Scalar F32 functions, written so that the compiler can vectorize loops over them.
 
 use crate::format::magnitude_bits;
 
 /// Adding this to a number under 2^22 rounds it to an integer, and leaves that in the low bits.
-pub(super) const ROUNDER: f32 = (3 << 22) as f32;
+pub(super) const ROUNDING_MAGIC: f32 = (3 << 22) as f32;
 
 pub(super) const fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((exponent + 127) as u32) << 23)
@@ -26,8 +26,8 @@ pub(super) fn exp(x: f32) -> f32 {
     const LN_2: [f32; 2] = [355. / 512., -2.121_944_4e-4];
     const TAYLOR: [f32; 8] = [1., 1., 1. / 2., 1. / 6., 1. / 24., 1. / 120., 1. / 720., 1. / 5040.];
     let x = x.clamp(-87., 89.);
-    let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
-    let n = rounded - ROUNDER;
+    let rounded = x * std::f32::consts::LOG2_E + ROUNDING_MAGIC;
+    let n = rounded - ROUNDING_MAGIC;
     let r = x - n * LN_2[0] - n * LN_2[1];
     let mut series = 0.;
     for coefficient in TAYLOR.into_iter().rev() {

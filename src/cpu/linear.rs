@@ -1,11 +1,9 @@
-//! A linear layer: a grouped product with one group.
+//! A linear layer: a grouped matmul with one group.
 
-use super::input::Source;
 use super::kernel::Kernel;
+use super::matmul::{Group, Matmul, Source, Weights};
 use super::matrices::Matrices;
-use super::product::{Group, Product};
 use super::simd::LANES;
-use super::weights::Weights;
 use crate::format::InputRounding;
 
 #[derive(Debug)]
@@ -28,7 +26,7 @@ impl Linear {
 
     pub(crate) fn forward(&self, x: &Matrices) -> Vec<f32> {
         let tokens = x.total_rows();
-        let product = Product {
+        let matmul = Matmul {
             kernel: Kernel::current(),
             weights: &self.weights,
             bias: self.bias.as_ref().map(|bias| bias.as_chunks().0),
@@ -36,7 +34,7 @@ impl Linear {
             group_size: tokens,
         };
         let mut out = vec![0.; tokens * self.weights.layout.rows];
-        product.run(Source::Rows(x), &[Group { matrix: 0, tokens: 0..tokens }], &mut out);
+        matmul.run(Source::Rows(x), &[Group { matrix: 0, tokens: 0..tokens }], &mut out);
         out
     }
 

@@ -1,29 +1,23 @@
 //! The CPU kernels: slices in, slices out. Callers have checked every size.
 //!
-//! `docs/cpu.md` explains the design.
+//! Imports run one way: the layers (`linear`, `experts`) use `matmul`, which uses `quantize` and
+//! `matrices`, and all use `kernel`, `simd`, `threads` and `scratch`. `docs/cpu.md` explains the design.
 
 #[macro_use]
 mod kernel;
 
 mod attention;
-mod decode;
 mod experts;
 mod float;
 mod gate;
-mod input;
 mod linear;
+mod matmul;
 mod matrices;
-mod method;
-mod product;
 mod quantize;
 mod route;
 mod scratch;
 mod simd;
-mod stream;
 mod threads;
-mod tile;
-mod token;
-mod weights;
 
 pub(crate) use attention::{Attention, Cached};
 pub(crate) use experts::{Experts, masked_matmul};

@@ -1,4 +1,4 @@
-//! Values to codes and scales, and the rounding of activations, which goes there and back.
+//! Quantizes values to codes and scales, and fake-quantizes activations: to codes and back.
 
 use super::float::amax;
 use super::kernel::Kernel;
@@ -46,7 +46,9 @@ impl Scaler {
                 Self::given(recipe, recipe.block_scale(amax(), GlobalScale::ONE).divisor)
             }
             Format::Nvfp4 => Self { recipe, tensor: recipe.global_scale(amax()) },
-            _ => Self::given(recipe, 1.),
+            Format::Fp8Channel | Format::Fp8Block { .. } | Format::Mxfp8 | Format::Mxfp4 => {
+                Self::given(recipe, 1.)
+            }
         }
     }
 
@@ -54,7 +56,11 @@ impl Scaler {
     fn block_scale(&self, amax: f32) -> BlockScale {
         match self.recipe.format {
             Format::Fp8Tensor => BlockScale { divisor: self.tensor.multiplier, code: 0 },
-            _ => self.recipe.block_scale(amax, self.tensor),
+            Format::Fp8Channel
+            | Format::Fp8Block { .. }
+            | Format::Mxfp8
+            | Format::Nvfp4
+            | Format::Mxfp4 => self.recipe.block_scale(amax, self.tensor),
         }
     }
 
@@ -86,8 +92,8 @@ pub(super) fn largest_magnitude(
     f32::from_bits(max.into_inner())
 }
 
-/// Rows that share their scales, or one row.
-struct Band<'a> {
+/// One row of blocks: the rows that share their scales.
+struct BlockRow<'a> {
     first_row: usize,
     codes: &'a mut [u8],
     scales: &'a mut [BlockScale],
@@ -100,7 +106,7 @@ impl Quantizer<'_> {
         let row_bytes = cols / format.element().per_byte();
         // The one block of `Fp8Tensor` has its scale beforehand, so its rows need not go together.
         let height = if format == Format::Fp8Tensor { 1 } else { format.block().0.min(x.rows) };
-        let (bands, blocks) = (x.rows.div_ceil(height), cols.div_ceil(format.block().1));
+        let (block_rows, blocks) = (x.rows.div_ceil(height), cols.div_ceil(format.block().1));
         let scalers: Vec<_> = match self.given_scale {
             Some(scales) => scales.iter().map(|&scale| Scaler::given(self.recipe, scale)).collect(),
             None => vec![Scaler::dynamic(self.recipe, || {
@@ -110,20 +116,20 @@ impl Quantizer<'_> {
         };
 
         let mut codes = vec![0; x.total_rows() * row_bytes];
-        let mut scales = vec![BlockScale { divisor: 0., code: 0 }; x.count * bands * blocks];
+        let mut scales = vec![BlockScale { divisor: 0., code: 0 }; x.count * block_rows * blocks];
         let tasks =
             codes.chunks_mut(x.rows * row_bytes).flat_map(|m| m.chunks_mut(height * row_bytes));
         let tasks = tasks.zip(scales.chunks_mut(blocks)).enumerate();
         threads::for_each(tasks, x.total_rows() * cols, |(index, (codes, scales))| {
-            let (matrix, row) = (index / bands, index % bands * height);
+            let (matrix, row) = (index / block_rows, index % block_rows * height);
             if self.counts.is_none_or(|counts| row < counts[matrix]) {
-                let band = Band { first_row: matrix * x.rows + row, codes, scales };
+                let block_row = BlockRow { first_row: matrix * x.rows + row, codes, scales };
                 let scaler = of_matrix(&scalers, matrix);
                 // Loops over blocks this short are only vectorized when their length is a constant.
                 match format.block().1.min(cols) {
-                    16 => with_simd!(kernel, |_| self.encode(x, band, scaler, 16)),
-                    32 => with_simd!(kernel, |_| self.encode(x, band, scaler, 32)),
-                    width => with_simd!(kernel, |_| self.encode(x, band, scaler, width)),
+                    16 => with_simd!(kernel, |_| self.encode(x, block_row, scaler, 16)),
+                    32 => with_simd!(kernel, |_| self.encode(x, block_row, scaler, 32)),
+                    width => with_simd!(kernel, |_| self.encode(x, block_row, scaler, width)),
                 }
             }
         });
@@ -138,27 +144,27 @@ impl Quantizer<'_> {
     }
 
     #[inline(always)]
-    fn encode(&self, x: &Matrices, band: Band, scaler: Scaler, width: usize) {
+    fn encode(&self, x: &Matrices, block_row: BlockRow, scaler: Scaler, width: usize) {
         let (element, cols) = (self.recipe.format.element(), self.cols(x));
         let row_bytes = cols / element.per_byte();
-        let rows = band.first_row..band.first_row + band.codes.len() / row_bytes;
-        let padded = band.scales.len() * width;
+        let rows = block_row.first_row..block_row.first_row + block_row.codes.len() / row_bytes;
+        let padded = block_row.scales.len() * width;
         let mut scratch = Scratch::new(padded + x.cols.max(padded));
         let (divisors, values) = scratch.split_at_mut(padded);
 
         // Until all rows are read, the divisor of a scale holds its block's largest magnitude.
         for row in rows.clone().rev() {
             self.read_row(x, row, values);
-            for (scale, block) in band.scales.iter_mut().zip(values.chunks_exact(width)) {
+            for (scale, block) in block_row.scales.iter_mut().zip(values.chunks_exact(width)) {
                 scale.divisor = amax(&[scale.divisor, amax(block)]);
             }
         }
-        for (scale, divisors) in band.scales.iter_mut().zip(divisors.chunks_exact_mut(width)) {
+        for (scale, divisors) in block_row.scales.iter_mut().zip(divisors.chunks_exact_mut(width)) {
             *scale = scaler.block_scale(scale.divisor);
             divisors.fill(scale.divisor);
         }
-        for (row, codes) in rows.zip(band.codes.chunks_mut(row_bytes)) {
-            if row != band.first_row {
+        for (row, codes) in rows.zip(block_row.codes.chunks_mut(row_bytes)) {
+            if row != block_row.first_row {
                 self.read_row(x, row, values);
             }
             encode_row(element, values, divisors, codes);
@@ -175,7 +181,7 @@ impl Quantizer<'_> {
             match x.values {
                 Values::F16(_) => values.iter_mut().for_each(|v| *v = f16::from_f32(*v).to_f32()),
                 Values::Bf16(_) => values.iter_mut().for_each(|v| *v = bf16::from_f32(*v).to_f32()),
-                _ => {}
+                Values::F32(_) | Values::Scaled(_) => {}
             }
         }
         rest.fill(0.);

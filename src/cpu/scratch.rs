@@ -1,4 +1,4 @@
-//! Buffers that a thread keeps between calls. Fresh pages can cost as much as the product itself.
+//! Buffers that a thread keeps between calls, as page faults on a new one can cost as much as a matmul.
 
 use super::simd::{LANES, Line};
 use std::cell::RefCell;

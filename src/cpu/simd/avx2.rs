@@ -126,17 +126,17 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn settle(self, a: Self::Vector) -> Self::Vector {
+    fn scheduling_barrier(self, a: Self::Vector) -> Self::Vector {
         #[inline]
         #[target_feature(enable = "avx")]
-        fn settle(mut register: __m256i) -> __m256i {
+        fn scheduling_barrier(mut register: __m256i) -> __m256i {
             // SAFETY: there is no instruction.
             unsafe {
                 asm!("/* {0} */", inout(ymm_reg) register, options(nostack, preserves_flags))
             };
             register
         }
-        each!(a => settle(a))
+        each!(a => scheduling_barrier(a))
     }
 
     #[inline(always)]

@@ -89,7 +89,7 @@ pub(super) trait Simd: Copy {
     /// Makes the compiler finish `a` before it starts on what follows. Left alone, it interleaves
     /// independent work until that no longer fits in 16 registers.
     #[inline(always)]
-    fn settle(self, a: Self::Vector) -> Self::Vector {
+    fn scheduling_barrier(self, a: Self::Vector) -> Self::Vector {
         a
     }
 
@@ -104,25 +104,25 @@ pub(super) trait Simd: Copy {
     }
 }
 
-/// Asks for the line that lies `lines` past the start of `place`, whatever is there.
+/// Prefetches the cache line that lies `lines` past the start of `place`. Any address is safe.
 #[inline(always)]
 pub(super) fn prefetch<T>(place: &T, lines: usize) {
     hint::<true>(std::ptr::from_ref(place).cast::<Line>().wrapping_add(lines));
 }
 
-/// [`prefetch`] into the second level of the cache, which leaves the first to the work at hand.
+/// [`prefetch`] into the L2 cache only, so that it evicts nothing from L1.
 #[inline(always)]
-pub(super) fn prefetch_far<T>(place: &T, lines: usize) {
+pub(super) fn prefetch_l2<T>(place: &T, lines: usize) {
     hint::<false>(std::ptr::from_ref(place).cast::<Line>().wrapping_add(lines));
 }
 
 #[inline(always)]
-fn hint<const NEAR: bool>(address: *const Line) {
+fn hint<const L1: bool>(address: *const Line) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has the instruction, and it faults on no address.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-        match NEAR {
+        match L1 {
             true => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
             false => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
         }

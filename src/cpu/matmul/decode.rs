@@ -1,14 +1,15 @@
-//! A line of packed weights or scales to vectors of numbers, exactly.
+//! Decodes a cache line of packed weights or scales into F32 vectors.
 
-use super::float::power_of_two;
-use super::simd::{LANES, Line, Simd, prefetch};
 use super::weights::{Panel, Scales};
+use crate::cpu::float::power_of_two;
+use crate::cpu::simd::{LANES, Line, Simd, prefetch};
 
 /// A number type, of which each 32-bit lane holds `COLS` consecutive columns of one row.
 pub(super) trait Code {
     const COLS: usize;
-    /// The power of two that a decoded column is to be multiplied by.
-    const UNIT: f32;
+    /// The power of two that a decoded column is to be multiplied by, as decoders move bits
+    /// without correcting the exponent's bias.
+    const REBIAS: f32;
 
     /// Once a loop over `col` is unrolled, the columns share their common steps.
     fn column<S: Simd>(simd: S, words: S::Vector, col: usize) -> S::Vector;
@@ -24,7 +25,7 @@ pub(super) struct E2M1;
 /// Evaluates `$body` with `$code` as the [`Code`] of the encoding.
 macro_rules! with_code {
     ($kernel:expr, $encoding:expr, |$code:ident| $body:expr) => {{
-        use $crate::cpu::{decode, weights::Encoding};
+        use $crate::cpu::matmul::{decode, weights::Encoding};
         match ($encoding, $kernel.uses_subnormals) {
             (Encoding::F32, _) => with_code!(@as $code, decode::F32, $body),
             (Encoding::F16, _) => with_code!(@as $code, decode::F16, $body),
@@ -43,7 +44,7 @@ pub(super) use with_code;
 
 impl Code for F32 {
     const COLS: usize = 1;
-    const UNIT: f32 = 1.;
+    const REBIAS: f32 = 1.;
 
     #[inline(always)]
     fn column<S: Simd>(_: S, words: S::Vector, _: usize) -> S::Vector {
@@ -53,7 +54,7 @@ impl Code for F32 {
 
 impl Code for F16 {
     const COLS: usize = 2;
-    const UNIT: f32 = 1.;
+    const REBIAS: f32 = 1.;
 
     #[inline(always)]
     fn column<S: Simd>(simd: S, words: S::Vector, col: usize) -> S::Vector {
@@ -63,7 +64,7 @@ impl Code for F16 {
 
 impl Code for Bf16 {
     const COLS: usize = 2;
-    const UNIT: f32 = 1.;
+    const REBIAS: f32 = 1.;
 
     #[inline(always)]
     fn column<S: Simd>(simd: S, words: S::Vector, col: usize) -> S::Vector {
@@ -71,10 +72,10 @@ impl Code for Bf16 {
     }
 }
 
-/// Exponent and mantissa go under the sign of a BF16 or an F16. `UNIT` mends the exponent's bias.
+/// Exponent and mantissa go under the sign of a BF16 or an F16. `REBIAS` corrects the exponent's bias.
 impl<const SUBNORMALS: bool> Code for E4M3<SUBNORMALS> {
     const COLS: usize = 4;
-    const UNIT: f32 = power_of_two(if SUBNORMALS { 127 - 7 } else { 15 - 7 });
+    const REBIAS: f32 = power_of_two(if SUBNORMALS { 127 - 7 } else { 15 - 7 });
 
     #[inline(always)]
     fn column<S: Simd>(simd: S, words: S::Vector, col: usize) -> S::Vector {
@@ -90,11 +91,11 @@ impl<const SUBNORMALS: bool> Code for E4M3<SUBNORMALS> {
 
 /// [`E4M3`] with subnormals, in three steps where that takes four: half of the columns keep a
 /// neighbour's bits far down in their mantissa, which makes them up to 0.42% too large.
-pub(super) struct RoughE4M3;
+pub(super) struct ApproximateE4M3;
 
-impl Code for RoughE4M3 {
+impl Code for ApproximateE4M3 {
     const COLS: usize = 4;
-    const UNIT: f32 = E4M3::<true>::UNIT;
+    const REBIAS: f32 = E4M3::<true>::REBIAS;
 
     #[inline(always)]
     fn column<S: Simd>(simd: S, words: S::Vector, col: usize) -> S::Vector {
@@ -111,7 +112,7 @@ impl E2M1 {
     const COLUMNS: Line = {
         let (mut columns, mut code) = ([0; LANES], 0);
         while code < LANES {
-            columns[code] = (Self::DOUBLED[code] as f32 / 2. / Self::UNIT).to_bits();
+            columns[code] = (Self::DOUBLED[code] as f32 / 2. / Self::REBIAS).to_bits();
             code += 1;
         }
         columns
@@ -134,7 +135,7 @@ impl E2M1 {
 
 impl Code for E2M1 {
     const COLS: usize = 8;
-    const UNIT: f32 = power_of_two(-25);
+    const REBIAS: f32 = power_of_two(-25);
 
     #[inline(always)]
     fn column<S: Simd>(simd: S, words: S::Vector, col: usize) -> S::Vector {

@@ -1,76 +1,76 @@
-//! Many tokens times a strip of panels: each chunk of it is decoded once into the cache, and then
-//! meets all tokens in register tiles.
+//! Many tokens times a weight tile. Each [`TILE_K`] columns are decoded once into the L1 cache, and
+//! a microkernel then multiplies them by six tokens at a time, with its sums in registers.
 
+use super::algorithm::{Algorithm, TILE_TOKENS};
 use super::decode::{Code, block_scales, with_code};
-use super::float::ROUNDER;
-use super::input::Input;
-use super::method::{Method, TILE_TOKENS};
-use super::product::{STRIP, Strip, Sums};
-use super::scratch::Scratch;
-use super::simd::{LANES, Line, Simd, prefetch_far};
-use super::token::{CHUNK, CHUNK_WORDS, integer_multiplier};
+use super::encode::{TILE_K, TILE_K_WORDS, integer_multiplier};
+use super::input::PackedInput;
+use super::tile::{Sums, TILE_PANELS, WeightTile};
 use super::weights::Panel;
+use crate::cpu::float::ROUNDING_MAGIC;
+use crate::cpu::scratch::Scratch;
+use crate::cpu::simd::{LANES, Line, Simd, prefetch_l2};
 use bytemuck::{Pod, Zeroable, cast, cast_slice_mut, from_bytes_mut};
 use std::ops::Range;
 
 /// The largest integer weight.
 const LARGEST_WEIGHT: f32 = 8191.;
 
-/// A chunk of one panel: a line of F32 for each column, or of I16 for each pair of columns.
+/// [`TILE_K`] columns of one panel: a line of F32 for each column, or of I16 for each pair of columns.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Decoded {
-    lines: [Line; CHUNK],
-    /// F32: what the integers of each row are multiplied by.
-    units: Line,
+    lines: [Line; TILE_K],
+    /// The F32 scale of each row of integers.
+    scales: Line,
 }
 
 /// Adds the products of `tiles`, which are consecutive, to `sums`, which has an entry a token.
 pub(super) fn multiply(
-    strip: &Strip,
-    input: &Input,
+    weights: &WeightTile,
+    input: &PackedInput,
     tiles: &[Range<usize>],
-    method: Method,
+    algorithm: Algorithm,
     sums: &mut [Sums],
 ) {
-    let (kernel, layout) = (strip.kernel, strip.layout);
-    let is_integer = method == Method::TiledIntegers;
+    let (kernel, layout) = (weights.kernel, weights.layout);
+    let is_integer = algorithm == Algorithm::GemmI16;
     let (run, words, steps_of): (_, _, fn(usize) -> usize) = match is_integer {
-        true => (Tiles::<true>::BY_HEIGHT, CHUNK_WORDS, |cols| cols.div_ceil(2)),
-        false => (Tiles::<false>::BY_HEIGHT, CHUNK, |cols| cols),
+        true => (Microkernel::<true>::BY_TOKENS, TILE_K_WORDS, |cols| cols.div_ceil(2)),
+        false => (Microkernel::<false>::BY_TOKENS, TILE_K, |cols| cols),
     };
-    let mut scratch = Scratch::new(size_of::<[Decoded; STRIP]>() / size_of::<f32>());
-    let decoded: &mut [Decoded; STRIP] = from_bytes_mut(cast_slice_mut(&mut scratch));
-    let chunk_lines = CHUNK / layout.encoding.per_word();
-    let lines_a_tile = chunk_lines.div_ceil(tiles.len());
-    for (chunk, first) in (0..layout.packed_cols()).step_by(CHUNK).enumerate() {
-        let cols = CHUNK.min(layout.packed_cols() - first);
-        for (panel, decoded) in strip.panels.iter().zip(&mut *decoded).take(strip.len) {
+    let mut scratch = Scratch::new(size_of::<[Decoded; TILE_PANELS]>() / size_of::<f32>());
+    let decoded: &mut [Decoded; TILE_PANELS] = from_bytes_mut(cast_slice_mut(&mut scratch));
+    let k_tile_lines = TILE_K / layout.encoding.per_word();
+    let lines_a_tile = k_tile_lines.div_ceil(tiles.len());
+    for (k_tile, first) in (0..layout.packed_cols()).step_by(TILE_K).enumerate() {
+        let cols = TILE_K.min(layout.packed_cols() - first);
+        for (panel, decoded) in weights.panels.iter().zip(&mut *decoded).take(weights.len) {
             with_code!(kernel, layout.encoding, |C| with_simd!(kernel, |simd| {
-                decode::<_, C>(simd, strip, panel, first, &mut decoded.lines[..cols]);
+                decode::<_, C>(simd, weights, panel, first, &mut decoded.lines[..cols]);
             }));
             if is_integer {
                 with_simd!(kernel, |simd| to_integers(simd, decoded, cols));
             }
         }
-        // After its last chunk, a thread most likely goes on to the next strip.
+        // After its last columns, a thread most likely goes on to the next weight tile.
         let is_last = first + cols == layout.packed_cols();
-        let next = if is_last { STRIP * layout.lines } else { (chunk + 1) * chunk_lines };
-        let mut wanted = next..next + chunk_lines;
+        let next = if is_last { TILE_PANELS * layout.lines } else { (k_tile + 1) * k_tile_lines };
+        let mut wanted = next..next + k_tile_lines;
         let tokens_of =
-            |tile: &Range<usize>, chunk: usize| &input.tile(tile)[chunk * words * tile.len()..];
+            |tile: &Range<usize>, k_tile: usize| &input.tile(tile)[k_tile * words * tile.len()..];
         for (index, tile) in tiles.iter().enumerate() {
             // A few lines before each tile arrive while it multiplies. All at once would stall.
             for line in wanted.by_ref().take(lines_a_tile) {
-                strip.panels.iter().for_each(|panel| prefetch_far(&panel.codes[0], line));
+                weights.panels.iter().for_each(|panel| prefetch_l2(&panel.codes[0], line));
             }
             let upcoming = match tiles.get(index + 1) {
-                Some(next_tile) => tokens_of(next_tile, chunk),
-                None => tokens_of(&tiles[0], if is_last { 0 } else { chunk + 1 }),
+                Some(next_tile) => tokens_of(next_tile, k_tile),
+                None => tokens_of(&tiles[0], if is_last { 0 } else { k_tile + 1 }),
             };
-            let tokens = Tokens { words: tokens_of(tile, chunk), upcoming: &upcoming[0] };
+            let tokens = Tokens { words: tokens_of(tile, k_tile), upcoming: &upcoming[0] };
             let sums = &mut sums[tile.start - tiles[0].start..][..tile.len()];
-            run[tile.len() - 1](strip, decoded, steps_of(cols), tokens, sums);
+            run[tile.len() - 1](weights, decoded, steps_of(cols), tokens, sums);
         }
     }
 }
@@ -79,12 +79,12 @@ pub(super) fn multiply(
 #[inline(always)]
 fn decode<S: Simd, C: Code>(
     simd: S,
-    strip: &Strip,
+    weights: &WeightTile,
     panel: &Panel,
     first: usize,
     mut out: &mut [Line],
 ) {
-    let layout = strip.layout;
+    let layout = weights.layout;
     let mut line = first / C::COLS;
     let mut block = line / layout.block_lines;
     while !out.is_empty() {
@@ -97,7 +97,7 @@ fn decode<S: Simd, C: Code>(
             for (col, column) in columns.iter_mut().enumerate() {
                 *column =
                     simd.to_line(simd.mul(
-                        simd.mul(C::column(simd, words, col), simd.splat_f32(C::UNIT)),
+                        simd.mul(C::column(simd, words, col), simd.splat_f32(C::REBIAS)),
                         scales,
                     ));
             }
@@ -106,7 +106,7 @@ fn decode<S: Simd, C: Code>(
     }
 }
 
-/// Rounds each row of a chunk to integers, paired as the activations are.
+/// Rounds each decoded row to integers, paired as the activations are.
 #[inline(always)]
 fn to_integers<S: Simd>(simd: S, decoded: &mut Decoded, cols: usize) {
     let lines = &mut decoded.lines[..cols.next_multiple_of(2)];
@@ -119,9 +119,9 @@ fn to_integers<S: Simd>(simd: S, decoded: &mut Decoded, cols: usize) {
     for multiplier in &mut multipliers {
         *multiplier = integer_multiplier(LARGEST_WEIGHT, *multiplier);
     }
-    decoded.units = simd.to_line(simd.mul(amax, simd.splat_f32(1. / LARGEST_WEIGHT)));
+    decoded.scales = simd.to_line(simd.mul(amax, simd.splat_f32(1. / LARGEST_WEIGHT)));
 
-    let (multipliers, rounder) = (simd.load(&cast(multipliers)), simd.splat_f32(ROUNDER));
+    let (multipliers, rounder) = (simd.load(&cast(multipliers)), simd.splat_f32(ROUNDING_MAGIC));
     for pair in 0..lines.len() / 2 {
         let low = simd.mul_add(simd.load(&lines[2 * pair]), multipliers, rounder);
         let high = simd.mul_add(simd.load(&lines[2 * pair + 1]), multipliers, rounder);
@@ -129,7 +129,7 @@ fn to_integers<S: Simd>(simd: S, decoded: &mut Decoded, cols: usize) {
     }
 }
 
-/// One chunk of a tile's tokens.
+/// [`TILE_K`] columns of a tile's tokens.
 #[derive(Clone, Copy)]
 struct Tokens<'a> {
     words: &'a [u32],
@@ -137,12 +137,12 @@ struct Tokens<'a> {
     upcoming: &'a u32,
 }
 
-struct Tiles<const INTEGER: bool>;
+struct Microkernel<const INTEGER: bool>;
 
-type TileFn = fn(&Strip, &[Decoded; STRIP], usize, Tokens, &mut [Sums]);
+type MicrokernelFn = fn(&WeightTile, &[Decoded; TILE_PANELS], usize, Tokens, &mut [Sums]);
 
-impl<const INTEGER: bool> Tiles<INTEGER> {
-    const BY_HEIGHT: [TileFn; TILE_TOKENS] = [
+impl<const INTEGER: bool> Microkernel<INTEGER> {
+    const BY_TOKENS: [MicrokernelFn; TILE_TOKENS] = [
         Self::run::<1>,
         Self::run::<2>,
         Self::run::<3>,
@@ -152,36 +152,43 @@ impl<const INTEGER: bool> Tiles<INTEGER> {
     ];
 
     fn run<const TOKENS: usize>(
-        strip: &Strip,
-        decoded: &[Decoded; STRIP],
+        weights: &WeightTile,
+        decoded: &[Decoded; TILE_PANELS],
         steps: usize,
         tokens: Tokens,
         sums: &mut [Sums],
     ) {
-        with_simd!(strip.kernel, |simd| Self::across::<_, TOKENS>(
-            simd, strip.len, decoded, steps, tokens, sums
+        with_simd!(weights.kernel, |simd| Self::across::<_, TOKENS>(
+            simd,
+            weights.len,
+            decoded,
+            steps,
+            tokens,
+            sums
         ));
     }
 
-    /// One register tile after another, across the first `panels` of a strip.
+    /// One register tile after another, across the first `panels` of a weight tile.
     #[inline(always)]
     fn across<S: Simd, const TOKENS: usize>(
         simd: S,
         panels: usize,
-        decoded: &[Decoded; STRIP],
+        decoded: &[Decoded; TILE_PANELS],
         steps: usize,
         tokens: Tokens,
         sums: &mut [Sums],
     ) {
-        let (words, most_steps) = if INTEGER { (CHUNK_WORDS, CHUNK / 2) } else { (CHUNK, CHUNK) };
-        let (upcoming, lines_a_panel) = (tokens.upcoming, (TOKENS * words).div_ceil(LANES * STRIP));
+        let (words, most_steps) =
+            if INTEGER { (TILE_K_WORDS, TILE_K / 2) } else { (TILE_K, TILE_K) };
+        let (upcoming, lines_a_panel) =
+            (tokens.upcoming, (TOKENS * words).div_ceil(LANES * TILE_PANELS));
         let (tokens, sums) = (&tokens.words[..TOKENS * words], &mut sums[..TOKENS]);
         for first in (0..panels).step_by(S::TILE_VECTORS) {
             for line in 0..S::TILE_VECTORS * lines_a_panel {
-                prefetch_far(upcoming, first * lines_a_panel + line);
+                prefetch_l2(upcoming, first * lines_a_panel + line);
             }
             let decoded = &decoded[first..first + S::TILE_VECTORS];
-            let mut tile = [[simd.splat(0); STRIP]; TOKENS];
+            let mut tile = [[simd.splat(0); TILE_PANELS]; TOKENS];
             for step in 0..steps.min(most_steps) {
                 for token in 0..TOKENS {
                     let value = simd.splat(tokens[token * words + step]);
@@ -196,16 +203,16 @@ impl<const INTEGER: bool> Tiles<INTEGER> {
             }
             for token in 0..TOKENS {
                 for p in 0..S::TILE_VECTORS {
-                    let (part, unit) = match INTEGER {
+                    let (part, scale) = match INTEGER {
                         true => {
-                            let unit = simd.splat(tokens[token * words + most_steps]);
-                            let part = simd.mul(simd.i32_to_f32(tile[token][p]), unit);
-                            (part, simd.load(&decoded[p].units))
+                            let scale = simd.splat(tokens[token * words + most_steps]);
+                            let part = simd.mul(simd.i32_to_f32(tile[token][p]), scale);
+                            (part, simd.load(&decoded[p].scales))
                         }
                         false => (tile[token][p], simd.splat_f32(1.)),
                     };
                     let sum = &mut sums[token][first + p];
-                    *sum = simd.to_line(simd.mul_add(part, unit, simd.load(sum)));
+                    *sum = simd.to_line(simd.mul_add(part, scale, simd.load(sum)));
                 }
             }
         }

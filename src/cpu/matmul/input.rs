@@ -1,22 +1,28 @@
-//! Activations, gathered, rounded and laid out as the kernels read them.
+//! Packs the activations of a matmul: gathers their rows, rounds them, and lays them out in tiles.
 
+use super::algorithm::Algorithm;
 use super::decode::{Code, with_code};
-use super::kernel::Kernel;
-use super::matrices::Matrices;
-use super::method::Method;
-use super::product::Group;
-use super::quantize::{Scaler, largest_magnitude};
-use super::scratch::Scratch;
-use super::token::{self, CHUNK, CHUNK_WORDS, TERM_COLS, Term};
+use super::encode::{self, TERM_COLS, TILE_K, TILE_K_WORDS, Term};
 use super::weights::Layout;
-use super::{gate, threads};
+use crate::cpu::kernel::Kernel;
+use crate::cpu::matrices::Matrices;
+use crate::cpu::quantize::{Scaler, largest_magnitude};
+use crate::cpu::scratch::Scratch;
+use crate::cpu::{gate, threads};
 use crate::format::{Gate, InputRounding};
 use bytemuck::{cast_ref, cast_slice, cast_slice_mut};
 use std::ops::Range;
 
+/// Consecutive tokens that are multiplied by the same matrix. A linear layer has one group.
+#[derive(Clone)]
+pub(in crate::cpu) struct Group {
+    pub matrix: usize,
+    pub tokens: Range<usize>,
+}
+
 /// Where the tokens of a product come from.
 #[derive(Clone, Copy)]
-pub(super) enum Source<'a> {
+pub(in crate::cpu) enum Source<'a> {
     Rows(&'a Matrices<'a>),
     /// The rows with these indices.
     Gathered(&'a Matrices<'a>, &'a [usize]),
@@ -39,28 +45,28 @@ impl Source<'_> {
     }
 }
 
-/// Tokens in tiles. A tile's tokens take turns by the chunk, so one token alone is a plain row.
-pub(super) struct Input {
+/// Tokens in tiles, each laid out `[K tiles, tokens, TILE_K]`. A tile of one token is a plain row.
+pub(super) struct PackedInput {
     words: Scratch,
     token_words: usize,
 }
 
-impl Input {
+impl PackedInput {
     /// `groups` cover the tokens in order.
-    pub(super) fn prepare(
+    pub(super) fn new(
         kernel: Kernel,
-        method: Method,
+        algorithm: Algorithm,
         layout: &Layout,
         source: Source,
         rounding: &InputRounding,
         groups: &[Group],
     ) -> Self {
         let cols = layout.packed_cols();
-        let token_words = match method {
-            Method::Streamed | Method::StreamedRough => cols + 1,
-            Method::StreamedBytes { terms } => cols / TERM_COLS * terms * size_of::<Term>() / 4,
-            Method::Tiled => cols.next_multiple_of(CHUNK),
-            Method::TiledIntegers => cols.div_ceil(CHUNK) * CHUNK_WORDS,
+        let token_words = match algorithm {
+            Algorithm::GemvF32 | Algorithm::GemvApproximate => cols + 1,
+            Algorithm::GemvI8 { terms } => cols / TERM_COLS * terms * size_of::<Term>() / 4,
+            Algorithm::GemmF32 => cols.next_multiple_of(TILE_K),
+            Algorithm::GemmI16 => cols.div_ceil(TILE_K) * TILE_K_WORDS,
         };
         let tokens = groups.last().map_or(0, |group| group.tokens.end);
         let mut words = Scratch::new(tokens * token_words);
@@ -68,14 +74,14 @@ impl Input {
         let mut tasks = Vec::new();
         for group in groups {
             let scaler = scaler(kernel, source, layout.cols, rounding, group);
-            for tile in method.tiles(&group.tokens) {
+            for tile in algorithm.tiles(&group.tokens) {
                 let words = rest.split_off_mut(..tile.len() * token_words).unwrap_or_default();
                 tasks.push((tile, scaler, words));
             }
         }
-        let unit = with_code!(kernel, layout.encoding, |C| C::UNIT);
+        let rebias = with_code!(kernel, layout.encoding, |C| C::REBIAS);
         threads::for_each(tasks.into_iter(), tokens * layout.cols, |(tile, scaler, words)| {
-            let row = &mut *Scratch::new(cols.next_multiple_of(CHUNK));
+            let row = &mut *Scratch::new(cols.next_multiple_of(TILE_K));
             with_simd!(kernel, |_| {
                 for (lane, token) in tile.clone().enumerate() {
                     source.read(token, &mut row[..layout.cols]);
@@ -83,19 +89,19 @@ impl Input {
                         scaler.round(&mut row[..layout.cols]);
                     }
                     pad(layout, row);
-                    match method {
-                        Method::Streamed | Method::StreamedRough => {
-                            token::boosted(&row[..cols], unit, words)
+                    match algorithm {
+                        Algorithm::GemvF32 | Algorithm::GemvApproximate => {
+                            encode::prescaled_f32(&row[..cols], rebias, words)
                         }
-                        Method::StreamedBytes { terms } => token::bytes(row, terms, words),
-                        Method::Tiled => {
-                            for (values, words) in chunks::<CHUNK>(row, words, lane, tile.len()) {
+                        Algorithm::GemvI8 { terms } => encode::quantize_i8(row, terms, words),
+                        Algorithm::GemmF32 => {
+                            for (values, words) in k_tiles::<TILE_K>(row, words, lane, tile.len()) {
                                 *words = *cast_ref(values);
                             }
                         }
-                        Method::TiledIntegers => {
-                            for (values, words) in chunks(row, words, lane, tile.len()) {
-                                token::integers(values, words);
+                        Algorithm::GemmI16 => {
+                            for (values, words) in k_tiles(row, words, lane, tile.len()) {
+                                encode::quantize_i16(values, words);
                             }
                         }
                     }
@@ -143,13 +149,13 @@ fn pad(layout: &Layout, row: &mut [f32]) {
     }
 }
 
-/// Each chunk of `row`, and its place in a tile of `lanes` tokens.
+/// Each K tile of `row`, and its place in a tile of `lanes` tokens.
 #[inline(always)]
-fn chunks<'a, const WORDS: usize>(
+fn k_tiles<'a, const WORDS: usize>(
     row: &'a [f32],
     tile: &'a mut [u32],
     lane: usize,
     lanes: usize,
-) -> impl Iterator<Item = (&'a [f32; CHUNK], &'a mut [u32; WORDS])> {
+) -> impl Iterator<Item = (&'a [f32; TILE_K], &'a mut [u32; WORDS])> {
     row.as_chunks().0.iter().zip(tile.as_chunks_mut().0[lane..].iter_mut().step_by(lanes))
 }

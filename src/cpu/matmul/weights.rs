@@ -1,11 +1,11 @@
-//! Weights packed into panels: 16 rows side by side, 32 bits of each row to a line.
+//! Weights packed into panels: 16 rows side by side, 32 bits of each row to a cache line.
 //!
 //! A lane of a vector is then a row of the weight. Kernels multiply by one activation at a time,
 //! never add across lanes, and read memory in order. Every instruction set takes the same panels.
 
-use super::matrices::{Matrices, Scaled, Values};
-use super::simd::{LANES, Line};
-use super::threads;
+use crate::cpu::matrices::{Matrices, Scaled, Values};
+use crate::cpu::simd::{LANES, Line};
+use crate::cpu::threads;
 use crate::format::element::{E4M3_NAN, E8M0_NAN, Element, decode_e4m3};
 use crate::format::{Format, ScaleType};
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -13,7 +13,7 @@ use memmap2::MmapMut;
 use std::alloc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Encoding {
+pub(in crate::cpu) enum Encoding {
     F32,
     F16,
     Bf16,
@@ -35,8 +35,8 @@ impl Encoding {
 
 /// How a panel stores the scales of its blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Scales {
-    /// Each row's factor is all there is.
+pub(in crate::cpu) enum Scales {
+    /// The row scales are all there is.
     None,
     /// One F32 for all rows.
     Shared,
@@ -48,7 +48,7 @@ pub(super) enum Scales {
 
 /// What all panels of a stack have in common.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Layout {
+pub(in crate::cpu) struct Layout {
     pub encoding: Encoding,
     pub scales: Scales,
     pub rows: usize,
@@ -73,7 +73,11 @@ impl Layout {
             Values::Scaled(Scaled { format: Format::Fp8Tensor | Format::Fp8Channel, .. }) => {
                 (Encoding::E4M3, Scales::None, SUMMING_BLOCK)
             }
-            Values::Scaled(Scaled { format, .. }) => {
+            Values::Scaled(Scaled {
+                format:
+                    format @ (Format::Fp8Block { .. } | Format::Mxfp8 | Format::Nvfp4 | Format::Mxfp4),
+                ..
+            }) => {
                 let (height, width) = format.block();
                 let heights = joined.iter().rev().skip(1).map(|part| part.rows).chain([height]);
                 let scales = match format.scale_type() {
@@ -92,7 +96,7 @@ impl Layout {
         let lines = match encoding {
             // The integer kernel takes whole blocks, and these are small.
             Encoding::E2M1 => cols.div_ceil(block_cols) * block_lines,
-            _ => {
+            Encoding::F32 | Encoding::F16 | Encoding::Bf16 | Encoding::E4M3 => {
                 cols / block_cols * block_lines + (cols % block_cols).div_ceil(encoding.per_word())
             }
         };
@@ -105,11 +109,11 @@ impl Layout {
     }
 
     /// Columns with their padding.
-    pub(super) fn packed_cols(&self) -> usize {
+    pub(in crate::cpu) fn packed_cols(&self) -> usize {
         self.lines * self.encoding.per_word()
     }
 
-    pub(super) fn packed_block_cols(&self) -> usize {
+    pub(in crate::cpu) fn packed_block_cols(&self) -> usize {
         self.block_lines * self.encoding.per_word()
     }
 
@@ -117,7 +121,7 @@ impl Layout {
         self.cols.div_ceil(self.block_cols)
     }
 
-    /// The factors, and then the scales.
+    /// The row scales, and then the block scales.
     fn scale_lines(&self) -> usize {
         1 + match self.scales {
             Scales::None => 0,
@@ -134,12 +138,12 @@ pub(super) struct Panel<'a> {
     pub scales: &'a [Line],
     /// F32: what each row's sum is multiplied by last. It is NaN if the row has a NaN anywhere,
     /// which spares the decoders that case.
-    pub factors: &'a Line,
+    pub row_scales: &'a Line,
 }
 
 /// A stack of packed matrices.
 #[derive(Debug)]
-pub(super) struct Weights {
+pub(in crate::cpu) struct Weights {
     pub layout: Layout,
     pub count: usize,
     /// The codes of all panels, and then their scales.
@@ -149,7 +153,7 @@ pub(super) struct Weights {
 
 impl Weights {
     /// Each run of `joined` parts makes one matrix, of their rows one after another.
-    pub(super) fn pack(parts: &[Matrices], joined: usize) -> Self {
+    pub(in crate::cpu) fn pack(parts: &[Matrices], joined: usize) -> Self {
         let layout = Layout::new(&parts[..joined]);
         let count = parts.len() / joined;
         let panels = count * layout.panels();
@@ -170,7 +174,7 @@ impl Weights {
         Self { layout, count, memory, scales_start }
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    pub(in crate::cpu) fn bytes(&self) -> usize {
         self.memory.len()
     }
 
@@ -182,7 +186,7 @@ impl Weights {
         Panel {
             codes: &lines[index * layout.lines..][..layout.lines],
             scales: &scales[1..layout.scale_lines()],
-            factors: &scales[0],
+            row_scales: &scales[0],
         }
     }
 }
@@ -225,7 +229,7 @@ fn pack_codes(layout: &Layout, row: &[u8], codes: &mut [Line], lane: usize) {
     blocks.for_each(|(block, lines)| fill_lane(block, lines, lane));
 }
 
-/// Returns the row's factor.
+/// Returns the row's own scale.
 fn pack_scales(
     layout: &Layout,
     part: &Matrices,
@@ -237,12 +241,12 @@ fn pack_scales(
     let Values::Scaled(scaled) = &part.values else { return 1. };
     let first = part.first_scale(scaled, row);
     let blocks = first..first + layout.blocks();
-    let mut factor = part.global(scaled, row);
+    let mut row_scale = part.global(scaled, row);
     // A fold, because a search that can stop early is not vectorized.
     let largest_code = || part.row_bytes(row).iter().fold(0, |max, code| max.max(code & 0x7f));
     let mut has_nan = layout.encoding == Encoding::E4M3 && largest_code() == E4M3_NAN;
     match layout.scales {
-        Scales::None => factor *= scaled.scale(first),
+        Scales::None => row_scale *= scaled.scale(first),
         Scales::Shared => {
             let slots = lines.as_flattened_mut().iter_mut().zip(blocks);
             slots.for_each(|(slot, block)| *slot = scaled.scale(block).to_bits());
@@ -258,7 +262,7 @@ fn pack_scales(
         Scales::E5M3 => {
             // This takes the smallest scale, 2^-9, to 2.
             const RAISED: f32 = 1024.;
-            factor /= RAISED;
+            row_scale /= RAISED;
             let blocks = scaled.scales[blocks].iter().zip(codes.chunks_mut(layout.block_lines));
             for (block, (&code, codes)) in blocks.enumerate() {
                 let scale = decode_e4m3(code) * RAISED;
@@ -272,5 +276,5 @@ fn pack_scales(
             }
         }
     }
-    if has_nan { f32::NAN } else { factor }
+    if has_nan { f32::NAN } else { row_scale }
 }

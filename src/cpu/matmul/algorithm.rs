@@ -1,0 +1,74 @@
+//! Picks the algorithm of a matmul from its token count and the error that the policy allows.
+
+use super::weights::{Encoding, Layout};
+use crate::cpu::kernel::Kernel;
+use crate::format::{InputRounding, Slack};
+use std::ops::Range;
+
+/// Tokens in a register tile.
+pub(super) const TILE_TOKENS: usize = 6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Algorithm {
+    /// One token at a time, in F32.
+    GemvF32,
+    /// The same with an E4M3 decoder that is faster and slightly inexact.
+    GemvApproximate,
+    /// One token at a time, E2M1 times I8. An activation is the sum of `terms` scaled I8 values.
+    GemvI8 { terms: usize },
+    /// Register tiles in F32.
+    GemmF32,
+    /// Register tiles in I16.
+    GemmI16,
+}
+
+impl Algorithm {
+    pub(super) fn new(
+        kernel: Kernel,
+        layout: &Layout,
+        rounding: &InputRounding,
+        is_gated: bool,
+        tokens: usize,
+    ) -> Self {
+        // Up to these counts, decoding again for each token costs less than decoding into the cache.
+        const MOST_FOR_GEMV: usize = 4;
+        const MOST_FOR_GEMV_I8: usize = 12;
+        // From here, faster products pay for turning weights into integers.
+        const FEWEST_FOR_GEMM_I16: usize = 12;
+
+        let allows_fp8 = matches!(rounding, InputRounding::Within(Slack::Fp8 { .. }));
+        // A gate times its up has long tails, which one byte a value rounds coarsely.
+        let terms = if allows_fp8 && !is_gated { 1 } else { 2 };
+        let may_round = matches!(rounding, InputRounding::Within(_));
+        match layout.encoding {
+            Encoding::E2M1 if may_round && tokens <= MOST_FOR_GEMV_I8 / terms => {
+                Self::GemvI8 { terms }
+            }
+            Encoding::E4M3 if allows_fp8 && kernel.uses_subnormals && tokens <= MOST_FOR_GEMV => {
+                Self::GemvApproximate
+            }
+            _ if tokens <= MOST_FOR_GEMV => Self::GemvF32,
+            _ if allows_fp8 && kernel.has_fast_integers && tokens >= FEWEST_FOR_GEMM_I16 => {
+                Self::GemmI16
+            }
+            _ => Self::GemmF32,
+        }
+    }
+
+    pub(super) fn is_gemm(self) -> bool {
+        matches!(self, Self::GemmF32 | Self::GemmI16)
+    }
+
+    /// The runs of `tokens` that a kernel takes together.
+    pub(super) fn tiles(self, tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+        split_evenly(tokens.clone(), if self.is_gemm() { TILE_TOKENS } else { 1 })
+    }
+}
+
+/// Splits `range` into as few runs of at most `most` as will do, as even as can be.
+pub(super) fn split_evenly(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let runs = range.len().div_ceil(most);
+    let (len, longer) = (range.len() / runs.max(1), range.len() % runs.max(1));
+    let start = move |run: usize| range.start + run * len + run.min(longer);
+    (0..runs).map(move |run| start(run)..start(run + 1))
+}

@@ -1,0 +1,168 @@
+//! The grouped matmul behind every layer: each group of tokens is multiplied by its own matrix.
+//!
+//! A call picks an [`Algorithm`], packs the activations for it, and splits the output into tasks for
+//! the threads. Few tokens run in [`gemv`], and many in [`gemm`].
+
+mod algorithm;
+mod decode;
+mod encode;
+mod gemm;
+mod gemv;
+mod input;
+mod output;
+mod tile;
+mod weights;
+
+pub(super) use input::{Group, Source};
+pub(super) use weights::Weights;
+
+use super::kernel::Kernel;
+use super::scratch::Scratch;
+use super::simd::{LANES, Simd};
+use super::threads;
+use crate::format::InputRounding;
+use algorithm::{Algorithm, split_evenly};
+use bytemuck::{cast, cast_ref};
+use input::PackedInput;
+use output::Output;
+use std::ops::Range;
+use tile::{Sums, TILE_PANELS, WeightTile};
+
+pub(super) struct Matmul<'a> {
+    pub kernel: Kernel,
+    pub weights: &'a Weights,
+    /// A line for each panel.
+    pub bias: Option<&'a [[f32; LANES]]>,
+    pub rounding: &'a InputRounding,
+    /// The usual size of a group, which decides the algorithm. Callers work it out from sizes alone,
+    /// so that no token's result depends on the values of another.
+    pub group_size: usize,
+}
+
+impl Matmul<'_> {
+    /// Fills `out` with a row for each token. `groups` cover the tokens in order.
+    pub(super) fn run(&self, source: Source, groups: &[Group], out: &mut [f32]) {
+        let layout = &self.weights.layout;
+        let is_gated = matches!(source, Source::Gated(..));
+        let algorithm =
+            Algorithm::new(self.kernel, layout, self.rounding, is_gated, self.group_size);
+        let input = PackedInput::new(self.kernel, algorithm, layout, source, self.rounding, groups);
+        let cycles = out.len() * layout.cols / 8;
+        let out = Output::new(out, layout.rows);
+        if algorithm.is_gemm() {
+            self.run_gemm(algorithm, &input, groups, &out, cycles);
+        } else {
+            self.run_gemv(algorithm, &input, groups, &out, cycles);
+        }
+    }
+
+    fn run_gemv(
+        &self,
+        algorithm: Algorithm,
+        input: &PackedInput,
+        groups: &[Group],
+        out: &Output,
+        cycles: usize,
+    ) {
+        let panels = self.weights.layout.panels();
+        let tasks = guided_schedule(groups.iter().map(|group| (group, 1)), panels);
+        threads::for_each(tasks.into_iter(), cycles, |(group, panels)| {
+            // A tile takes a panel from each quarter of the task: memory serves four sequential
+            // streams faster than one.
+            let stride = panels.len().div_ceil(TILE_PANELS);
+            for first in panels.start..panels.start + stride {
+                let weights = WeightTile::new(
+                    self.kernel,
+                    self.weights,
+                    group.matrix,
+                    (first..panels.end).step_by(stride),
+                );
+                for token in algorithm.tiles(&group.tokens) {
+                    let sums = gemv::multiply(&weights, input.tile(&token), algorithm);
+                    // SAFETY: no other task has these panels of this group.
+                    unsafe { self.store(&weights, token.start, &[sums], out) };
+                }
+            }
+        });
+    }
+
+    fn run_gemm(
+        &self,
+        algorithm: Algorithm,
+        input: &PackedInput,
+        groups: &[Group],
+        out: &Output,
+        cycles: usize,
+    ) {
+        /// Token tiles in a task: enough to amortize decoding, and their sums still fit in the cache.
+        const MOST_TILES: usize = 64;
+        let panels = self.weights.layout.panels();
+        let tiles: Vec<Vec<_>> =
+            groups.iter().map(|group| algorithm.tiles(&group.tokens).collect()).collect();
+        // A weight with few rows has too few tiles for all threads, so its tokens are split further.
+        let work = tiles.iter().map(Vec::len).sum::<usize>() * panels.div_ceil(TILE_PANELS);
+        let most = work.div_ceil(2 * threads::count()).clamp(1, MOST_TILES);
+        let mut blocks = Vec::new();
+        for (group, tiles) in groups.iter().zip(&tiles) {
+            blocks.extend(split_evenly(0..tiles.len(), most).map(|block| (group, &tiles[block])));
+        }
+        blocks.sort_by_key(|(_, tiles)| std::cmp::Reverse(tiles.len()));
+        let tasks = guided_schedule(blocks.iter().map(|block| (block, block.1.len())), panels);
+        threads::for_each(tasks.into_iter(), cycles, |(&(group, tiles), panels)| {
+            let mut sums =
+                Scratch::new(tiles.iter().map(Range::len).sum::<usize>() * TILE_PANELS * LANES);
+            for first in panels.clone().step_by(TILE_PANELS) {
+                let weights = WeightTile::new(
+                    self.kernel,
+                    self.weights,
+                    group.matrix,
+                    first..panels.end.min(first + TILE_PANELS),
+                );
+                sums.fill(0.);
+                let sums = bytemuck::cast_slice_mut(&mut sums);
+                gemm::multiply(&weights, input, tiles, algorithm, sums);
+                // SAFETY: no other task has these panels for these tokens.
+                unsafe { self.store(&weights, tiles[0].start, sums, out) };
+            }
+        });
+    }
+
+    /// Applies the row scales and the bias to the sums of tokens `first..`.
+    ///
+    /// # Safety
+    /// No other thread may store these panels for these tokens.
+    unsafe fn store(&self, weights: &WeightTile, first: usize, sums: &[Sums], out: &Output) {
+        with_simd!(self.kernel, |simd| for (token, sums) in (first..).zip(sums) {
+            for (p, sums) in sums[..weights.len].iter().enumerate() {
+                let index = weights.indices[p];
+                let bias = simd.load(cast_ref(self.bias.map_or(&[0.; LANES], |bias| &bias[index])));
+                let row_scales = simd.load(weights.panels[p].row_scales);
+                let values = simd.to_line(simd.mul_add(simd.load(sums), row_scales, bias));
+                // SAFETY: the caller has these outputs to itself.
+                unsafe { out.write(token, index * LANES, cast(values)) };
+            }
+        });
+    }
+}
+
+/// Guided scheduling: cuts the panels of each `(item, cost of a panel)` into runs of whole tiles.
+///
+/// Runs shrink as the work runs out. Long ones read weights in order and keep an item's tokens in
+/// the caches of few cores, and short ones make for an even finish.
+fn guided_schedule<T: Copy>(
+    items: impl Iterator<Item = (T, usize)> + Clone,
+    panels: usize,
+) -> Vec<(T, Range<usize>)> {
+    let mut left: usize = items.clone().map(|(_, cost)| cost * panels).sum();
+    let mut runs = Vec::new();
+    for (item, cost) in items {
+        let mut first = 0;
+        while first < panels {
+            let share = left.div_ceil(2 * threads::count() * cost);
+            let len = share.next_multiple_of(TILE_PANELS).min(panels - first);
+            runs.push((item, first..first + len));
+            (first, left) = (first + len, left - len * cost);
+        }
+    }
+    runs
+}

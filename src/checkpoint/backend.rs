@@ -1,7 +1,7 @@
 //! A `VarBuilder` backend that knows how each tensor is stored.
 
 use super::config::QuantConfig;
-use super::files::folder::{Header, tensor_files};
+use super::files::folder::{Folder, Header, list_files};
 use super::layer::dense::{layer_of, read_dense};
 use super::layer::names::{has_scale, names_a_scale};
 use super::layer::scales::exponents_as_numbers;
@@ -12,6 +12,7 @@ use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use memmap2::Mmap;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -38,16 +39,25 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// The safetensors files of a folder: those of its index, if it has one.
+    /// The safetensors files of a folder: those of its index, if it has one. A file that overrides
+    /// a tensor of another comes after it, as `VarBuilder::from_mmaped_safetensors` needs.
     pub fn files(dir: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
-        let files = tensor_files(dir.as_ref())?;
-        if files.is_empty() {
-            bail!(
-                "{} has no weights; expected model.safetensors or an index",
-                dir.as_ref().display()
-            )
+        let dir = dir.as_ref();
+        let (files, index) = list_files(dir)?;
+        require_weights(dir, &files)?;
+        // Whoever opens a missing or broken file reports it.
+        match index.and_then(|_| Folder::read(dir).ok()) {
+            Some(folder) => folder.files_in_override_order(),
+            None => Ok(files),
         }
-        Ok(files)
+    }
+
+    /// The name of each tensor of a folder, with the file that it comes from. Tensors that the
+    /// index does not list are left out.
+    pub fn tensor_files(dir: impl AsRef<Path>) -> Result<BTreeMap<String, PathBuf>> {
+        let Folder { files, headers, .. } = Folder::read(dir.as_ref())?;
+        require_weights(dir.as_ref(), &files)?;
+        Ok(headers.into_iter().map(|(name, header)| (name, files[header.file].clone())).collect())
     }
 
     /// Opens and checks the folder.
@@ -57,12 +67,13 @@ impl Checkpoint {
     /// The files must not change while this value, or a `VarBuilder` made from it, is alive.
     pub unsafe fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let quant = QuantConfig::from_dir(&dir)?;
+        require_weights(dir.as_ref(), &quant.folder.files)?;
         let map = |path: &PathBuf| {
             // SAFETY: the caller promises that the file does not change.
             let mapped = std::fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
             mapped.map_err(|error| about(path.display(), error))
         };
-        Ok(Self { quant, files: Self::files(dir)?.iter().map(map).collect::<Result<_>>()? })
+        Ok(Self { files: quant.folder.files.iter().map(map).collect::<Result<_>>()?, quant })
     }
 
     /// The same as [`QuantConfig::from_dir`].
@@ -76,12 +87,19 @@ impl Checkpoint {
     }
 }
 
+fn require_weights(dir: &Path, files: &[PathBuf]) -> Result<()> {
+    if files.is_empty() {
+        bail!("{} has no weights; expected model.safetensors or an index", dir.display())
+    }
+    Ok(())
+}
+
 struct Backend(Checkpoint);
 
 impl Backend {
     /// A packed weight also answers to `weight`.
     fn header(&self, name: &str) -> Option<&Header> {
-        let headers = &self.0.quant.headers;
+        let headers = &self.0.quant.folder.headers;
         headers.get(name).or_else(|| headers.get(&format!("{name}_packed")))
     }
 
@@ -135,7 +153,7 @@ impl SimpleBackend for Backend {
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
         if let Some((tensor, request)) = Request::parse(name)
-            && let Some(header) = self.header(tensor)
+            && let Some(header) = self.0.quant.folder.headers.get(tensor)
         {
             return self.answer(header, Some(request));
         }
@@ -166,6 +184,9 @@ impl SimpleBackend for Backend {
     }
 
     fn contains_tensor(&self, name: &str) -> bool {
-        self.header(Request::parse(name).map_or(name, |(tensor, _)| tensor)).is_some()
+        match Request::parse(name) {
+            Some((tensor, _)) => self.0.quant.folder.headers.contains_key(tensor),
+            None => self.header(name).is_some(),
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::dialect;
 use super::dialect::scheme::Scheme;
-use super::files::folder::{Headers, is_listed, read_headers, tensor_files};
+use super::files::folder::{Folder, is_listed};
 use super::files::json::Fields;
 use super::files::text::read_json;
 use super::layer::dense::read_dense;
@@ -43,7 +43,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 #[derive(Clone, Default)]
 pub struct QuantConfig {
     pub(crate) scheme: Arc<Scheme>,
-    pub(crate) headers: Arc<Headers>,
+    pub(crate) folder: Arc<Folder>,
     pub(crate) on_load: Option<Format>,
     pub(crate) policy: ActivationPolicy,
     warnings: Arc<AtomicUsize>,
@@ -55,8 +55,8 @@ impl QuantConfig {
     pub fn from_dir(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
         let scheme = Arc::new(find_scheme(dir)?);
-        let headers = Arc::new(read_headers(&tensor_files(dir)?)?);
-        Ok(Self { scheme, headers, ..Self::default() })
+        let folder = Arc::new(Folder::read(dir)?);
+        Ok(Self { scheme, folder, ..Self::default() })
     }
 
     /// Quantizes BF16, F16 and F32 weights as they load. Routers, and weights that are stored

@@ -21,52 +21,175 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 pub(crate) struct Header {
     pub dtype: Dtype,
     pub dims: Vec<usize>,
+    /// An index into [`Folder::files`].
     pub file: usize,
     pub bytes: Range<usize>,
+    /// Other files that hold an outdated tensor of this name.
+    pub stale_copies: Vec<usize>,
 }
 
-pub(crate) type Headers = BTreeMap<String, Header>;
+/// The tensors of a checkpoint. If there is an index, each comes from the file that it names, and
+/// no other exists.
+#[derive(Debug, Default)]
+pub(crate) struct Folder {
+    pub files: Vec<PathBuf>,
+    pub headers: BTreeMap<String, Header>,
+    /// Tensors in `files` that the index leaves out. A stock `VarBuilder` would serve them.
+    pub leftovers: BTreeSet<String>,
+}
+
+/// `weight_map`: the name of each tensor's file.
+type Index = BTreeMap<String, String>;
+
+impl Folder {
+    /// Checks each file against its header, without reading any tensor.
+    pub(crate) fn read(dir: &Path) -> Result<Self> {
+        let (files, index) = list_files(dir)?;
+        let mut copies = BTreeMap::<String, Vec<Header>>::new();
+        for (file, path) in files.iter().enumerate() {
+            let (start, metadata) =
+                read_metadata(path).map_err(|error| about(path.display(), error))?;
+            for (name, info) in metadata.tensors() {
+                let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
+                let (dtype, dims) = (info.dtype, info.shape.clone());
+                let header = Header { dtype, dims, file, bytes, stale_copies: Vec::new() };
+                copies.entry(name).or_default().push(header);
+            }
+        }
+        let mut folder = Self { files, ..Self::default() };
+        for (name, copies) in copies {
+            match index.as_ref().map(|index| index.get(&name)) {
+                Some(None) => drop(folder.leftovers.insert(name)),
+                listed => folder.add(name, copies, listed.flatten().map(|file| dir.join(file)))?,
+            }
+        }
+        let mut listed = index.iter().flatten();
+        if let Some((name, file)) = listed.find(|(name, _)| !folder.headers.contains_key(*name)) {
+            // Some indexes list a tied output layer. A layer that needs the tensor will say so.
+            tracing::warn!("{INDEX} lists `{name}`, which is not in {file}");
+        }
+        Ok(folder)
+    }
+
+    /// Takes the copy of a tensor that is in the file `listed` or, without an index, the only one.
+    fn add(
+        &mut self,
+        name: String,
+        mut copies: Vec<Header>,
+        listed: Option<PathBuf>,
+    ) -> Result<()> {
+        let path = |copy: &Header| self.files[copy.file].display();
+        let position = match (listed, &copies[..]) {
+            (None, [first, second, ..]) => {
+                let (first, second) = (path(first), path(second));
+                bail!("`{name}` is in both {first} and {second}; expected it in one, or an index")
+            }
+            (None, _) => 0,
+            (Some(listed), _) => {
+                let Some(position) = copies.iter().position(|copy| self.files[copy.file] == listed)
+                else {
+                    let (found, listed) = (path(&copies[0]), listed.display());
+                    bail!("`{name}` is in {found}; expected it in {listed}, as {INDEX} says")
+                };
+                position
+            }
+        };
+        let header = copies.swap_remove(position);
+        let stale_copies = copies.iter().map(|copy| copy.file).collect();
+        self.headers.insert(name, Header { stale_copies, ..header });
+        Ok(())
+    }
+
+    /// The files in an order for a stock `VarBuilder`, which takes a tensor from the last file that
+    /// has it.
+    pub(crate) fn files_in_override_order(&self) -> Result<Vec<PathBuf>> {
+        let repeated: Vec<_> =
+            self.headers.iter().filter(|(_, header)| !header.stale_copies.is_empty()).collect();
+        let (mut left, mut ordered) = (Vec::from_iter(0..self.files.len()), Vec::new());
+        while let Some(&first) = left.first() {
+            let still_overridden = |file: usize| {
+                repeated.iter().find(|(_, header)| {
+                    header.file == file && header.stale_copies.iter().any(|old| left.contains(old))
+                })
+            };
+            match (
+                left.iter().position(|&file| still_overridden(file).is_none()),
+                still_overridden(first),
+            ) {
+                (None, Some((name, _))) => bail!(
+                    "the files override each other's tensors, such as `{name}`, which a stock \
+                     VarBuilder cannot follow; expected `Checkpoint::open`"
+                ),
+                (next, _) => ordered.push(self.files[left.remove(next.unwrap_or(0))].clone()),
+            }
+        }
+        Ok(ordered)
+    }
+
+    pub(crate) fn read_bytes(&self, header: &Header) -> Result<Vec<u8>> {
+        let (mut file, mut bytes) =
+            (File::open(&self.files[header.file])?, vec![0; header.bytes.len()]);
+        file.seek(SeekFrom::Start(header.bytes.start as u64))?;
+        file.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// The names that begin with `start`.
+    pub(crate) fn names_from<'a>(&'a self, start: &'a str) -> impl Iterator<Item = &'a String> {
+        let names = self.headers.range(start.to_owned()..).map(|(name, _)| name);
+        names.take_while(move |name| name.starts_with(start))
+    }
+}
 
 /// Unlike `Path::exists`, this counts a broken link, so that reading it gives the error.
 pub(crate) fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
-/// The files that hold the model's tensors; none if the folder has none.
-pub(crate) fn tensor_files(dir: &Path) -> Result<Vec<PathBuf>> {
-    let index = dir.join(INDEX);
-    let indexed = is_listed(&index).then(|| indexed_names(&index)).transpose()?;
-    let has_single = is_listed(&dir.join(SINGLE_FILE));
-    let names = match indexed {
-        // An index beside a single file that it does not list is left over from an earlier save.
-        Some(names) if !has_single || names.contains(SINGLE_FILE) => names,
-        _ if has_single => [SINGLE_FILE.to_owned()].into(),
-        _ => listed_names(dir).map_err(|error| about(dir.display(), error))?,
-    };
-    Ok(names.iter().map(|name| dir.join(name)).collect())
+/// The files that hold the model's tensors, if there are any, and the index that applies.
+pub(crate) fn list_files(dir: &Path) -> Result<(Vec<PathBuf>, Option<Index>)> {
+    let path = dir.join(INDEX);
+    let mut index = is_listed(&path).then(|| read_index(&path)).transpose()?;
+    let mut names: BTreeSet<String> = index.iter().flat_map(Index::values).cloned().collect();
+    let single = dir.join(SINGLE_FILE);
+    if is_listed(&single) && !names.iter().any(|name| dir.join(name) == single) {
+        if let Some(shard) = names.iter().find(|name| is_listed(&dir.join(name))) {
+            bail!(
+                "{} has both {SINGLE_FILE} and {shard}, which {INDEX} lists; \
+                 expected one set of weights, so remove the outdated one",
+                dir.display()
+            )
+        }
+        // An index whose files are all gone is left over from an earlier save.
+        (names, index) = ([SINGLE_FILE.to_owned()].into(), None);
+    } else if index.is_none() {
+        names = listed_names(dir).map_err(|error| about(dir.display(), error))?;
+    }
+    let files: BTreeSet<PathBuf> = names.iter().map(|name| dir.join(name)).collect();
+    Ok((files.into_iter().collect(), index))
 }
 
-fn indexed_names(index: &Path) -> Result<BTreeSet<String>> {
-    let json = read_json(index)?;
-    let names = || {
+fn read_index(path: &Path) -> Result<Index> {
+    let json = read_json(path)?;
+    let read = || {
         let is_inside = |name: &&str| {
             Path::new(name)
                 .components()
                 .all(|c| matches!(c, Component::Normal(_) | Component::CurDir))
         };
-        let mut names = BTreeSet::new();
+        let mut index = Index::new();
         for (tensor, file) in json.entries("weight_map")? {
             let Some(name) = file.as_str().filter(is_inside) else {
                 bail!("`{tensor}` is in {file}; expected the name of a file in this folder")
             };
-            names.insert(name.to_owned());
+            index.insert(tensor.clone(), name.to_owned());
         }
-        if names.is_empty() {
+        if index.is_empty() {
             bail!("no file is listed; expected a `weight_map`")
         }
-        Ok(names)
+        Ok(index)
     };
-    names().map_err(|error| about(index.display(), error))
+    read().map_err(|error| about(path.display(), error))
 }
 
 fn listed_names(dir: &Path) -> Result<BTreeSet<String>> {
@@ -91,25 +214,6 @@ fn listed_names(dir: &Path) -> Result<BTreeSet<String>> {
         bail!("{missing} is missing; expected every file of the series")
     }
     Ok(names)
-}
-
-/// Checks each file against its header, without reading any tensor.
-pub(crate) fn read_headers(files: &[PathBuf]) -> Result<Headers> {
-    let mut headers = Headers::new();
-    for (file, path) in files.iter().enumerate() {
-        let (start, metadata) =
-            read_metadata(path).map_err(|error| about(path.display(), error))?;
-        for (name, info) in metadata.tensors() {
-            if let Some(earlier) = headers.get(&name) {
-                let (first, second) = (files[earlier.file].display(), path.display());
-                bail!("`{name}` is in both {first} and {second}; expected it in one file")
-            }
-            let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
-            headers
-                .insert(name, Header { dtype: info.dtype, dims: info.shape.clone(), file, bytes });
-        }
-    }
-    Ok(headers)
 }
 
 /// The header, and the offset at which the data starts.

@@ -44,13 +44,17 @@ pub(crate) fn names_a_scale(tensor: &str) -> bool {
 
 /// A layer is a module, with `LAYER.weight` and `LAYER.weight_scale`, or a bare parameter, with
 /// `LAYER` and `LAYER_weight_scale`. Gives the weight's name and the start of the others.
-fn locate(reader: &Reader<'_>, layer: &str) -> Option<(String, String)> {
+fn locate_all(reader: &Reader<'_>, layer: &str) -> impl Iterator<Item = (String, String)> {
     let module = if layer.is_empty() { String::new() } else { format!("{layer}.") };
     ["weight_packed", "weight"]
         .map(|name| (format!("{module}{name}"), module.clone()))
         .into_iter()
         .chain([(layer.to_owned(), format!("{layer}_"))])
-        .find(|(weight, _)| reader.contains(weight))
+        .filter(|(weight, _)| reader.stores(weight))
+}
+
+fn locate(reader: &Reader<'_>, layer: &str) -> Option<(String, String)> {
+    locate_all(reader, layer).next()
 }
 
 pub(crate) fn has_scale(reader: &Reader<'_>, layer: &str) -> bool {
@@ -86,6 +90,9 @@ impl LayerNames {
         let Some((weight, _)) = located else {
             bail!("{start}weight: the checkpoint has no such tensor")
         };
+        if let Some((second, _)) = locate_all(reader, layer).nth(1) {
+            bail!("both {weight} and {second} are stored; expected one of them")
+        }
         refuse_zero_points(reader, &start)?;
         refuse_unknown_scales(reader, &start)?;
         let one_of = |suffixes: &[&str]| {
@@ -127,8 +134,7 @@ fn refuse_zero_points(reader: &Reader<'_>, start: &str) -> Result<()> {
 /// A scale that nobody applies changes what the weight means. Only the headers can list them.
 fn refuse_unknown_scales(reader: &Reader<'_>, start: &str) -> Result<()> {
     let known = [&SCALES[..], &GLOBAL_SCALES, &INPUT_SCALES, &UNREAD_SCALES].concat();
-    let names = reader.quant.headers.range(start.to_owned()..).map(|(name, _)| name);
-    for suffix in names.map_while(|name| name.strip_prefix(start)) {
+    for suffix in reader.quant.folder.names_from(start).map(|name| &name[start.len()..]) {
         if suffix.contains("scale") && !suffix.contains('.') && !known.contains(&suffix) {
             bail!(
                 "{start}{suffix}: this kind of scale is unknown; expected one of {}",

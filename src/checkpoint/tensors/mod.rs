@@ -52,12 +52,22 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn contains(&self, name: &str) -> bool {
-        self.root.contains_tensor(name)
+        self.root.contains_tensor(name) && !self.quant.folder.leftovers.contains(name)
+    }
+
+    /// Whether `name` is in the crate's own backend, under that very name.
+    fn is_mapped(&self, name: &str) -> bool {
+        self.root.contains_tensor(&Request::Header.name(name))
+    }
+
+    /// [`Self::contains`], except where the crate's backend only serves `weight_packed` as `weight`.
+    pub(crate) fn stores(&self, name: &str) -> bool {
+        self.contains(name) && (self.is_mapped(name) || !self.is_mapped(&format!("{name}_packed")))
     }
 
     /// Whether `name` is stored and has no elements. Without its header, this reads the tensor.
     pub(crate) fn is_empty(&self, name: &str) -> bool {
-        match self.quant.headers.get(name) {
+        match self.quant.folder.headers.get(name) {
             Some(header) => header.bytes.is_empty(),
             None => self.root.get_unchecked(name).is_ok_and(|tensor| tensor.elem_count() == 0),
         }
@@ -81,15 +91,24 @@ impl<'a> Reader<'a> {
     fn open_existing(&self, name: &str, role: Role) -> Result<Stored<'a>> {
         let get =
             |name: &str, dtype| self.root.get_unchecked_dtype(name, dtype)?.to_device(&Device::Cpu);
-        let header = Request::Header.name(name);
-        if self.contains(&header) {
-            let header = get(&header, DType::U8)?;
+        if self.is_mapped(name) {
+            let header = get(&Request::Header.name(name), DType::U8)?;
             let (dims, dtype) = (header.dims().to_vec(), header.dtype());
             let data = Data::Mapped(self.root.clone());
             return Ok(Stored { name: name.into(), dims, dtype, is_inferred: false, data });
         }
-        let known =
-            self.quant.headers.get(name).map(|header| candle_dtype(header.dtype)).transpose()?;
+        let header = self.quant.folder.headers.get(name);
+        let known = header.map(|header| candle_dtype(header.dtype)).transpose()?;
+        // A stock `VarBuilder` serves whichever copy is in its last file.
+        if let (Some(header), Some(dtype)) = (header, known)
+            && !header.stale_copies.is_empty()
+        {
+            let bytes = self.quant.folder.read_bytes(header)?;
+            return Stored::loaded(
+                name,
+                Tensor::from_raw_buffer(&bytes, dtype, &header.dims, &Device::Cpu)?,
+            );
+        }
         let get = |dtype| get(name, dtype);
         let tensor = match (known, role) {
             (Some(dtype), _) => get(dtype)?,

@@ -22,9 +22,12 @@ fn example() -> Result<(Matrix, Fixture)> {
     Ok((matrix.clone(), Fixture::of_layer(modelopt_config("NVFP4"), &matrix, Names::ModelOpt)?))
 }
 
+/// An index that puts the tensors of [`example`] in the first of `files`, and one in each other.
 fn write_index(dir: &Path, files: &[&str]) -> std::io::Result<()> {
-    let map: serde_json::Map<_, _> =
-        files.iter().map(|file| (format!("tensor of {file}"), json!(file))).collect();
+    let own = ["weight", "weight_scale", "weight_scale_2", "input_scale"];
+    let own = own.map(|name| (format!("{LAYER}.{name}"), json!(files[0])));
+    let others = files[1..].iter().map(|file| (format!("tensor of {file}"), json!(file)));
+    let map: serde_json::Map<_, _> = own.into_iter().chain(others).collect();
     fs::write(dir.join(INDEX), json!({"weight_map": map}).to_string())
 }
 
@@ -114,7 +117,7 @@ fn a_broken_file_is_named() -> Result<()> {
     let bytes = fixture.safetensors()?;
     let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 99\n";
     let first = "model-00001-of-00002.safetensors";
-    let table: [(Edit, &[&str]); 14] = [
+    let table: [(Edit, &[&str]); 15] = [
         (
             &|dir| fs::write(dir.join(WEIGHTS), &bytes[..bytes.len() - 1]),
             &[WEIGHTS, "truncated", &bytes.len().to_string()],
@@ -134,8 +137,15 @@ fn a_broken_file_is_named() -> Result<()> {
         ),
         (&|dir| write_index(dir, &[WEIGHTS, "../outside.safetensors"]), &[INDEX, "in this folder"]),
         (
-            &|dir| fs::write(dir.join(first), &bytes).and(write_index(dir, &[WEIGHTS, first])),
-            &["in both", first],
+            &|dir| {
+                fs::rename(dir.join(WEIGHTS), dir.join("a.safetensors"))?;
+                fs::write(dir.join("b.safetensors"), &bytes)
+            },
+            &["in both", "b.safetensors"],
+        ),
+        (
+            &|dir| fs::write(dir.join(first), &bytes).and(write_index(dir, &[first])),
+            &["both", WEIGHTS, first],
         ),
         (&|dir| fs::write(dir.join(INDEX), pointer), &[INDEX, "Git LFS"]),
         (&|dir| fs::write(dir.join(INDEX), "{}"), &[INDEX, "weight_map"]),

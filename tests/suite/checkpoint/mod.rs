@@ -4,5 +4,6 @@ mod backend;
 mod experts;
 pub mod fixture;
 mod folders;
+mod index;
 mod refusals;
 mod spellings;

@@ -1,5 +1,6 @@
 //! What a loader needs to know besides the tensors.
 
+use super::audit::ReadLog;
 use super::dialect;
 use super::dialect::scheme::Scheme;
 use super::files::folder::{Folder, is_listed};
@@ -15,9 +16,11 @@ use candle_nn::VarBuilder;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use std::fmt;
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use tracing::subscriber::NoSubscriber;
 
 /// A checkpoint's scheme, a format to quantize to on load, and an activation policy.
 ///
@@ -46,7 +49,17 @@ pub struct QuantConfig {
     pub(crate) folder: Arc<Folder>,
     pub(crate) on_load: Option<Format>,
     pub(crate) policy: ActivationPolicy,
-    warnings: Arc<AtomicUsize>,
+    /// Set while a layer loads, so that the layers inside it add to one log.
+    pub(super) read_log: Option<Arc<ReadLog>>,
+    pub(super) allows_unused: bool,
+    pub(super) warnings: Arc<WarningCounts>,
+}
+
+/// A fault that many layers share would otherwise fill the log.
+#[derive(Default)]
+pub(super) struct WarningCounts {
+    of_unused: AtomicUsize,
+    of_the_rest: AtomicUsize,
 }
 
 impl QuantConfig {
@@ -72,6 +85,16 @@ impl QuantConfig {
         Self { policy, ..self }
     }
 
+    /// Turns the warnings about unused tensors on or off. They are on by default, and go to stderr
+    /// if no `tracing` subscriber is set.
+    ///
+    /// A layer warns of a neighbouring module that it does not run, such as a shared expert that
+    /// its config leaves out. Turn this off if your model loads that module itself. A tensor that
+    /// only the layer could have used is always an error.
+    pub fn with_unused_tensor_warnings(self, enabled: bool) -> Self {
+        Self { allows_unused: !enabled, ..self }
+    }
+
     /// Whether the checkpoint declares a quantization scheme.
     pub fn is_quantized(&self) -> bool {
         !self.scheme.rules.is_empty()
@@ -92,15 +115,44 @@ impl QuantConfig {
             .to_device(vb.device())
     }
 
-    /// A fault that many layers share would otherwise fill the log.
     pub(crate) fn warn(&self, message: fmt::Arguments<'_>) {
-        const MOST: usize = 16;
-        match self.warnings.fetch_add(1, Ordering::Relaxed) {
-            0..MOST => tracing::warn!("{message}"),
-            MOST => tracing::warn!(
-                "{message}; further warnings about this checkpoint are at debug level"
-            ),
-            _ => tracing::debug!("{message}"),
+        if let Some(message) = rationed(&self.warnings.of_the_rest, message) {
+            tracing::warn!("{message}");
+        }
+    }
+
+    /// Warns that "`who_does_not_use` these tensors", if there are any.
+    pub(crate) fn warn_of_unused(&self, tensors: &[String], who_does_not_use: &str) {
+        const MOST_NAMED: usize = 8;
+        if self.allows_unused || tensors.is_empty() {
+            return;
+        }
+        let names = tensors[..tensors.len().min(MOST_NAMED)].join(", ");
+        let message = format_args!(
+            "{who_does_not_use} {names} and the like, so its output may be wrong; \
+             if that is intended, set `QuantConfig::with_unused_tensor_warnings(false)`"
+        );
+        let Some(message) = rationed(&self.warnings.of_unused, message) else { return };
+        if tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
+            // A closed stderr must not stop the load.
+            let _ = writeln!(std::io::stderr(), "candle-fp8 warning: {message}");
+        } else {
+            tracing::warn!("{message}");
+        }
+    }
+}
+
+/// The text of the next warning, or `None` once there are so many that it went to the debug log.
+fn rationed(count: &AtomicUsize, message: fmt::Arguments<'_>) -> Option<String> {
+    const MOST: usize = 16;
+    match count.fetch_add(1, Ordering::Relaxed) {
+        0..MOST => Some(message.to_string()),
+        MOST => {
+            Some(format!("{message}; further warnings about this checkpoint are at debug level"))
+        }
+        _ => {
+            tracing::debug!("{message}");
+            None
         }
     }
 }

@@ -3,6 +3,7 @@
 //! A layer's tensors decide its format. The config supplies block sizes and the activation scheme,
 //! and is a cross-check; its ignore lists are never needed.
 
+mod audit;
 mod backend;
 mod config;
 mod dialect;
@@ -12,6 +13,7 @@ mod mlp;
 mod packed;
 mod tensors;
 
+pub(crate) use audit::Loaded;
 pub use backend::Checkpoint;
 pub use config::QuantConfig;
 pub(crate) use files::text::parse_json;

@@ -34,6 +34,8 @@ pub struct DecoderConfig {
     pub(super) vocab_size: usize,
     pub(super) hidden_size: usize,
     pub(super) layers: usize,
+    /// Further layers that predict later tokens, which the decoder leaves unread.
+    pub(super) prediction_layers: usize,
     pub(super) context: usize,
     pub(super) norm_eps: f64,
     pub(super) tied: bool,
@@ -79,6 +81,10 @@ impl DecoderConfig {
             vocab_size: keys.size("vocab_size", MAX_FEATURES)?,
             hidden_size,
             layers,
+            prediction_layers: keys
+                .optional::<u16>("num_nextn_predict_layers")?
+                .unwrap_or(0)
+                .into(),
             context: keys.size("max_position_embeddings", usize::MAX)?.min(MAX_CONTEXT),
             norm_eps: keys.positive("rms_norm_eps")?,
             tied: keys.flag("tie_word_embeddings")?,

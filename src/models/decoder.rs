@@ -3,9 +3,10 @@
 use super::attention::Attention;
 use super::config::DecoderConfig;
 use super::feed_forward::FeedForward;
+use super::prefixes::Prefixes;
 use super::rms_norm;
 use super::sequence::Sequence;
-use crate::checkpoint::{EmbeddingTable, QuantConfig, Reader};
+use crate::checkpoint::{EmbeddingTable, Loaded, QuantConfig, Reader};
 use crate::format::Format;
 use crate::nn::QuantLinear;
 use crate::ops::check;
@@ -54,16 +55,19 @@ impl Decoder {
     ) -> Result<Self> {
         let (dtype, device) = (vb.dtype(), vb.device().clone());
         check::float("the decoder's VarBuilder", dtype)?;
-        let Prefixes { body, embedding, head } = Prefixes::find(config, &Reader::new(quant, &vb));
+        let quant = &quant.strict();
+        let root = Reader::new(quant, &vb);
+        let prefixes = Prefixes::find(config, &root);
         // The head goes first: its staging copy is the largest, and nothing else is held yet.
         let head_format = config.quantized_head.then_some(Format::Fp8Channel);
         let head_quant = quant.clone().with_quantize_on_load(head_format);
         let (vocab_size, hidden_size) = (config.vocab_size, config.hidden_size);
-        let head = QuantLinear::load(hidden_size, vocab_size, &head_quant, vb.pp(head))?;
-        let embedding = Reader::new(quant, &vb.pp(embedding));
+        let head = QuantLinear::load(hidden_size, vocab_size, &head_quant, vb.pp(&prefixes.head))?;
+        let embedding = Reader::new(quant, &vb.pp(&prefixes.embedding));
         let embedding = EmbeddingTable::open(&embedding, (vocab_size, hidden_size))?;
-        let vb = vb.pp(body);
+        let vb = vb.pp(prefixes.body);
         let norm = rms_norm(hidden_size, config.norm_eps, quant, vb.pp("norm"))?;
+        prefixes.audit(config, &root)?;
         let load_layer = |index| {
             Layer::load(config, index, quant, vb.pp("layers").pp(index)).inspect(|_| layer_done())
         };
@@ -110,35 +114,6 @@ impl Decoder {
     }
 }
 
-/// Where in a checkpoint the parts of a decoder are.
-struct Prefixes {
-    body: &'static str,
-    embedding: String,
-    head: String,
-}
-
-impl Prefixes {
-    /// The body and the head of a plain model, and of the two kinds of multimodal wrapper.
-    const LAYOUTS: [(&str, &str); 3] = [
-        ("model", "lm_head"),
-        ("model.language_model", "lm_head"),
-        ("language_model.model", "language_model.lm_head"),
-    ];
-
-    fn find(config: &DecoderConfig, reader: &Reader<'_>) -> Self {
-        let has = |layer: &str| reader.has_layer(&reader.path(layer));
-        let layout = Self::LAYOUTS.into_iter().find(|(body, _)| has(&format!("{body}.norm")));
-        let (body, head) = layout.unwrap_or(Self::LAYOUTS[0]);
-        let (embedding, head) = (format!("{body}.embed_tokens"), head.to_owned());
-        // As in transformers, a tie supplies whichever of the two is not stored.
-        match (config.tied, has(&embedding), has(&head)) {
-            (true, _, false) => Self { body, head: embedding.clone(), embedding },
-            (true, false, true) => Self { body, embedding: head.clone(), head },
-            _ => Self { body, embedding, head },
-        }
-    }
-}
-
 impl Layer {
     fn load(
         config: &DecoderConfig,
@@ -146,12 +121,15 @@ impl Layer {
         quant: &QuantConfig,
         vb: VarBuilder,
     ) -> Result<Self> {
+        let quant = &quant.strict();
         let norm = |name| rms_norm(config.hidden_size, config.norm_eps, quant, vb.pp(name));
-        Ok(Self {
+        let layer = Self {
             attention_norm: norm("input_layernorm")?,
             attention: Attention::load(config, index, quant, vb.pp("self_attn"))?,
             feed_forward_norm: norm("post_attention_layernorm")?,
             feed_forward: FeedForward::load(config, index, quant, &vb)?,
-        })
+        };
+        Reader::new(quant, &vb).audit(&vb.prefix(), Loaded::Block)?;
+        Ok(layer)
     }
 }

@@ -27,6 +27,7 @@ mod decoder;
 mod family;
 mod feed_forward;
 mod keys;
+mod prefixes;
 mod sequence;
 
 pub use config::DecoderConfig;

@@ -1,6 +1,6 @@
 //! The description of a MoE layer, and the weights that it makes a rank read.
 
-use crate::checkpoint::{ExpertNames, Reader, WeightShape};
+use crate::checkpoint::{ExpertNames, Loaded, Reader, WeightShape};
 use crate::error::about;
 use crate::format::Routing;
 use crate::shard::Shard;
@@ -121,6 +121,7 @@ impl MoeConfig {
             shape,
             of_width,
         )?;
+        reader.audit(&reader.path(""), Loaded::Experts)?;
         Ok((experts, held.start))
     }
 
@@ -142,6 +143,7 @@ impl MoeConfig {
                 if shard.equal_part(self.shared_width, 32, "columns").is_err() =>
             {
                 if shard.rank() > 0 {
+                    reader.leave_to_other_ranks(&reader.path("shared_experts"));
                     return Ok(None);
                 }
                 Shard::WHOLE

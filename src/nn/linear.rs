@@ -116,8 +116,12 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
     ) -> Result<Self> {
         let reader = Reader::new(quant, &vb);
         let read = |&(name, size, shard): &(&str, usize, Shard)| {
-            StoredLayer::open(&reader, &reader.path(name), WeightShape::matrix(size, in_dim))?
-                .read_outputs(0..size, shard)
+            StoredLayer::open_linear(
+                &reader,
+                &reader.path(name),
+                WeightShape::matrix(size, in_dim),
+            )?
+            .read_outputs(0..size, shard)
         };
         Self::new_fused(
             &parts.iter().map(read).collect::<Result<Vec<_>>>()?,
@@ -135,7 +139,7 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
         vb: VarBuilder,
     ) -> Result<Self> {
         let out_dim = parts.iter().fold(0, |sum, (size, _)| size.saturating_add(sum));
-        let stored = StoredLayer::open(
+        let stored = StoredLayer::open_linear(
             &Reader::new(quant, &vb),
             &vb.prefix(),
             WeightShape::matrix(out_dim, in_dim),
@@ -160,7 +164,7 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
         quant: &QuantConfig,
         vb: VarBuilder,
     ) -> Result<Self> {
-        let stored = StoredLayer::open(
+        let stored = StoredLayer::open_linear(
             &Reader::new(quant, &vb),
             &vb.prefix(),
             WeightShape::matrix(out_dim, in_dim),

@@ -70,8 +70,8 @@ impl GatedMlp {
         quant: &QuantConfig,
         vb: VarBuilder,
     ) -> Result<Self> {
-        let weights =
-            Reader::new(quant, &vb).read_mlp("", WeightShape::matrix(width, hidden_size), shard)?;
+        let weights = Reader::new(quant, &vb)
+            .read_whole_mlp(WeightShape::matrix(width, hidden_size), shard)?;
         Self::new(&weights, activation, quant.policy, vb.device())
     }
 

@@ -6,6 +6,7 @@ mod linear;
 mod masked_moe;
 mod mlp;
 mod moe_parts;
+mod moe_weights;
 #[cfg(feature = "nccl")]
 mod nccl;
 mod pack;

@@ -1,7 +1,8 @@
 //! What sparse and dense MoE layers have in common: all but the routed experts' product.
 
+use super::moe_weights::MoeWeights;
 use super::{GatedMlp, MoeConfig, Router};
-use crate::checkpoint::{QuantConfig, Reader};
+use crate::checkpoint::QuantConfig;
 use crate::error::about;
 use crate::weight::MlpWeights;
 use candle_core::{Result, Tensor, bail};
@@ -49,11 +50,9 @@ impl MoeParts {
         quant: &QuantConfig,
         vb: &VarBuilder,
     ) -> Result<(Self, Vec<MlpWeights>)> {
-        let router = Router::load(config, quant, vb.clone())?;
-        let reader = Reader::new(quant, vb);
+        let MoeWeights { router, experts, first, shared } = MoeWeights::load(config, quant, vb)?;
         let pack = |weights| GatedMlp::new(&weights, config.activation, quant.policy, vb.device());
-        let shared = config.read_shared(&reader)?.map(pack).into_iter().collect::<Result<_>>()?;
-        let (experts, first) = config.read_experts(&reader)?;
+        let shared = shared.map(pack).into_iter().collect::<Result<_>>()?;
         Ok((Self { shared, ..Self::named(&vb.prefix(), router, first) }, experts))
     }
 

@@ -1,7 +1,7 @@
 //! The router that sparse and dense MoE layers share.
 
 use super::{MoeConfig, QuantLinear};
-use crate::checkpoint::{QuantConfig, Reader, StoredLayer, WeightShape};
+use crate::checkpoint::{Loaded, QuantConfig, Reader, StoredLayer, WeightShape};
 use crate::format::Routing;
 use crate::ops;
 use crate::shard::Shard;
@@ -79,11 +79,9 @@ impl Router {
             [reader.path(&format!("{name}.{CORRECTION_BIAS}")), reader.path(CORRECTION_BIAS)];
         let required = config.needs_correction_bias.then_some(&places[0]);
         let bias = places.iter().find(|name| reader.contains(name)).or(required);
-        Self::new(
-            gate,
-            config.routing,
-            bias.map(|name| reader.vector(name, config.experts)).transpose()?.as_ref(),
-        )
+        let bias = bias.map(|name| reader.vector(name, config.experts)).transpose()?;
+        reader.audit(&reader.path(""), Loaded::Router)?;
+        Self::new(gate, config.routing, bias.as_ref())
     }
 
     /// F32 weights and U32 expert ids, both `[.., top_k]`, best first.

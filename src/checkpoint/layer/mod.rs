@@ -7,6 +7,7 @@ pub(super) mod quantized;
 pub(super) mod scales;
 pub(super) mod shape;
 
+use super::Loaded;
 use super::dialect::scheme::Input;
 use super::tensors::{Reader, Role, Stored};
 use crate::error::about;
@@ -111,6 +112,13 @@ impl<'a> StoredLayer<'a> {
     /// Checks the tensors of the layer with the full name `name`.
     pub(crate) fn open(reader: &Reader<'a>, name: &str, shape: WeightShape) -> Result<Self> {
         FoundLayer::find(reader, name, shape)?.resolve(reader, shape)
+    }
+
+    /// [`Self::open`] for a linear layer, which also accounts for the other tensors under `name`.
+    pub(crate) fn open_linear(reader: &Reader<'a>, name: &str, shape: WeightShape) -> Result<Self> {
+        let layer = Self::open(reader, name, shape)?;
+        reader.audit(name, Loaded::Linear)?;
+        Ok(layer)
     }
 
     /// What the weight is read as; `None` if that is unquantized.

@@ -1,5 +1,6 @@
 //! The names of a layer's tensors, in every dialect.
 
+use crate::checkpoint::audit::is_harmless;
 use crate::checkpoint::tensors::{Reader, Role};
 use candle_core::{DType, Result, bail};
 
@@ -9,9 +10,6 @@ const SCALES: [&str; 5] =
 const GLOBAL_SCALES: [&str; 2] = ["weight_scale_2", "weight_global_scale"];
 const INPUT_SCALES: [&str; 5] =
     ["input_scale", "input_global_scale", "activation_scale", "act_scale", "qscale_act"];
-/// These serve a quantized KV cache, or repeat the config.
-const UNREAD_SCALES: [&str; 6] =
-    ["k_scale", "v_scale", "kv_scale", "q_scale", "output_scale", "input_scale_ub"];
 const ZERO_POINTS: [&str; 2] = ["weight_zero_point", "input_zero_point"];
 const UNSUPPORTED: [(&str, &str); 8] = [
     ("qweight", "GPTQ and AWQ weights are"),
@@ -101,7 +99,7 @@ impl LayerNames {
                 [first, second, ..] => {
                     bail!("both {first} and {second} are stored; expected one of them")
                 }
-                found => Ok(found.first().cloned()),
+                found => Ok(found.first().cloned().inspect(|name| reader.mark_read(name))),
             }
         };
         Ok(Self {
@@ -133,9 +131,10 @@ fn refuse_zero_points(reader: &Reader<'_>, start: &str) -> Result<()> {
 
 /// A scale that nobody applies changes what the weight means. Only the headers can list them.
 fn refuse_unknown_scales(reader: &Reader<'_>, start: &str) -> Result<()> {
-    let known = [&SCALES[..], &GLOBAL_SCALES, &INPUT_SCALES, &UNREAD_SCALES].concat();
+    let known = [&SCALES[..], &GLOBAL_SCALES, &INPUT_SCALES].concat();
     for suffix in reader.quant.folder.names_from(start).map(|name| &name[start.len()..]) {
-        if suffix.contains("scale") && !suffix.contains('.') && !known.contains(&suffix) {
+        let is_scale = suffix.contains("scale") && !suffix.contains('.');
+        if is_scale && !known.contains(&suffix) && !is_harmless(suffix) {
             bail!(
                 "{start}{suffix}: this kind of scale is unknown; expected one of {}",
                 known.join(", ")

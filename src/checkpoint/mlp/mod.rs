@@ -2,6 +2,7 @@
 
 mod width;
 
+use super::Loaded;
 use super::layer::shape::WeightShape;
 use super::layer::{FoundLayer, Slice, StoredLayer};
 use super::tensors::Reader;
@@ -141,6 +142,13 @@ impl Reader<'_> {
         })
     }
 
+    /// A share of the width of the MLP at the reader's prefix, which must hold nothing else.
+    pub(crate) fn read_whole_mlp(&self, shape: WeightShape, shard: Shard) -> Result<MlpWeights> {
+        let weights = self.read_mlp("", shape, shard)?;
+        self.audit(&self.path(""), Loaded::Block)?;
+        Ok(weights)
+    }
+
     /// A share of the width of that MLP. `shape` is the gate's.
     pub(crate) fn read_mlp(
         &self,
@@ -188,6 +196,8 @@ impl Reader<'_> {
                 let names_of = |expert: usize| {
                     names.each_ref().map(|name| name.replace("{}", &expert.to_string()))
                 };
+                let others = (0..count).filter(|expert| !held.contains(expert));
+                others.flat_map(names_of).for_each(|name| self.leave_to_other_ranks(&name));
                 held.map(|expert| StoredMlp::open(self, &names_of(expert), shape)?.read(0, shard))
                     .collect()
             }

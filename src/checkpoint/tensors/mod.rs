@@ -3,12 +3,14 @@
 pub(super) mod infer_dtype;
 pub(super) mod submatrix;
 
+use super::audit::ReadLog;
 use super::config::QuantConfig;
 use crate::error::about;
 use crate::ops::with_bytes;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use safetensors::Dtype;
+use std::sync::Arc;
 use submatrix::{Request, Submatrix};
 
 /// A `VarBuilder` and what is known about its checkpoint. Tensors go by their full names.
@@ -17,6 +19,7 @@ pub(crate) struct Reader<'a> {
     pub(crate) quant: QuantConfig,
     /// The dtype that the caller wants plain weights in.
     pub(crate) dtype: DType,
+    pub(super) log: Arc<ReadLog>,
     root: VarBuilder<'a>,
     prefix: String,
 }
@@ -36,7 +39,9 @@ pub(crate) enum Role {
 impl<'a> Reader<'a> {
     pub(crate) fn new(quant: &QuantConfig, vb: &VarBuilder<'a>) -> Self {
         let root = vb.root().set_device(Device::Cpu);
-        Self { quant: quant.clone(), dtype: vb.dtype(), root, prefix: vb.prefix() }
+        let log = quant.read_log.clone().unwrap_or_default();
+        let quant = QuantConfig { read_log: Some(log.clone()), ..quant.clone() };
+        Self { quant, log, dtype: vb.dtype(), root, prefix: vb.prefix() }
     }
 
     /// For routers, which are neither quantized on load nor narrowed to the model's dtype.
@@ -85,6 +90,7 @@ impl<'a> Reader<'a> {
         if !self.contains(name) {
             bail!("{name}: the checkpoint has no such tensor")
         }
+        self.mark_read(name);
         self.open_existing(name, role).map_err(|error| about(name, error))
     }
 

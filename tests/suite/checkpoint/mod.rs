@@ -7,3 +7,4 @@ mod folders;
 mod index;
 mod refusals;
 mod spellings;
+mod unused;

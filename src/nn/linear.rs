@@ -3,6 +3,7 @@
 use super::pack;
 use crate::checkpoint::{QuantConfig, Reader, StoredLayer, WeightShape};
 use crate::error::about;
+use crate::format::limits::MAX_FEATURES;
 use crate::ops::{Projection, check};
 use crate::shard::Shard;
 use crate::weight::{ActivationPolicy, Weight};
@@ -222,6 +223,12 @@ fn joined_dims(parts: &[Weight]) -> Result<(usize, usize)> {
             bail!("{}: a part has {cols} inputs; expected {in_dim}, as the first", part.name)
         }
         out_dim = out_dim.saturating_add(rows);
+    }
+    if out_dim > MAX_FEATURES {
+        bail!(
+            "{}: the parts have {out_dim} rows in all; expected at most {MAX_FEATURES}",
+            first.name
+        )
     }
     Ok((out_dim, in_dim))
 }

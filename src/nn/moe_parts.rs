@@ -67,7 +67,7 @@ impl MoeParts {
         let run = || {
             let logits =
                 logits.map_or_else(|| x.apply(&self.router), |logits| Ok(logits.clone()))?;
-            self.router.check_logits(&logits)?;
+            self.router.check_logits_of(x, &logits)?;
             let mut sum = routed(&logits)?;
             for shared in self.shared.iter().filter(|_| x.elem_count() > 0) {
                 sum = (sum + x.apply(shared)?)?;

@@ -3,7 +3,7 @@
 use super::{MoeConfig, QuantLinear};
 use crate::checkpoint::{Loaded, QuantConfig, Reader, StoredLayer, WeightShape};
 use crate::format::Routing;
-use crate::ops;
+use crate::ops::{self, check};
 use crate::shard::Shard;
 use crate::weight::ActivationPolicy;
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
@@ -90,7 +90,21 @@ impl Router {
         ops::route(logits, &self.routing, self.correction_bias.as_ref())
     }
 
-    pub(super) fn check_logits(&self, logits: &Tensor) -> Result<()> {
+    /// Runs before either tensor is made contiguous, which for a broadcast view takes memory.
+    pub(super) fn check_logits_of(&self, x: &Tensor, logits: &Tensor) -> Result<()> {
+        self.check_logits(logits)?;
+        let (tokens, width) = check::rows("x", x.dims())?;
+        if width != self.gate.in_dim {
+            bail!("x has shape {:?}; expected a last axis of {}", x.dims(), self.gate.in_dim)
+        }
+        if check::rows("the router logits", logits.dims())?.0 != tokens {
+            let (found, x) = (logits.dims(), x.dims());
+            bail!("the router logits have shape {found:?}; expected a row for each token of {x:?}")
+        }
+        Ok(())
+    }
+
+    fn check_logits(&self, logits: &Tensor) -> Result<()> {
         if logits.dims().last() != Some(&self.gate.out_dim) {
             bail!(
                 "the router logits have shape {:?}; expected [.., {}]",

@@ -29,7 +29,7 @@ pub(crate) fn float(name: &str, dtype: DType) -> Result<()> {
 }
 
 /// The rows of an input of shape `dims`, and their width.
-pub(super) fn rows(name: &str, dims: &[usize]) -> Result<(usize, usize)> {
+pub(crate) fn rows(name: &str, dims: &[usize]) -> Result<(usize, usize)> {
     let [leading @ .., width] = dims else {
         bail!("{name} is a scalar; expected one or more axes")
     };

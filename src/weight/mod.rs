@@ -5,6 +5,7 @@ mod policy;
 pub use policy::ActivationPolicy;
 
 use crate::error::about;
+use crate::format::limits::MAX_FEATURES;
 use crate::format::{Format, Recipe};
 use crate::tensor::Operand;
 use candle_core::{Result, Tensor, bail};
@@ -97,6 +98,9 @@ impl Weight {
             let &[rows, cols] = self.values.dims() else {
                 bail!("has shape {:?}; expected [outputs, inputs]", self.values.dims())
             };
+            if ![rows, cols].iter().all(|size| (1..=MAX_FEATURES).contains(size)) {
+                bail!("has shape [{rows}, {cols}]; expected two axes of 1 to {MAX_FEATURES}")
+            }
             if self.values.elements().track_op() {
                 bail!(
                     "is a variable, and these layers have no gradient; expected a detached tensor"

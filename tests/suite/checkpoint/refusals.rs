@@ -4,12 +4,16 @@ use super::fixture::{
     Fixture, LAYER, Names, Raw, WAYS, fp8_block_config, fp8_static_config, groups_config,
     modelopt_config,
 };
-use crate::layers::model::{BF16, BLOCK, MXFP4, MXFP8, Matrix, NVFP4, STATIC};
+use crate::layers::model::{
+    BF16, BLOCK, Expert, MXFP4, MXFP8, Matrix, NVFP4, STATIC, random_router,
+};
 use crate::support::{Cases, ensure_refused, randn};
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use candle_fp8::{ActivationPolicy, Format, QuantConfig, QuantLinear};
-use candle_nn::VarBuilder;
+use candle_fp8::{
+    ActivationPolicy, DenseMoe, Format, QuantConfig, QuantLinear, Routing, SparseMoe, Weight,
+};
+use candle_nn::{Activation, VarBuilder};
 use safetensors::Dtype;
 use serde_json::json;
 
@@ -189,4 +193,25 @@ fn a_var_builder_without_tensors_is_refused() -> Result<()> {
         QuantLinear::load(4, 4, &QuantConfig::default(), vb.pp(LAYER)),
         &[LAYER, "stored tensors"],
     )
+}
+
+/// Each view would take over 100 GiB as a contiguous tensor, so an allocation aborts the test.
+#[test]
+fn shapes_are_checked_before_views_are_copied() -> Result<()> {
+    const LARGEST: usize = 1 << 24;
+    let (device, policy) = (&Device::Cpu, ActivationPolicy::Auto);
+    let view = |dims: &[usize]| Tensor::zeros((), DType::F32, device)?.broadcast_as(dims);
+    let part = Weight::new(view(&[LARGEST, 1 << 16])?);
+    let fused = QuantLinear::new_fused(&[part.clone(), part], None, policy, device);
+    ensure_refused(fused, &["rows in all"])?;
+    let tall = QuantLinear::new(view(&[1 << 40, 1])?, Some(&view(&[1 << 40])?), policy, device);
+    ensure_refused(tall, &["expected two axes"])?;
+
+    let router = random_router(2048, 32, Routing::top_k(1), None, device)?;
+    let experts = vec![Expert::random(BF16, 32, 32, 0)?.weights(); 2048];
+    let sparse = SparseMoe::new(router.clone(), &experts, Activation::Silu, policy)?;
+    let dense = DenseMoe::new(router, &experts, Activation::Silu, policy)?;
+    let (x, logits) = (view(&[1, 32])?, view(&[LARGEST, 2048])?);
+    ensure_refused(sparse.forward_with_logits(&x, &logits), &["a row for each token"])?;
+    ensure_refused(dense.forward_with_logits(&x, &logits), &["a row for each token"])
 }

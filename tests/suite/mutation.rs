@@ -208,8 +208,8 @@ fn write_mutant(rng: &mut SmallRng, mut fixture: Fixture, dir: &Path) -> Result<
     let config = json!({"quantization_config": fixture.config}).to_string().into_bytes();
     let mut files = vec![("config.json", config), ("model.safetensors", fixture.safetensors()?)];
     if rng.random_bool(0.2) {
-        let mut index =
-            json!({"weight_map": {LAYER: "model.safetensors", MOE: "model.safetensors"}});
+        let entries = fixture.tensors.keys().map(|name| (name.clone(), json!("model.safetensors")));
+        let mut index = json!({"weight_map": serde_json::Map::from_iter(entries)});
         if rng.random() {
             mutate_json(rng, &mut index);
         }

@@ -23,6 +23,8 @@ pub(crate) fn read_dense(
     let layer = layer_of(name);
     let shape = match *dims {
         _ if !has_scale(reader, layer) => {
+            let packed = format!("{name}_packed");
+            let name = if reader.stores(&packed) { &packed } else { name };
             let stored = reader.open(name, Role::Values)?;
             if !stored.is_float() {
                 bail!(

@@ -87,7 +87,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn open(&self, name: &str, role: Role) -> Result<Stored<'a>> {
-        if !self.contains(name) {
+        if !self.stores(name) {
             bail!("{name}: the checkpoint has no such tensor")
         }
         self.mark_read(name);

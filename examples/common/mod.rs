@@ -1,6 +1,7 @@
 //! What the examples share: the options that pick a model, and loading it.
 #![allow(dead_code)]
 
+pub mod files;
 pub mod hub;
 
 use anyhow::Result;
@@ -11,6 +12,15 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use tokenizers::Tokenizer;
+
+/// `eprintln!` that does not panic when stderr is closed.
+macro_rules! note {
+    ($($message:tt)*) => {{
+        use std::io::Write;
+        writeln!(std::io::stderr(), $($message)*).ok();
+    }};
+}
+pub(crate) use note;
 
 pub const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 

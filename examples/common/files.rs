@@ -1,0 +1,24 @@
+//! The kinds of file in a model's folder.
+
+const WEIGHT_EXTENSIONS: [&str; 14] = [
+    "safetensors",
+    "bin",
+    "pt",
+    "pth",
+    "ckpt",
+    "gguf",
+    "onnx",
+    "onnx_data",
+    "h5",
+    "msgpack",
+    "ot",
+    "tflite",
+    "npz",
+    "nemo",
+];
+
+/// Whether a file holds weights in any framework's format, or is the index of such files.
+pub fn is_weights(name: &str) -> bool {
+    let name = name.strip_suffix(".index.json").unwrap_or(name);
+    name.rsplit_once('.').is_some_and(|(_, extension)| WEIGHT_EXTENSIONS.contains(&extension))
+}

@@ -29,9 +29,11 @@ mod variant;
 mod weight;
 
 pub use checkpoint::{Checkpoint, PackedExperts, QuantConfig};
-// For the examples, which read the same files as the library.
+// For the examples, which read the same files and follow the same rules as the library.
 #[doc(hidden)]
 pub use checkpoint::{read_json, read_text};
+#[doc(hidden)]
+pub use format::merged_layers;
 pub use format::{Format, Recipe, Routing, ScaleLayout, ScaleRounding, Scoring};
 #[cfg(feature = "nccl")]
 pub use nn::all_reduce;

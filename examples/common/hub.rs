@@ -80,7 +80,10 @@ impl Repository {
         let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").unwrap_or("15".into());
         let timeout = seconds.parse().ok().and_then(|s| Duration::try_from_secs_f32(s).ok());
         ensure!(timeout.is_some(), "HF_HUB_DOWNLOAD_TIMEOUT is `{seconds}`; expected seconds");
-        #[allow(deprecated, reason = "ring lacks post-quantum keys, but aws-lc takes minutes to build")]
+        #[allow(
+            deprecated,
+            reason = "ring lacks post-quantum keys, but aws-lc takes minutes to build"
+        )]
         let provider = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)

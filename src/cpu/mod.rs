@@ -24,5 +24,5 @@ pub(crate) use experts::{Experts, masked_matmul};
 pub(crate) use kernel::kernel_names;
 pub(crate) use linear::Linear;
 pub(crate) use matrices::{Matrices, Scaled, Values, dequantize, narrow};
-pub(crate) use quantize::Quantizer;
+pub(crate) use quantize::{Quantizer, largest_magnitude_of};
 pub(crate) use route::{Routes, route};

@@ -92,6 +92,13 @@ pub(super) fn largest_magnitude(
     f32::from_bits(max.into_inner())
 }
 
+/// [`amax`] over all of `x`.
+pub(crate) fn largest_magnitude_of(x: &Matrices) -> f32 {
+    let kernel = Kernel::current();
+    let read = |row, out: &mut [f32]| with_simd!(kernel, |_| x.read_row(row, out));
+    largest_magnitude(0..x.total_rows(), x.cols, read)
+}
+
 /// One row of blocks: the rows that share their scales.
 struct BlockRow<'a> {
     first_row: usize,
@@ -109,10 +116,7 @@ impl Quantizer<'_> {
         let (block_rows, blocks) = (x.rows.div_ceil(height), cols.div_ceil(format.block().1));
         let scalers: Vec<_> = match self.given_scale {
             Some(scales) => scales.iter().map(|&scale| Scaler::given(self.recipe, scale)).collect(),
-            None => vec![Scaler::dynamic(self.recipe, || {
-                let read = |row, out: &mut [f32]| with_simd!(kernel, |_| x.read_row(row, out));
-                largest_magnitude(0..x.total_rows(), x.cols, read)
-            })],
+            None => vec![Scaler::dynamic(self.recipe, || largest_magnitude_of(x))],
         };
 
         let mut codes = vec![0; x.total_rows() * row_bytes];
@@ -126,7 +130,7 @@ impl Quantizer<'_> {
                 let block_row = BlockRow { first_row: matrix * x.rows + row, codes, scales };
                 let scaler = of_matrix(&scalers, matrix);
                 // Loops over blocks this short are only vectorized when their length is a constant.
-                match format.block().1.min(cols) {
+                match format.block().1.min(cols.max(32)) {
                     16 => with_simd!(kernel, |_| self.encode(x, block_row, scaler, 16)),
                     32 => with_simd!(kernel, |_| self.encode(x, block_row, scaler, 32)),
                     width => with_simd!(kernel, |_| self.encode(x, block_row, scaler, width)),
@@ -159,8 +163,11 @@ impl Quantizer<'_> {
                 scale.divisor = amax(&[scale.divisor, amax(block)]);
             }
         }
-        for (scale, divisors) in block_row.scales.iter_mut().zip(divisors.chunks_exact_mut(width)) {
+        for scale in block_row.scales.iter_mut() {
             *scale = scaler.block_scale(scale.divisor);
+        }
+        self.recipe.search(block_row.scales, values, scaler.tensor);
+        for (scale, divisors) in block_row.scales.iter().zip(divisors.chunks_exact_mut(width)) {
             divisors.fill(scale.divisor);
         }
         for (row, codes) in rows.zip(block_row.codes.chunks_mut(row_bytes)) {

@@ -68,7 +68,7 @@ impl From<Recipe> for abi::Recipe {
             element: recipe.format.element().into(),
             scale_type: recipe.format.scale_type().into(),
             rounding: match recipe.rounding {
-                ScaleRounding::Standard => abi::Rounding::Standard,
+                ScaleRounding::Standard | ScaleRounding::Search => abi::Rounding::Standard,
                 ScaleRounding::RoundUp => abi::Rounding::RoundUp,
                 ScaleRounding::Floor => abi::Rounding::Floor,
                 ScaleRounding::CompressedTensors => abi::Rounding::CompressedTensors,

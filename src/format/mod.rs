@@ -4,12 +4,16 @@ pub(crate) mod element;
 mod gate;
 mod input;
 pub(crate) mod limits;
+mod merged;
 mod recipe;
 mod routing;
+mod scale_search;
 mod swizzle;
 
 pub(crate) use gate::Gate;
 pub(crate) use input::{InputRounding, Slack};
+#[doc(hidden)]
+pub use merged::merged_layers;
 pub(crate) use recipe::{BlockScale, GlobalScale, magnitude_bits};
 pub use recipe::{Recipe, ScaleRounding};
 pub use routing::{Routing, Scoring};
@@ -115,7 +119,7 @@ impl Format {
         }
     }
 
-    pub(crate) fn element(self) -> Element {
+    pub(crate) const fn element(self) -> Element {
         match self {
             Self::Nvfp4 | Self::Mxfp4 => Element::E2M1,
             _ => Element::E4M3,

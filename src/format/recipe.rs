@@ -1,7 +1,8 @@
-//! How a block's largest magnitude becomes its scale. `cuda/recipe.cuh` is this file's twin.
+//! How a block's largest magnitude becomes its scale. The CUDA kernels have the same rules in
+//! `recipe.cuh`, except for the search.
 
 use super::element::{E4M3_NAN, E8M0_NAN, Element, decode_e4m3, decode_e8m0, encode_e4m3};
-use super::{Format, ScaleType};
+use super::{Format, ScaleType, scale_search};
 use candle_core::{Result, bail};
 
 /// The rule that turns a block's largest magnitude `a` into a scale. Decoding is the same for all.
@@ -18,6 +19,10 @@ pub enum ScaleRounding {
     /// As compressed-tensors. MXFP8 and MXFP4: [`Self::Floor`], one higher from a significand of
     /// 1.75. NVFP4: a block scale that rounds to 0 becomes 0.125. FP8: [`Self::Standard`].
     CompressedTensors,
+    /// NVFP4 and MXFP4: of a few scales around the standard one, that with the least squared error
+    /// over the block. Other formats: [`Self::Standard`]. It is for weights: it runs on the CPU,
+    /// wherever the tensor is, and a layer does not round its input by it.
+    Search,
 }
 
 /// A [`Format`] and the choices that quantizing to it leaves open.
@@ -75,6 +80,14 @@ impl Recipe {
         Self { format, rounding: ScaleRounding::Standard, amax_bound: None }
     }
 
+    /// The most accurate recipe for weights: [`ScaleRounding::Search`] for the FP4 formats.
+    pub const fn for_weights(format: Format) -> Self {
+        match format.element() {
+            Element::E2M1 => Self::new(format).with_rounding(ScaleRounding::Search),
+            Element::E4M3 => Self::new(format),
+        }
+    }
+
     /// Sets [`Self::rounding`].
     pub const fn with_rounding(self, rounding: ScaleRounding) -> Self {
         Self { rounding, ..self }
@@ -93,7 +106,27 @@ impl Recipe {
         if self.format == Format::Nvfp4 && self.is_power_of_two() {
             bail!("nvfp4 scales are E4M3 numbers; {:?} is for powers of two", self.rounding)
         }
+        if self.searches() && self.amax_bound.is_some() {
+            bail!("searched scales got a bound on the largest magnitude; expected one or the other")
+        }
         Ok(())
+    }
+
+    /// Whether a block's scale depends on all of its values, and not on the largest alone.
+    pub(crate) fn searches(&self) -> bool {
+        self.rounding == ScaleRounding::Search && self.format.element() == Element::E2M1
+    }
+
+    /// If the recipe searches, improves the `scales` that [`Self::block_scale`] gave for a row.
+    /// `row` is padded with zeros to whole blocks.
+    #[inline(always)]
+    pub(crate) fn search(&self, scales: &mut [BlockScale], row: &[f32], global: GlobalScale) {
+        match self.format {
+            _ if self.rounding != ScaleRounding::Search => {}
+            Format::Nvfp4 => scale_search::nvfp4(scales, row, global),
+            Format::Mxfp4 => scale_search::mxfp4(scales, row),
+            Format::Fp8Tensor | Format::Fp8Channel | Format::Fp8Block { .. } | Format::Mxfp8 => {}
+        }
     }
 
     fn is_power_of_two(&self) -> bool {
@@ -154,7 +187,9 @@ impl Recipe {
         let one_higher = match self.rounding {
             ScaleRounding::Floor => false,
             ScaleRounding::CompressedTensors => bits & MANTISSA >= THREE_QUARTERS,
-            ScaleRounding::Standard | ScaleRounding::RoundUp => bits & MANTISSA > max & MANTISSA,
+            ScaleRounding::Standard | ScaleRounding::RoundUp | ScaleRounding::Search => {
+                bits & MANTISSA > max & MANTISSA
+            }
         };
         ((bits >> 23) + u32::from(one_higher)).saturating_sub((max >> 23) - 127) as u8
     }

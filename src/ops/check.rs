@@ -119,6 +119,9 @@ pub(super) fn rounding(rounding: &InputRounding, groups: usize) -> Result<()> {
     };
     recipe.validate()?;
     let format = recipe.format;
+    if recipe.searches() {
+        bail!("activations are to be rounded with searched scales; expected those for weights only")
+    }
     if format.block().0 != 1 && !format.has_tensor_scale() {
         bail!("activations are to be rounded to {format}; expected blocks of one row")
     }

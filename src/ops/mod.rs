@@ -28,6 +28,8 @@ pub use masked_matmul::masked_grouped_matmul;
 pub use overlap::Overlap;
 pub(crate) use projection::Projection;
 pub use projection::scaled_matmul;
+#[doc(hidden)]
+pub use quantize::{largest_magnitude, quantize_for_magnitude};
 pub use quantize::{masked_quantize, masked_silu_mul_quantize, quantize, quantize_with_scale};
 pub use route::route;
 pub use swizzle::{swizzle_scales, unswizzle_scales};

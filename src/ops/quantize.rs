@@ -5,7 +5,9 @@ use super::{SideOutput, check, with_last};
 use crate::cpu;
 use crate::format::{Format, GlobalScale, Recipe, ScaleLayout, ScaleType};
 use crate::tensor::{ScaledTensor, one_per_matrix};
-use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Storage, Tensor, bail};
+use candle_core::{
+    CpuStorage, CustomOp1, D, DType, Device, Layout, Result, Shape, Storage, Tensor, bail,
+};
 #[cfg(feature = "cuda")]
 use {crate::cuda, candle_core::CudaStorage};
 
@@ -35,6 +37,21 @@ pub fn quantize_with_scale(
     scale: &Tensor,
 ) -> Result<ScaledTensor> {
     Quantize::new(x, recipe.into(), Some(scale), false)?.apply()
+}
+
+/// The largest magnitude of a matrix on the CPU. NaN and infinity are errors.
+pub fn largest_magnitude(x: &Tensor) -> Result<f32> {
+    let x = check::plain_input("the weight", x, x.dim(D::Minus1)?, &Device::Cpu)?;
+    let amax = cpu::largest_magnitude_of(&Locked::new(&x).matrices()?);
+    if !amax.is_finite() {
+        bail!("the weight holds {amax}; expected finite numbers")
+    }
+    Ok(amax)
+}
+
+/// Quantizes `x` to NVFP4 with the global scale of a larger tensor, whose largest magnitude is `amax`.
+pub fn quantize_for_magnitude(x: &Tensor, recipe: Recipe, amax: f32) -> Result<ScaledTensor> {
+    quantize_with_scale(x, recipe, &Tensor::new(recipe.global_scale(amax).multiplier, x.device())?)
 }
 
 /// Quantizes the first `counts[e]` rows of each matrix of `x [E, M, K]`; the other rows are not
@@ -117,6 +134,16 @@ impl Quantize {
     }
 
     fn apply(self) -> Result<ScaledTensor> {
+        // The search has no CUDA kernel.
+        if self.recipe.searches() && !self.x.device().is_cpu() {
+            let (device, on_cpu) =
+                (self.x.device().clone(), |x: &Tensor| x.to_device(&Device::Cpu));
+            let given_scale = self.given_scale.as_ref().map(on_cpu).transpose()?;
+            let counts = self.counts.as_ref().map(on_cpu).transpose()?;
+            return Self { x: on_cpu(&self.x)?, given_scale, counts, ..self }
+                .apply()?
+                .to_device(&device);
+        }
         let (format, given) = (self.recipe.format, self.given_scale.clone());
         let (scales, global_scale) = (self.scales.clone(), self.global_scale.clone());
         let codes = if self.x.elem_count() == 0 {

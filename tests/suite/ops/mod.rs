@@ -9,6 +9,7 @@ mod properties;
 mod quantize;
 mod refusals;
 mod routing;
+mod search;
 mod shortcuts;
 
 use crate::reference;

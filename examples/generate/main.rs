@@ -1,5 +1,6 @@
 //! Streams the text that follows a prompt.
 
+#[path = "../common/mod.rs"]
 mod common;
 
 use anyhow::{Result, ensure};

@@ -8,6 +8,7 @@
 //! | Read a checkpoint's scheme | [`QuantConfig`] |
 //! | Replace `candle_nn::Linear` | [`QuantLinear`], or [`Fp8Linear`] to insist on FP8 |
 //! | Replace a MoE block | [`SparseMoe`] or [`Fp8SparseMoe`], with [`MoeConfig`] and [`Routing`] |
+//! | Put a router of your own over the experts | [`Experts`] |
 //! | Run an unedited model on a quantized checkpoint | [`Checkpoint`] |
 //! | Run a whole model | [`models`] |
 //! | Load one rank's share | [`Shard`], [`MoeSplit`]; the `nccl` feature adds `all_reduce` |
@@ -34,12 +35,12 @@ pub use checkpoint::{Checkpoint, PackedExperts, QuantConfig};
 pub use checkpoint::{read_json, read_text};
 #[doc(hidden)]
 pub use format::merged_layers;
-pub use format::{Format, Recipe, Routing, ScaleLayout, ScaleRounding, Scoring};
+pub use format::{Format, MlpActivation, Recipe, Routing, ScaleLayout, ScaleRounding, Scoring};
 #[cfg(feature = "nccl")]
 pub use nn::all_reduce;
 pub use nn::{
-    DenseMoe, Fp8Linear, Fp8SparseMoe, GatedMlp, LinearLayer, MaskedMoe, MoeConfig, MoeSplit,
-    QuantLinear, Router, SparseMoe, SparseMoeLayer,
+    DenseMoe, Experts, Fp8Linear, Fp8SparseMoe, GatedMlp, LinearLayer, MaskedMoe, MoeConfig,
+    MoeSplit, QuantLinear, Router, SparseMoe, SparseMoeLayer,
 };
 pub use shard::Shard;
 pub use tensor::{Operand, ScaledTensor};

@@ -1,6 +1,6 @@
 //! A quantized tensor: codes, scales and a format, checked against each other once.
 
-use crate::format::{Format, ScaleLayout, ScaleType};
+use crate::format::{Format, InputRounding, ScaleLayout, ScaleType};
 use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor, bail};
 
 /// A quantized tensor of two or more axes. An element's value is its code times its block's scale,
@@ -119,6 +119,21 @@ impl ScaledTensor {
             scales: moved(&self.scales, device)?,
             global_scale: global_scale.transpose()?,
         })
+    }
+
+    /// `len` rows (`axis` 0) or columns (`axis` 1) of a matrix, if they begin with a scale block.
+    pub(crate) fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Option<Self>> {
+        let (block, per_byte) = match axis {
+            0 => (self.format.block().0, 1),
+            _ => (self.format.block().1, self.format.element().per_byte()),
+        };
+        let scales = match block {
+            usize::MAX => self.scales.clone(),
+            _ if !start.is_multiple_of(block) => return Ok(None),
+            _ => self.scales.narrow(axis, start / block, len.div_ceil(block))?,
+        };
+        let codes = self.codes.narrow(axis, start / per_byte, len / per_byte)?;
+        Self::new(self.format, codes, scales, self.global_scale.clone()).map(Some)
     }
 
     /// Entry `index` of the first axis of a stack of matrices, without a copy.
@@ -247,4 +262,13 @@ impl<T: Clone + Into<Operand>> From<&T> for Operand {
     fn from(operand: &T) -> Self {
         operand.clone().into()
     }
+}
+
+/// The weights of one grouped product, before they are packed.
+pub(crate) struct WeightStack {
+    /// The parts of the first group's matrix, one below the other, then of the second, and so on.
+    pub weights: Vec<Operand>,
+    /// F32, with a number for every row of `weights` in the same order.
+    pub bias: Option<Tensor>,
+    pub input: InputRounding,
 }

@@ -1,5 +1,6 @@
 //! Overrides the choice of kernel, so that one machine can test every variant that it can run.
 
+use candle_core::{Result, bail};
 use std::cell::Cell;
 use std::sync::LazyLock;
 
@@ -10,15 +11,89 @@ thread_local! {
     static ON_THIS_THREAD: Cell<Option<&'static str>> = const { Cell::new(None) };
 }
 
-/// The variant that the caller asked for. A backend ignores the names of the other backend.
-pub(crate) fn forced() -> Option<&'static str> {
-    ON_THIS_THREAD.get().or(FROM_ENVIRONMENT.as_deref())
+/// CPU kernels that some machines lack. There the best one runs, so that one setting suits all.
+const CPU_KERNELS: [&str; 5] = ["avx512", "avx512-subnormal", "avx2", "avx2-subnormal", "neon"];
+
+/// This thread's comma-separated settings, and then the environment's.
+fn settings() -> impl Iterator<Item = &'static str> {
+    let lists = ON_THIS_THREAD.get().into_iter().chain(FROM_ENVIRONMENT.as_deref());
+    lists.flat_map(|list| list.split(',')).map(str::trim).filter(|setting| !setting.is_empty())
 }
 
-/// This thread's settings and then the environment's, for a backend whose settings add up.
-#[cfg(feature = "cuda")]
-pub(crate) fn all_forced() -> impl Iterator<Item = &'static str> {
-    ON_THIS_THREAD.get().into_iter().chain(FROM_ENVIRONMENT.as_deref())
+fn is_for_cuda(setting: &str) -> bool {
+    setting == "mma" || setting.contains('=')
+}
+
+/// The name of the CPU kernel that the caller asked for.
+pub(crate) fn forced() -> Option<&'static str> {
+    settings().find(|setting| !is_for_cuda(setting))
+}
+
+/// Refuses a setting that neither backend knows, whichever is in use.
+pub(crate) fn check(cpu_kernels: impl Fn() -> Vec<&'static str>) -> Result<()> {
+    let is_known =
+        |name| name == "default" || CPU_KERNELS.contains(&name) || cpu_kernels().contains(&name);
+    if let Some(name) = settings().find(|&setting| !is_for_cuda(setting) && !is_known(setting)) {
+        bail!(
+            "unknown kernel `{name}` in CANDLE_FP8_KERNEL; expected one of {:?}, or a setting of docs/cuda.md",
+            cpu_kernels()
+        )
+    }
+    Tuning::current().map(drop)
+}
+
+/// The settings of the CUDA kernels. Each holds wherever a kernel exists for it.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub(crate) struct Tuning {
+    /// `mma`: the portable product.
+    pub portable: bool,
+    /// `tokens=8|16|32|64|128`: tokens in a tile.
+    pub tokens: Option<usize>,
+    /// `panels=1|2|4`, or `strips=`: panels of 64 weight rows in a tile.
+    pub panels: Option<usize>,
+    /// `split=1|2|3|4|8`: blocks that share the K axis of a tile.
+    pub split: Option<usize>,
+    /// `pair=0|1`: two blocks share each load of weights.
+    pub paired: Option<bool>,
+    /// `tma=0|1`: tokens that need no gathering come by TMA.
+    pub tma: Option<bool>,
+    /// `pdl=0|1`: programmatic dependent launch.
+    pub dependent: Option<bool>,
+    /// `sort=0|1`: FP8 tokens are copied into the order of their experts, not gathered.
+    pub sort: Option<bool>,
+    /// `prepare=0|1`: the FP8 product stores through shared memory.
+    pub staged: Option<bool>,
+    /// `lanes=1|32`: lanes of a warp that report a stage of the ring as read.
+    pub lanes: Option<usize>,
+}
+
+impl Tuning {
+    pub(crate) fn current() -> Result<Self> {
+        let mut tuning = Self::default();
+        for setting in settings() {
+            // A name without a value may be one of the CPU's.
+            let Some((key, value)) = setting.split_once('=') else {
+                tuning.portable |= setting == "mma";
+                continue;
+            };
+            match (key, value.parse()) {
+                ("tokens", Ok(tokens @ (8 | 16 | 32 | 64 | 128))) => tuning.tokens = Some(tokens),
+                ("panels" | "strips", Ok(panels @ (1 | 2 | 4))) => tuning.panels = Some(panels),
+                ("split", Ok(split @ (1..=4 | 8))) => tuning.split = Some(split),
+                ("pair", Ok(flag @ 0..=1)) => tuning.paired = Some(flag == 1),
+                ("tma", Ok(flag @ 0..=1)) => tuning.tma = Some(flag == 1),
+                ("pdl", Ok(flag @ 0..=1)) => tuning.dependent = Some(flag == 1),
+                ("sort", Ok(flag @ 0..=1)) => tuning.sort = Some(flag == 1),
+                ("stage", Ok(flag @ 0..=1)) => tuning.staged = Some(flag == 1),
+                ("lanes", Ok(lanes @ (1 | 32))) => tuning.lanes = Some(lanes),
+                _ => bail!(
+                    "unknown kernel setting `{setting}` in CANDLE_FP8_KERNEL; see docs/cuda.md"
+                ),
+            }
+        }
+        Ok(tuning)
+    }
 }
 
 /// Runs `body` with the kernel variant `name` wherever that variant applies.

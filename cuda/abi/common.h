@@ -20,9 +20,10 @@ enum class Type : int32_t {
   E8M0,
 };
 
-enum class ActivationKind : int32_t {
+enum class Function : int32_t {
+  // No activation: the other fields of `Activation` are zero.
   None,
-  Silu,
+  Swish,
   GeluErf,
   GeluTanh,
   Relu,
@@ -72,9 +73,16 @@ struct Source {
   int32_t shared_global;
 };
 
+// `FusedActivation`.
 struct Activation {
-  ActivationKind kind;
+  Function function;
+  // The number in `Swish`, `Elu` and `LeakyRelu`.
   float parameter;
+  // Each result takes a gate and an up value.
+  int32_t gated;
+  // Infinity if there is none.
+  float limit;
+  float up_offset;
 };
 
 struct Recipe {
@@ -110,9 +118,11 @@ struct Rows {
 
 // The input of a row-wise kernel: rows of a source, gathered and activated.
 struct InputRows {
-  // With an activation, its rows are twice as wide as the result.
+  // With a gated activation, its rows are twice as wide as the result.
   Source source;
   Rows rows;
+  // What each row is multiplied by, or null.
+  Const<float> row_weights;
   Activation activation;
   // Gate and up alternate; otherwise they are the two halves of a row.
   int32_t interleaved;

@@ -29,10 +29,12 @@ struct Tokens {
 
 struct Output {
   Mut<void> data;
-  // Padded to whole tiles, or null.
+  // `[groups, 64 * panels]` and one tile more, or null.
   Const<float> bias;
   // `[groups]`, or null.
   Const<float> alpha;
+  // A factor for each row of the GEMM, or null. Like `alpha`, it comes before the bias.
+  Const<float> row_weights;
   // With `Type::E4M3`, where the output is the next GEMM's `Tokens`.
   Mut<float> block_scales;
   // `[groups]` counters of finished warps, zero at the start. Only with `completed`.
@@ -40,7 +42,7 @@ struct Output {
   // `[groups]`, or null. An entry goes up by one when its group is written.
   Mut<uint32_t> completed;
   Type dtype;
-  // Combines each even weight row with the odd one after it.
+  // If gated, it combines each even weight row with the odd one after it.
   Activation activation;
   Rounding rounding;
   int32_t rows;

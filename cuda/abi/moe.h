@@ -8,7 +8,14 @@
 #include "abi/common.h"
 #include "abi/gemm.h"
 
+enum class Scoring : int32_t {
+  Softmax,
+  Sigmoid,
+  SqrtSoftplus,
+};
+
 struct Route {
+  // In a `Plan`, null means that `weights` and `ids` are given.
   Const<void> logits;
   Const<float> bias;
   Mut<float> weights;
@@ -19,7 +26,7 @@ struct Route {
   int32_t top_k;
   int32_t groups;
   int32_t kept_groups;
-  int32_t sigmoid;
+  Scoring scoring;
   int32_t renormalize;
   float scaling_factor;
 };
@@ -33,10 +40,15 @@ struct Plan {
   Mut<int32_t> source_row;
   // The expert of each sorted row.
   Mut<int32_t> groups;
-  // The sorted row of each slot. Negative for an expert that is held elsewhere.
+  // The routing weight of each sorted row, or null.
+  Mut<float> row_weights;
+  // `[tokens, top_k + shared_experts]` sorted rows. Negative for an expert that is not held here.
   Mut<int32_t> slot_row;
   int32_t first_expert;
+  // The routed experts that are held here.
   int32_t experts;
+  // The groups after those, to which every token goes.
+  int32_t shared_experts;
   int32_t tile_rows;
 };
 
@@ -57,16 +69,30 @@ struct ZeroIdleRows {
   int32_t experts;
 };
 
+// Weights the shared experts' rows by `sigmoid(token . weight + bias)`.
+struct SharedGate {
+  // Null: their weight is 1.
+  Const<float> weight;
+  Const<void> tokens;
+  Type dtype;
+  float bias;
+};
+
 // Adds up each token's weighted rows.
 struct Combine {
   Const<void> rows;
   Const<int32_t> slot_row;
+  // `[tokens, top_k]`, or null for ones.
   Const<float> weights;
+  // The output of a shared expert that ran apart: an aligned row for each token, or null.
+  Const<void> shared_output;
+  SharedGate shared_gate;
   Mut<void> out;
   Type row_type;
   Type dtype;
   int32_t tokens;
   int32_t top_k;
+  int32_t shared_experts;
   int32_t cols;
 };
 

@@ -88,33 +88,47 @@ DEVICE int group_of(const Rows& rows, int64_t row) {
 }
 
 __host__ DEVICE int cols_of(const InputRows& input) {
-  return input.activation.kind == ActivationKind::None ? input.source.cols : input.source.cols / 2;
+  return input.source.cols >> input.activation.gated;
 }
 
-// A row of a `InputRows`: gathered, and put through the gate if there is one.
+// One of the `InputRows`: gathered, activated and weighted.
 class InputRow : public SourceRow {
  public:
   DEVICE InputRow(const InputRows& input, int64_t row)
       : SourceRow(input.source, input.rows.source_row ? input.rows.source_row[row] : row),
-        input_(input) {}
+        input_(input),
+        weight_(input.row_weights ? input.row_weights[row] : 1) {}
 
   DEVICE void load(int col, Chunk& values) const {
-    if (input_.activation.kind == ActivationKind::None) return SourceRow::load(col, values);
+    if (input_.activation.function == Function::None) {
+      SourceRow::load(col, values);
+    } else {
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) values[i] = col + i < cols_of(input_) ? gated(col + i) : 0;
+      for (int i = 0; i < kChunk; ++i)
+        values[i] = col + i < cols_of(input_) ? activated(col + i) : 0;
+    }
+    if (!input_.row_weights) return;
+#pragma unroll
+    for (float& value : values) value *= weight_;
   }
 
  private:
-  // Rounded to the source's type, as if the product had been a tensor of its own.
-  DEVICE float gated(int col) const {
-    const int gate = input_.interleaved ? 2 * col : col;
-    const int up = gate + (input_.interleaved ? 1 : cols_of(input_));
-    float value = activate(input_.activation, plain_value(gate)) * plain_value(up);
-    with_float_type(input_.source.dtype, [&](auto tag) { value = decltype(tag)(value); });
-    return value;
+  // Rounded to the source's type as if it were a tensor of its own, unless that would overflow.
+  DEVICE float activated(int col) const {
+    const Activation& activation = input_.activation;
+    const int first = col << (activation.gated & input_.interleaved);
+    float gate = plain_value(first), up = 1, rounded;
+    if (activation.gated) {
+      up = plain_value(first + (input_.interleaved ? 1 : cols_of(input_)));
+      clamp_and_offset(activation, gate, up);
+    }
+    const float value = apply_function(activation, gate) * up;
+    with_float_type(input_.source.dtype, [&](auto tag) { rounded = decltype(tag)(value); });
+    return isinf(rounded) ? value : rounded;
   }
 
   const InputRows& input_;
+  float weight_;
 };
 
 // A block for each row, and a thread for each chunk of it.

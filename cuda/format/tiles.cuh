@@ -7,6 +7,7 @@
 //   kCodeBytes, kScaleBytes  the size of a tile
 //   kTerms                   BF16 numbers that add up to one weight
 //   kPromoted                each K tile's sum has an F32 scale of its own
+//   kSumScale                what sums over `decode`'s fragments must be multiplied by
 //   pack                     writes 32 columns of one row
 //   row_scale                what the epilogue multiplies the row's sums by
 //   decode                   gives this thread's fragments for 64 columns
@@ -175,17 +176,22 @@ struct ByteScales {
 struct FormatDefaults {
   static constexpr int kScaleBytes = 0, kTerms = 1;
   static constexpr bool kPromoted = false;
+  static constexpr float kSumScale = 1;
   static DEVICE float row_scale(const SourceRow&) { return 1; }
 };
 
 // E4M3 with a scale for each row or for the tensor.
 struct Fp8 : FormatDefaults {
   static constexpr int kCodeBytes = E4M3::kBytes;
+  // Codes decode to under 2, not to 448, so that sums overflow no sooner than the tokens' own
+  // would.
+  static constexpr int kHeadroom = 8;
+  static constexpr float kSumScale = 1 << kHeadroom;
   static DEVICE float row_scale(const SourceRow& row) { return row.scale(0); }
   static DEVICE void pack(Piece& piece) { E4M3::pack(piece); }
   static DEVICE void decode(const TileView& tile, int half, int, Fragments& a) {
     E4M3::decode(tile.codes, half, a);
-    multiply_all(a, bf16_power_of_two(E4M3::kMissingExponent));
+    multiply_all(a, bf16_power_of_two(E4M3::kMissingExponent - kHeadroom));
   }
 };
 

@@ -9,8 +9,8 @@
 // Outputs of 16 bits can leave through shared memory, so that the copy engine stores them while the
 // next tile is multiplied.
 __host__ DEVICE bool is_staged(const Gemm& p) {
-  return p.schedule.staged && p.out.activation.kind == ActivationKind::None &&
-         p.out.dtype != Type::F32 && p.weights.rows % 8 == 0;
+  return p.schedule.staged && !p.out.activation.gated && p.out.dtype != Type::F32 &&
+         p.weights.rows % 8 == 0;
 }
 
 // The padding spreads four rows over all banks.
@@ -42,7 +42,7 @@ class Fp8Epilogue {
   // none.
   template <bool kRowScales>
   DEVICE void scale(const float (&token_scales)[2]) {
-    if (kRowScales || p_.tokens.row_scales || p_.out.alpha) {
+    if (kRowScales || has_row_factors(p_) || p_.out.alpha) {
       const float4* row_scales = reinterpret_cast<const float4*>(row_scales_of(p_, work_, row(0)));
       for_each_quad([&](int quad) {
         const float4 by = kRowScales ? __ldg(row_scales + 4 * quad) : float4{1, 1, 1, 1};
@@ -51,21 +51,24 @@ class Fp8Epilogue {
       });
     }
     if (p_.out.bias) {
+      const float4* biases = reinterpret_cast<const float4*>(biases_of(p_, work_, row(0)));
       for_each_quad([&](int quad) {
-        const float4 bias = *reinterpret_cast<const float4*>(p_.out.bias + row(quad));
-        update(quad, bias, [](float sum, float term, int) { return sum + term; });
+        update(quad, biases[4 * quad], [](float sum, float term, int) { return sum + term; });
       });
     }
   }
 
   DEVICE void store(StagedRow<kRows>* staging, const TensorMap& map) {
+    if (p_.out.activation.function != Function::None) activate();
     if (is_staged(p_)) {
       p_.out.dtype == Type::Bf16 ? stage<bf16>(staging) : stage<half>(staging);
       return send(staging, map);
     }
-    const bool gated = p_.out.activation.kind != ActivationKind::None;
-    if (gated) activate();
-    if (kRows == 2 * kTileK && p_.out.dtype == Type::E4M3) return store_requantized();
+    const bool gated = p_.out.activation.gated;
+    if constexpr (kRows == 2 * kTileK) {
+      if (p_.out.dtype == Type::E4M3)
+        return gated ? store_quantized<true>() : store_quantized<false>();
+    }
     with_float_type(p_.out.dtype, [&](auto tag) { store_directly<decltype(tag)>(gated); });
   }
 
@@ -93,15 +96,13 @@ class Fp8Epilogue {
     }
   }
 
-  // Leaves the two results of a quad in its rows 0 and 1.
+  // With a gate, the two results of a quad are left in its rows 0 and 2.
   DEVICE void activate() {
-    with_fused_activation(p_.out.activation.kind, [&](auto gate) {
+    activate_pairs(p_.out.activation, [&](auto body) {
       for_each_quad([&](int quad) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          sum(quad, i, 0) = gate(sum(quad, i, 0)) * sum(quad, i, 1);
-          sum(quad, i, 1) = gate(sum(quad, i, 2)) * sum(quad, i, 3);
-        }
+        for (int n = 0; n < 4; ++n)
+          body(sum(quad, n / 2, n % 2 * 2), sum(quad, n / 2, n % 2 * 2 + 1));
       });
     });
   }
@@ -159,54 +160,75 @@ class Fp8Epilogue {
         continue;
       }
       for_each_quad([&](int quad) {
-        const int col = row(quad) >> gated;
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          if (j < (4 >> gated) && col + j < cols) to[col + j] = sum(quad, i, j);
+          const int col = (row(quad) + j) >> gated;
+          if (!(gated && j % 2) && col < cols) to[col] = sum(quad, i, j);
         }
       });
     }
   }
 
-  // The tile's 128 gated columns are one K tile of the next product, and four lanes hold a token's.
-  DEVICE void store_requantized() const {
-    const Recipe recipe{Type::E4M3, Type::F32, p_.out.rounding, INFINITY, 1, kTileK};
-    const int k_tile = first_ / kRows, row_bytes = ceil_div(p_.weights.rows, kRows) * kTileK;
+  // Writes the next GEMM's FP8 tokens. The tile's results are one of its K tiles, or two without a
+  // gate, and four lanes hold a token's.
+  template <bool kGated>
+  DEVICE void store_quantized() const {
+    constexpr int kStride = 1 + kGated, kKTileQuads = kTileK * kStride / 16;
     if (first_ + kRows > p_.weights.rows) {
       for_each_quad([&](int quad) {
 #pragma unroll
-        for (int n = 0; n < 4; ++n) {
-          if (row(quad) + n % 2 * 2 >= p_.weights.rows) sum(quad, n / 2, n % 2) = 0;
+        for (int n = 0; n < 8; n += kStride) {
+          if (row(quad) + n % 4 >= p_.weights.rows) sum(quad, n / 4, n % 4) = 0;
         }
       });
     }
+    const int k_tiles = ceil_div(p_.weights.rows, kTileK * kStride);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      float largest = 0;
-      for_each_quad([&](int quad) {
-        largest = max_or_nan(largest, max_or_nan(fabsf(sum(quad, i, 0)), fabsf(sum(quad, i, 1))));
-      });
-      uint32_t amax = magnitude_bits(largest);
-      amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 1));
-      amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 2));
-      if (token(i) >= work_.rows) continue;
-
-      // The floor keeps the reciprocal finite.
-      const float scale =
-          block_scale(recipe, __uint_as_float(max(amax, magnitude_bits(1e-30f)))).stored;
-      const float reciprocal = 1 / scale;
+    for (int n = 0; n < 2 * kQuads / kKTileQuads; ++n) {
+      const int i = n % 2, first_quad = n / 2 * kKTileQuads;
+      const int k_tile = first_ / (kTileK * kStride) + n / 2;
+      const float scale = scale_of<kStride, kKTileQuads>(first_quad, i), reciprocal = 1 / scale;
+      const bool is_real = token(i) < work_.rows && k_tile < k_tiles;
       const int64_t out_row = work_.first_row + token(i);
-      if (lane_id() % 4 == 0) p_.out.block_scales[int64_t{k_tile} * p_.out.rows + out_row] = scale;
-      uint32_t* to = reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(p_.out.data) +
-                                                 out_row * row_bytes + k_tile * kTileK);
-      const auto encode = [&](int quad) {
-        return encode_e4m3(sum(quad, i, 0) * reciprocal, sum(quad, i, 1) * reciprocal);
+      if (is_real && lane_id() % 4 == 0)
+        p_.out.block_scales[int64_t{k_tile} * p_.out.rows + out_row] = scale;
+
+      // Word t of 16 columns holds the pairs t and t + 4: see `encode_permuted_e4m3`.
+      const int t = lane_id() % 4;
+      uint32_t* to = static_cast<uint32_t*>(p_.out.data) +
+                     (out_row * k_tiles + k_tile) * (kTileK / 4) + (kGated ? t : t % 2 * 2 + t / 2);
+      const auto pair = [&](int quad, int j) {
+        return encode_e4m3(sum(quad, i, j) * reciprocal, sum(quad, i, j + kStride) * reciprocal);
       };
 #pragma unroll
-      for (int quad = 0; quad < kQuads; quad += 2) {
-        to[2 * quad + lane_id() % 4] = encode(quad) | encode(quad + 1) << 16;
+      for (int chunk = 0; chunk < kTileK / 16; ++chunk) {
+        const int quad = first_quad + chunk * kStride;
+        uint32_t word = pair(quad, 0) | (kGated ? pair(quad + 1, 0) : pair(quad, 2)) << 16;
+        if constexpr (!kGated) {
+          // Lane t has the pairs 2 t and 2 t + 1, and trades one of them.
+          word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 2), t < 2 ? 0x5410 : 0x3276);
+        }
+        if (is_real) to[4 * chunk] = word;
       }
     }
+  }
+
+  // The FP8 scale of token `i` over `kCount` quads.
+  template <int kStride, int kCount>
+  DEVICE float scale_of(int first_quad, int i) const {
+    float largest = 0;
+#pragma unroll
+    for (int n = 0; n < 4 * kCount; n += 2 * kStride) {
+      const int quad = first_quad + n / 4, j = n % 4;
+      largest =
+          max_or_nan(largest, max_or_nan(fabsf(sum(quad, i, j)), fabsf(sum(quad, i, j + kStride))));
+    }
+    // The floor keeps the scale's reciprocal finite.
+    uint32_t amax = max(magnitude_bits(largest), magnitude_bits(kE4M3Max * FLT_MIN));
+    amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 1));
+    amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 2));
+    const Recipe recipe{Type::E4M3, Type::F32, p_.out.rounding, INFINITY, 1, kTileK};
+    return block_scale(recipe, __uint_as_float(amax)).stored;
   }
 
   const Gemm& p_;

@@ -1,5 +1,5 @@
-// Finishes the sums of the products that have weights on the rows of the tensor-core tile: a thread
-// holds two neighbouring weight rows for every fourth pair of tokens.
+// The epilogue of the BF16 GEMMs. They swap A and B, so weights lie on the rows of the tensor-core
+// tile: a thread holds two neighbouring weight rows for every fourth pair of tokens.
 #pragma once
 
 #include "gemm/scheduler.cuh"
@@ -8,22 +8,23 @@ class SwapAbEpilogue {
  public:
   DEVICE SwapAbEpilogue() {}
 
-  // Made before the main loop, which then hides the read of the scales.
+  // Made before the main loop, which then hides the reads of the scales and the bias.
   DEVICE SwapAbEpilogue(const Gemm& p, const WorkTile& work, int panel) : row_(even_row_of(panel)) {
-    if (row_ < p.weights.rows)
-      scales_ = __ldg(reinterpret_cast<const float2*>(row_scales_of(p, work, row_)));
+    if (row_ >= p.weights.rows) return;
+    scales_ = __ldg(reinterpret_cast<const float2*>(row_scales_of(p, work, row_)));
+    if (p.out.bias) prefetch_l1(biases_of(p, work, row_));
   }
 
-  template <int kSums>
+  template <class Format, int kSums>
   DEVICE void finish(const Gemm& p, const WorkTile& work, float (&sums)[kSums]) const {
     if (row_ >= p.weights.rows) return;
-    scale(p, work, sums);
-    const bool gated = p.out.activation.kind != ActivationKind::None;
-    if (gated) {
-      with_fused_activation(p.out.activation.kind, [&](auto gate) {
-        for_each_token(work, sums, [&](int, float& even, float& odd) { even = gate(even) * odd; });
+    scale(p, work, Format::kSumScale, sums);
+    if (p.out.activation.function != Function::None) {
+      activate_pairs(p.out.activation, [&](auto body) {
+        for_each_pair(work, sums, [&](int, float& even, float& odd) { body(even, odd); });
       });
     }
+    const bool gated = p.out.activation.gated;
     with_float_type(p.out.dtype, [&](auto tag) {
       const int cols = p.weights.rows >> gated;
       auto* out = static_cast<decltype(tag)*>(p.out.data) + int64_t{work.first_row} * cols +
@@ -44,26 +45,35 @@ class SwapAbEpilogue {
   }
 
  private:
+  // Calls `body(token, even, odd)`, also for a few tokens past the last.
   template <int kSums, class Body>
-  static DEVICE void for_each_token(const WorkTile& work, float (&sums)[kSums], Body body) {
+  static DEVICE void for_each_pair(const WorkTile& work, float (&sums)[kSums], Body body) {
 #pragma unroll
     for (int i = 0; i < kSums / 2; ++i) {
       const int token = i / 2 * 8 + lane_id() % 4 * 2 + i % 2, even = i / 2 * 4 + i % 2;
       if (i % 8 == 0 && i * 4 >= work.rows) break;
-      if (token < work.rows) body(token, sums[even], sums[even + 2]);
+      body(token, sums[even], sums[even + 2]);
     }
   }
 
+  template <int kSums, class Body>
+  static DEVICE void for_each_token(const WorkTile& work, float (&sums)[kSums], Body body) {
+    for_each_pair(work, sums, [&](int token, float& even, float& odd) {
+      if (token < work.rows) body(token, even, odd);
+    });
+  }
+
   template <int kSums>
-  DEVICE void scale(const Gemm& p, const WorkTile& work, float (&sums)[kSums]) const {
-    if (p.tokens.row_scales) {
+  DEVICE void scale(const Gemm& p, const WorkTile& work, float alpha, float (&sums)[kSums]) const {
+    if (has_row_factors(p)) {
       for_each_token(work, sums, [&](int token, float& even, float& odd) {
-        const float scale = p.tokens.row_scales[source_row_of(p.tokens, work.first_row + token)];
-        even *= scale, odd *= scale;
+        const float factor = row_factor(p, work.first_row + token);
+        even *= factor, odd *= factor;
       });
     }
-    const float alpha = p.out.alpha ? p.out.alpha[work.group] : 1;
-    const float2 bias = p.out.bias ? *reinterpret_cast<const float2*>(p.out.bias + row_) : float2{};
+    if (p.out.alpha) alpha *= p.out.alpha[work.group];
+    const float2 bias =
+        p.out.bias ? *reinterpret_cast<const float2*>(biases_of(p, work, row_)) : float2{};
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       sums[i] = i % 4 < 2 ? fmaf(sums[i], scales_.x * alpha, bias.x)

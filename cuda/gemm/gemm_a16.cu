@@ -104,7 +104,9 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
     }
     if (!reduce_split_k<kPanels * kTokens / 2>(p, ring, sums[0])) return;
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) epilogues[panel].finish(p, work, sums[panel]);
+    for (int panel = 0; panel < kPanels; ++panel) {
+      epilogues[panel].template finish<Format>(p, work, sums[panel]);
+    }
     report_finished(p, work, kConsumerWarps);
   };
   run_pipeline<Stage, Registers<kRegisters<kTokens>>>(p, map, stages, consume);

@@ -126,15 +126,14 @@ __global__ void __maxnreg__(kRegisters<kRows>)
     float token_scales[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const bool has_scale = p.tokens.row_scales && Epilogue::token(i) < work.rows;
-      token_scales[i] =
-          has_scale
-              ? p.tokens.row_scales[source_row_of(p.tokens, work.first_row + Epilogue::token(i))]
-              : 1;
+      const bool has_factor = has_row_factors(p) && Epilogue::token(i) < work.rows;
+      token_scales[i] = has_factor ? row_factor(p, work.first_row + Epilogue::token(i)) : 1;
     }
     const int row = work.first_panel * kPanelRows + threadIdx.x * 8;
-    if (kRowScales && threadIdx.x < kRows / 8 && row < p.weights.rows)
-      prefetch_l1(row_scales_of(p, work, row));
+    if (threadIdx.x < kRows / 8 && row < p.weights.rows) {
+      if (kRowScales) prefetch_l1(row_scales_of(p, work, row));
+      if (p.out.bias) prefetch_l1(biases_of(p, work, row));
+    }
 
     float sums[kRows / 2] = {};
     fence_operands(sums);

@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads) gemm_mma(const __grid_constant__ Gem
       cp_async_commit();
       if (k_tile >= 0) multiply_stage(p, work, k_tile, stages[k_tile % kDepth], sums);
     }
-    epilogue.finish(p, work, sums);
+    epilogue.finish<Format>(p, work, sums);
     report_finished(p, work, kThreads / 32);
   });
 }

@@ -74,13 +74,30 @@ DEVICE void for_each_work_tile(const Gemm& p, Body body) {
   }
 }
 
+// The entry for one of this tile's weight rows, in an array over the padded rows of all groups.
+DEVICE const float* entry_of(const float* array, const Gemm& p, const WorkTile& work, int row) {
+  return array + int64_t{work.group} * p.weights.panels * kPanelRows + row;
+}
+
 DEVICE const float* row_scales_of(const Gemm& p, const WorkTile& work, int row) {
-  return p.weights.row_scales + int64_t{work.group} * p.weights.panels * kPanelRows + row;
+  return entry_of(p.weights.row_scales, p, work, row);
+}
+
+DEVICE const float* biases_of(const Gemm& p, const WorkTile& work, int row) {
+  return entry_of(p.out.bias, p, work, row);
 }
 
 // Where row `row` of the product lies among the tokens.
 DEVICE int source_row_of(const Tokens& tokens, int row) {
   return tokens.source_row ? tokens.source_row[row] : row;
+}
+
+DEVICE bool has_row_factors(const Gemm& p) { return p.tokens.row_scales || p.out.row_weights; }
+
+// What all sums of row `row` of the GEMM are multiplied by: its token's scale and routing weight.
+DEVICE float row_factor(const Gemm& p, int row) {
+  const float scale = p.tokens.row_scales ? p.tokens.row_scales[source_row_of(p.tokens, row)] : 1;
+  return p.out.row_weights ? scale * p.out.row_weights[row] : scale;
 }
 
 // Each of a block's `warps` calls this once its stores for `work` are done. The last to do so for

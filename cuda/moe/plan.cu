@@ -1,4 +1,4 @@
-// What a MoE layer does around its two products: route, sort into tiles, and add up.
+// The start of a MoE layer: routes, and sorts the rows of its GEMMs by expert into tiles.
 #include <algorithm>
 
 #include "format/source.cuh"
@@ -83,11 +83,12 @@ template <int kEach>
 __global__ void __launch_bounds__(1024) plan(const __grid_constant__ Plan p) {
   constexpr bool kRoutes = kEach > 0;
   int* earlier = reinterpret_cast<int*>(shared_words);  // Slots of the blocks before this one.
-  int* later = earlier + p.experts;
+  const int groups = p.experts + p.shared_experts;
+  int* later = earlier + groups;
   const int slots = p.route.tokens * p.route.top_k, share = ceil_div<int>(slots, gridDim.x);
   const int begin = blockIdx.x * share, end = min(begin + share, slots);
-  uint32_t* ids = kRoutes ? shared_words + 2 * p.experts : p.route.ids;
-  for (int e = threadIdx.x; e < 2 * p.experts; e += blockDim.x) earlier[e] = 0;
+  uint32_t* ids = kRoutes ? shared_words + 2 * groups : p.route.ids;
+  for (int e = threadIdx.x; e < 2 * groups; e += blockDim.x) earlier[e] = 0;
   pdl_wait_and_launch_dependents();
   if constexpr (kRoutes) route_tokens<kEach>(p.route, ids, ids + slots);
   __syncthreads();
@@ -105,27 +106,41 @@ __global__ void __launch_bounds__(1024) plan(const __grid_constant__ Plan p) {
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int table = int(first + i * blockDim.x) < begin ? 0 : p.experts;
+      const int table = int(first + i * blockDim.x) < begin ? 0 : groups;
       if (experts[i] < p.experts) atomicAdd(earlier + table + experts[i], 1);
     }
   }
   __syncthreads();
 
   int* next_row = earlier;
-  const auto rows_of = [&](int e) { return earlier[e] + later[e]; };
-  const Extent all =
-      lay_out(p.experts, p.tile_rows, rows_of, [&](int e, Extent before, Extent own) {
-        next_row[e] += before.rows;
-        if (blockIdx.x == 0) write_tiles(p.tiles + before.tiles, e, before.rows, own, p.tile_rows);
-      });
+  const auto rows_of = [&](int e) {
+    return e < p.experts ? earlier[e] + later[e] : p.route.tokens;
+  };
+  const Extent all = lay_out(groups, p.tile_rows, rows_of, [&](int e, Extent before, Extent own) {
+    next_row[e] += before.rows;
+    if (blockIdx.x == 0) write_tiles(p.tiles + before.tiles, e, before.rows, own, p.tile_rows);
+  });
   if (blockIdx.x == 0 && threadIdx.x == 0) *p.tile_count = all.tiles;
+  const int shared_rows = p.route.tokens * p.shared_experts;
 #pragma unroll 1
   for (int slot = begin + threadIdx.x; slot < end; slot += blockDim.x) {
     const uint32_t expert = expert_of(slot);
+    const int token = slot / p.route.top_k;
     const int row = expert < p.experts ? atomicAdd(next_row + expert, 1) : -1;
-    p.slot_row[slot] = row;
-    if (row >= 0) p.source_row[row] = slot / p.route.top_k, p.groups[row] = expert;
-    if (slot >= all.rows) p.groups[slot] = -1;
+    p.slot_row[slot + token * p.shared_experts] = row;
+    if (row >= 0) p.source_row[row] = token, p.groups[row] = expert;
+    if (row >= 0 && p.row_weights) p.row_weights[row] = p.route.weights[slot];
+    if (shared_rows + slot >= all.rows) p.groups[shared_rows + slot] = -1;
+  }
+  // A shared expert has all tokens, in order.
+#pragma unroll 1
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < shared_rows;
+       i += gridDim.x * blockDim.x) {
+    const int token = i / p.shared_experts, group = p.experts + i % p.shared_experts;
+    const int row = next_row[group] + token;
+    p.slot_row[i + (token + 1) * p.route.top_k] = row;
+    p.source_row[row] = token, p.groups[row] = group;
+    if (p.row_weights) p.row_weights[row] = 1;
   }
 }
 
@@ -152,59 +167,6 @@ __global__ void zero_idle_rows(const ZeroIdleRows p) {
   for (int64_t i = first + threadIdx.x; i < words; i += gridDim.x * blockDim.x) matrix[i] = Word{};
 }
 
-constexpr int kCombineThreads = 128, kCombineCols = 8, kRowsInFlight = 8;
-
-// Adds a token's rows in the order of its choices.
-template <class Row>
-__global__ void __launch_bounds__(kCombineThreads) combine(const Combine p) {
-  __shared__ int rows[64];
-  __shared__ float weights[64];
-  const int64_t token = blockIdx.x;
-  // The plan is older than the product before this kernel.
-  if (threadIdx.x < p.top_k) {
-    rows[threadIdx.x] = __ldcg(p.slot_row + token * p.top_k + threadIdx.x);
-    weights[threadIdx.x] = __ldcg(p.weights + token * p.top_k + threadIdx.x);
-  }
-  __syncthreads();
-  pdl_wait_and_launch_dependents();
-  const int col = (blockIdx.y * kCombineThreads + threadIdx.x) * kCombineCols;
-  if (col >= p.cols) return;
-
-  using Values = Vector<Row, kCombineCols>;
-  const auto row_at = [&](int choice) {
-    return static_cast<const Row*>(p.rows) + int64_t{rows[choice]} * p.cols + col;
-  };
-  const auto is_here = [&](int choice) { return choice < p.top_k && rows[choice] >= 0; };
-  float sums[kCombineCols] = {};
-  if (p.cols % kCombineCols == 0) {
-    for (int first = 0; first < p.top_k; first += kRowsInFlight) {
-      Values loaded[kRowsInFlight];
-#pragma unroll
-      for (int i = 0; i < kRowsInFlight; ++i) {
-        if (is_here(first + i)) loaded[i] = *reinterpret_cast<const Values*>(row_at(first + i));
-      }
-#pragma unroll
-      for (int i = 0; i < kRowsInFlight; ++i) {
-        if (!is_here(first + i)) continue;
-#pragma unroll
-        for (int j = 0; j < kCombineCols; ++j)
-          sums[j] += weights[first + i] * float(loaded[i].values[j]);
-      }
-    }
-  } else {
-    for (int choice = 0; choice < p.top_k; ++choice) {
-      if (!is_here(choice)) continue;
-      float values[kCombineCols];
-      load_floats(values, row_at(choice), p.cols - col);
-#pragma unroll
-      for (int j = 0; j < kCombineCols; ++j) sums[j] += weights[choice] * values[j];
-    }
-  }
-  with_float_type(p.dtype, [&](auto tag) {
-    store_floats(static_cast<decltype(tag)*>(p.out) + token * p.cols + col, sums, p.cols - col);
-  });
-}
-
 }  // namespace
 
 extern "C" cudaError_t fp8_route(const Route* p, const Queue* queue) {
@@ -215,15 +177,18 @@ extern "C" cudaError_t fp8_route(const Route* p, const Queue* queue) {
 }
 
 extern "C" cudaError_t fp8_plan(const Plan* p, const Queue* queue) {
-  const int tokens = p->route.tokens, warps = std::max(tokens, 8), sort_words = 2 * p->experts;
+  const int tokens = p->route.tokens, warps = std::max(tokens, 8),
+            sort_words = 2 * (p->experts + p->shared_experts);
   const int warp_words = p->route.top_k + router_words(p->route);
   // With a warp for every token, one block routes and sorts, which saves a launch.
-  if (tokens <= 32 && sort_words + warps * warp_words <= kSharedWords) {
+  if (p->route.logits && tokens <= 32 && sort_words + warps * warp_words <= kSharedWords) {
     const LaunchShape shape{1, 32u * warps, 4u * (sort_words + warps * warp_words)};
     return with_router_size(p->route,
                             [&](auto each) { return launch<plan<each()>>(shape, *queue, *p); });
   }
-  if (cudaError_t status = fp8_route(&p->route, queue)) return status;
+  if (p->route.logits) {
+    if (cudaError_t status = fp8_route(&p->route, queue)) return status;
+  }
   const unsigned blocks = std::min(ceil_div(tokens * p->route.top_k, 1024), 64);
   return launch<plan<0>>({blocks, 1024, 4u * sort_words}, *queue, *p);
 }
@@ -236,11 +201,4 @@ extern "C" cudaError_t fp8_zero_idle_rows(const ZeroIdleRows* p, const Queue* qu
   const LaunchShape shape{dim3(ceil_div(1024, p->experts), p->experts), 256};
   return p->row_bytes % sizeof(uint4) == 0 ? launch<zero_idle_rows<uint4>>(shape, *queue, *p)
                                            : launch<zero_idle_rows<uint16_t>>(shape, *queue, *p);
-}
-
-extern "C" cudaError_t fp8_combine(const Combine* p, const Queue* queue) {
-  const LaunchShape shape{dim3(p->tokens, ceil_div(p->cols, kCombineThreads * kCombineCols)),
-                          kCombineThreads};
-  return p->row_type == Type::Bf16 ? launch<combine<bf16>>(shape, *queue, *p)
-                                   : launch<combine<float>>(shape, *queue, *p);
 }

@@ -19,11 +19,8 @@ DEVICE float score_of(uint32_t key) {
   return key <= kNanKey ? -INFINITY : __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
 }
 
-DEVICE float warp_sum(float value) {
-#pragma unroll
-  for (int lanes = 16; lanes > 0; lanes /= 2) value += __shfl_xor_sync(kWholeWarp, value, lanes);
-  return value;
-}
+// Past 20 the softplus of x is x in F32, and the exponential would soon overflow.
+DEVICE float sqrt_softplus(float x) { return sqrtf(x > 20 ? x : log1pf(expf(x))); }
 
 __host__ DEVICE int router_words(const Route& p) { return 2 * p.experts + p.groups; }
 
@@ -62,8 +59,10 @@ class TokenRouter {
       for_own_experts([&](int i, int e) { scores[i] = __ldcg(logits + min(e, p_.experts - 1)); });
     });
     for_own_experts([&](int i, int e) { biases[i] = p_.bias && e < p_.experts ? p_.bias[e] : 0; });
-    if (p_.sigmoid) {
+    if (p_.scoring == Scoring::Sigmoid) {
       for_own_experts([&](int i, int) { scores[i] = 1 / (1 + expf(-scores[i])); });
+    } else if (p_.scoring == Scoring::SqrtSoftplus) {
+      for_own_experts([&](int i, int) { scores[i] = sqrt_softplus(scores[i]); });
     } else {
       float largest = -INFINITY, sum = 0;
       for_own_experts([&](int i, int) { largest = fmaxf(largest, scores[i]); });

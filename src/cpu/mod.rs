@@ -6,13 +6,14 @@
 #[macro_use]
 mod kernel;
 
+mod activation;
 mod attention;
-mod experts;
+mod batch;
 mod float;
-mod gate;
 mod linear;
 mod matmul;
 mod matrices;
+mod mlp;
 mod quantize;
 mod route;
 mod scratch;
@@ -20,9 +21,9 @@ mod simd;
 mod threads;
 
 pub(crate) use attention::{Attention, Cached};
-pub(crate) use experts::{Experts, masked_matmul};
 pub(crate) use kernel::kernel_names;
 pub(crate) use linear::Linear;
 pub(crate) use matrices::{Matrices, Scaled, Values, dequantize, narrow};
+pub(crate) use mlp::{Mlp, SharedExpert, masked_matmul};
 pub(crate) use quantize::{Quantizer, largest_magnitude_of};
 pub(crate) use route::{Routes, route};

@@ -4,9 +4,9 @@ use super::float::amax;
 use super::kernel::Kernel;
 use super::matrices::{Matrices, Values, of_matrix};
 use super::scratch::Scratch;
-use super::{gate, threads};
+use super::{activation, threads};
 use crate::format::element::Element;
-use crate::format::{BlockScale, Format, Gate, GlobalScale, Recipe};
+use crate::format::{BlockScale, Format, FusedActivation, GlobalScale, Recipe};
 use half::{bf16, f16};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -184,9 +184,12 @@ impl Quantizer<'_> {
         x.read_row(row, &mut out[..x.cols]);
         let (values, rest) = out.split_at_mut(self.cols(x));
         if self.silu_mul {
-            gate::multiply(Gate::Silu, values, rest);
+            activation::apply(FusedActivation::SWIGLU, values, rest);
             match x.values {
-                Values::F16(_) => values.iter_mut().for_each(|v| *v = f16::from_f32(*v).to_f32()),
+                Values::F16(_) => values.iter_mut().for_each(|v| {
+                    let rounded = f16::from_f32(*v).to_f32();
+                    *v = if rounded.is_infinite() { *v } else { rounded };
+                }),
                 Values::Bf16(_) => values.iter_mut().for_each(|v| *v = bf16::from_f32(*v).to_f32()),
                 Values::F32(_) | Values::Scaled(_) => {}
             }

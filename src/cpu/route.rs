@@ -2,13 +2,10 @@
 
 use super::matrices::Matrices;
 use super::threads;
-use crate::format::{Gate, Routing, Scoring};
+use crate::format::{Function, Routing, Scoring};
 
 /// `top_k` entries for each token, best first.
 pub(crate) struct Routes {
-    /// How many experts there were to choose from.
-    pub experts: usize,
-    pub top_k: usize,
     pub ids: Vec<u32>,
     pub weights: Vec<f32>,
 }
@@ -33,12 +30,16 @@ pub(crate) fn route(logits: &Matrices, routing: &Routing, bias: Option<&[f32]>) 
         let divisor = if routing.renormalize && sum > 0. { sum } else { 1. };
         weights.iter_mut().for_each(|weight| *weight = *weight / divisor * routing.scaling_factor);
     });
-    Routes { experts: logits.cols, top_k, ids, weights }
+    Routes { ids, weights }
 }
 
 fn score(logits: &mut [f32], scoring: Scoring) {
     match scoring {
-        Scoring::Sigmoid => logits.iter_mut().for_each(|x| *x = Gate::Sigmoid.apply(*x)),
+        Scoring::Sigmoid => logits.iter_mut().for_each(|x| *x = Function::Sigmoid.apply(*x)),
+        // Past 20 the softplus of x is x in F32, and the exponential would soon overflow.
+        Scoring::SqrtSoftplus => {
+            logits.iter_mut().for_each(|x| *x = if *x > 20. { *x } else { x.exp().ln_1p() }.sqrt())
+        }
         Scoring::Softmax => {
             let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             logits.iter_mut().for_each(|x| *x = (*x - max).exp());

@@ -4,15 +4,16 @@ use super::abi::{self, Pointer};
 use super::chip::Chip;
 use super::ffi::{self, Launcher};
 use super::side_allocation::SideAllocation;
-use super::tuning::Tuning;
+use super::storage::with_storage;
 use crate::tensor::Operand;
+use crate::variant::Tuning;
 use candle_core::Result;
 use candle_core::backend::BackendStorage;
 use candle_core::cuda::cudarc::driver::{
     CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop, result,
 };
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
-use candle_core::{CudaDevice, CudaStorage, DType, Storage, Tensor, bail};
+use candle_core::{CudaDevice, CudaStorage, DType, Tensor, bail};
 use std::sync::Arc;
 
 /// Of scratch memory. The dry run's addresses start here: aligned and not null, they make it take
@@ -170,15 +171,14 @@ impl Call {
     fn with_guard<T>(
         &self,
         tensor: &Tensor,
-        body: impl FnOnce((Pointer, SyncOnDrop<'_>)) -> T,
+        body: impl Fn((Pointer, SyncOnDrop<'_>)) -> T,
     ) -> Result<T> {
-        let (storage, layout) = tensor.storage_and_layout();
-        let (Storage::Cuda(storage), true) = (&*storage, layout.is_contiguous()) else {
-            bail!("a kernel got a tensor that is strided or not on its device")
-        };
-        let offset = (layout.start_offset() * storage.dtype().size_in_bytes()) as Pointer;
-        let (start, guard) = with_slice!(&storage.slice, slice => slice.device_ptr(&self.stream))?;
-        Ok(body((start + offset, guard)))
+        with_storage(tensor, |storage, layout| {
+            let offset = (layout.start_offset() * storage.dtype().size_in_bytes()) as Pointer;
+            let (start, guard) =
+                with_slice!(&storage.slice, slice => slice.device_ptr(&self.stream))?;
+            Ok(body((start + offset, guard)))
+        })
     }
 
     /// The address of the first element of a contiguous tensor.

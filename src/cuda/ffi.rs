@@ -1,8 +1,8 @@
 //! The CUDA runtime's errors, and this crate's types as the kernels take them.
 
-use super::abi::{self, ActivationKind, Queue, Status, Type};
+use super::abi::{self, Queue, Status, Type};
 use crate::format::element::Element;
-use crate::format::{Format, Gate, Recipe, ScaleRounding, ScaleType};
+use crate::format::{Format, Function, FusedActivation, Recipe, ScaleRounding, ScaleType};
 use candle_core::{DType, Error, Result};
 use std::ffi::{CStr, c_char};
 
@@ -80,22 +80,37 @@ impl From<Recipe> for abi::Recipe {
     }
 }
 
-impl From<Gate> for abi::Activation {
-    fn from(gate: Gate) -> Self {
-        let (kind, parameter) = match gate {
-            Gate::Silu => (ActivationKind::Silu, 0.),
-            Gate::GeluErf => (ActivationKind::GeluErf, 0.),
-            Gate::GeluTanh => (ActivationKind::GeluTanh, 0.),
-            Gate::Relu => (ActivationKind::Relu, 0.),
-            Gate::Relu2 => (ActivationKind::Relu2, 0.),
-            Gate::Relu6 => (ActivationKind::Relu6, 0.),
-            Gate::Sigmoid => (ActivationKind::Sigmoid, 0.),
-            Gate::HardSigmoid => (ActivationKind::HardSigmoid, 0.),
-            Gate::HardSwish => (ActivationKind::HardSwish, 0.),
-            Gate::Mish => (ActivationKind::Mish, 0.),
-            Gate::Elu(alpha) => (ActivationKind::Elu, alpha),
-            Gate::LeakyRelu(slope) => (ActivationKind::LeakyRelu, slope),
+impl From<FusedActivation> for abi::Activation {
+    fn from(FusedActivation { function, gated, limit, up_offset }: FusedActivation) -> Self {
+        let (function, parameter) = match function {
+            Function::Swish(alpha) => (abi::Function::Swish, alpha),
+            Function::GeluErf => (abi::Function::GeluErf, 0.),
+            Function::GeluTanh => (abi::Function::GeluTanh, 0.),
+            Function::Relu => (abi::Function::Relu, 0.),
+            Function::Relu2 => (abi::Function::Relu2, 0.),
+            Function::Relu6 => (abi::Function::Relu6, 0.),
+            Function::Sigmoid => (abi::Function::Sigmoid, 0.),
+            Function::HardSigmoid => (abi::Function::HardSigmoid, 0.),
+            Function::HardSwish => (abi::Function::HardSwish, 0.),
+            Function::Mish => (abi::Function::Mish, 0.),
+            Function::Elu(alpha) => (abi::Function::Elu, alpha),
+            Function::LeakyRelu(slope) => (abi::Function::LeakyRelu, slope),
         };
-        Self { kind, parameter }
+        Self { function, parameter, gated: gated.into(), limit, up_offset }
+    }
+}
+
+impl abi::Activation {
+    pub(super) fn is_none(&self) -> bool {
+        self.function == abi::Function::None
+    }
+
+    /// Whether a GEMM's epilogue can apply it. The rest would grow every GEMM for no known model.
+    pub(super) fn is_fused(&self) -> bool {
+        use abi::Function::*;
+        match self.function {
+            None | Swish | GeluErf | GeluTanh | Relu | Relu2 => true,
+            Relu6 | Sigmoid | HardSigmoid | HardSwish | Mish | Elu | LeakyRelu => false,
+        }
     }
 }

@@ -2,7 +2,8 @@
 
 use super::abi::{TileFormat, Weights};
 use super::chip::Chip;
-use super::tuning::Tuning;
+use crate::format::Dispatch;
+use crate::variant::Tuning;
 
 /// The three products.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,12 +48,12 @@ impl ProblemShape {
         Self { groups, rows, group_rows, busy_rows: group_rows, is_masked: true }
     }
 
-    /// `groups` of the router's `experts` are held here.
-    pub fn routed(tokens: usize, top_k: usize, experts: usize, groups: usize) -> Self {
+    pub fn routed(tokens: usize, Dispatch { top_k, experts, held, shared, .. }: Dispatch) -> Self {
         let mean = (tokens * top_k) as f64 / experts as f64;
         // Two standard deviations of uniform routing: few experts then need a second tile.
         let busy_rows = ((mean + 2. * mean.sqrt()).ceil() as usize).min(tokens);
-        Self { groups, rows: tokens * top_k, group_rows: tokens, busy_rows, is_masked: false }
+        let (groups, rows) = (held + shared, tokens * (top_k + shared));
+        Self { groups, rows, group_rows: tokens, busy_rows, is_masked: false }
     }
 
     /// The most tiles that the rows can take.
@@ -126,7 +127,9 @@ mod tests {
     #[test]
     fn the_tile_list_has_room_for_any_routing() {
         let (tokens, top_k, tile_rows) = (9, 2, 4);
-        let room = ProblemShape::routed(tokens, top_k, 3, 3).tiles(tile_rows);
+        let dispatch =
+            Dispatch { top_k, experts: 3, first: 0, held: 3, shared: 0, weight_on_input: false };
+        let room = ProblemShape::routed(tokens, dispatch).tiles(tile_rows);
         let routings = (0..=tokens).flat_map(|a| (0..=tokens).map(move |b| (a, b)));
         let needs = routings.filter(|(a, b)| a + b >= tokens).map(|(a, b)| {
             [a, b, tokens * top_k - a - b].map(|rows| rows.div_ceil(tile_rows)).iter().sum()

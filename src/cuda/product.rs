@@ -1,4 +1,4 @@
-//! Weights with the rule for their tokens, and the launch of their product.
+//! One grouped GEMM: its weights, its bias, the quantizer of its tokens, and its launch.
 
 use super::abi::{self, Pointer};
 use super::call::Call;
@@ -6,9 +6,10 @@ use super::ffi::Launcher;
 use super::heuristics::{Fp8Tokens, GemmKernel, Heuristics, ProblemShape, Tiling};
 use super::schedule::{Limits, Scheduler};
 use super::tokens::InputQuantizer;
-use super::weights::{Part, Weights};
+use super::weights::{Part, WIDEST_TILE, Weights};
 use crate::format::{Format, InputRounding};
-use candle_core::{CudaDevice, DType, Result};
+use crate::tensor::Operand;
+use candle_core::{CudaDevice, DType, Device, Result, Tensor};
 use std::sync::Once;
 
 /// Up to this many K tiles the error of the FP8 tensor cores' own sum stays near that of BF16.
@@ -18,6 +19,8 @@ const MOST_UNPROMOTED_K_TILES: i32 = 64;
 pub(super) struct Product {
     pub weights: Weights,
     pub quantizer: InputQuantizer,
+    /// F32, with each group padded to whole panels.
+    bias: Option<Tensor>,
 }
 
 /// The rows of one or more products, cut into tiles.
@@ -88,14 +91,24 @@ impl Tiles {
 }
 
 impl Product {
+    /// `bias` is F32 on any device, and has `rows` numbers for each group.
     pub fn new(
         device: &CudaDevice,
         (groups, rows): (usize, usize),
         parts: &[Part],
+        bias: Option<&Tensor>,
         rounding: InputRounding,
     ) -> Result<Self> {
         let weights = Weights::pack(device, groups, rows, parts)?;
-        Ok(Self { weights, quantizer: InputQuantizer::new(rounding, groups, device)? })
+        let padded = |bias: &Tensor| {
+            let padding = rows.next_multiple_of(abi::PANEL_ROWS) - rows;
+            let bias =
+                bias.reshape((groups, rows))?.pad_with_zeros(1, 0, padding)?.flatten_all()?;
+            // The last tile reads biases for all of its width.
+            bias.pad_with_zeros(0, 0, WIDEST_TILE)?.to_device(&Device::Cuda(device.clone()))
+        };
+        let (quantizer, bias) = (InputQuantizer::new(rounding, groups, device)?, bias.map(padded));
+        Ok(Self { weights, quantizer, bias: bias.transpose()? })
     }
 
     /// What the choice of kernel depends on. `quantized` is the tokens' format, if they have one.
@@ -103,9 +116,20 @@ impl Product {
         (self.weights.tiles(), self.quantizer.fp8_tokens(quantized))
     }
 
-    /// The weights that a dense FP8 product reads first.
-    pub fn prefetch(&self, tiles: &Tiles) -> abi::WeightPrefetch {
-        self.scheduler(GemmKernel::A8, tiles, 1, Limits::default()).prefetch()
+    /// The token operand of a dense GEMM, from the rows `input` of `x`.
+    pub fn dense_tokens(
+        &self,
+        call: &mut Call,
+        kernel: GemmKernel,
+        tiles: &Tiles,
+        input: abi::InputRows,
+        x: &Operand,
+    ) -> Result<abi::Tokens> {
+        let Some(quantize) = self.quantizer.fast_quantize(&input, kernel) else {
+            return self.quantizer.prepare(call, input, x.format(), kernel, x.elements().dtype());
+        };
+        let first_weights = self.scheduler(kernel, tiles, 1, Limits::default()).prefetch();
+        quantize.prefetching(first_weights).launch(call)
     }
 
     fn scheduler<'a>(
@@ -133,6 +157,7 @@ impl Product {
         blocks: Option<usize>,
     ) -> Result<()> {
         let weights = *self.weights.tiles();
+        let out = abi::Output { bias: call.read_optional(self.bias.as_ref())?, ..out };
         let unsplit = blocks.is_some() || out.completed != 0;
         let limits = Limits { wide: out.dtype == abi::Type::E4M3, unsplit, blocks };
         let may_truncate =

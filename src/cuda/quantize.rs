@@ -2,7 +2,7 @@
 
 use super::abi::{self, Pointer};
 use super::call::{Buffer, Call};
-use crate::format::{Format, Gate, Recipe};
+use crate::format::{Format, FusedActivation, Recipe};
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 
 /// The arguments that round `input`, whose rows fall into `groups` groups, by `recipe`. Launches
@@ -36,7 +36,7 @@ pub(super) fn rounding(
             args.block_amax =
                 find_maxima(input.rows.len() / matrix_rows * grid_rows * grid_cols, false)?;
         }
-        _ => {}
+        Format::Fp8Tensor | Format::Fp8Channel | Format::Mxfp8 | Format::Nvfp4 | Format::Mxfp4 => {}
     }
     Ok(args)
 }
@@ -46,9 +46,9 @@ impl abi::InputRows {
         Self { source, rows, ..Self::default() }
     }
 
-    /// The width of a row after the gate, if there is one.
+    /// The width of a row after the activation, if there is one.
     pub(super) fn cols(&self) -> usize {
-        self.source.cols as usize >> usize::from(self.activation.kind != abi::ActivationKind::None)
+        self.source.cols as usize >> self.activation.gated
     }
 }
 
@@ -93,8 +93,11 @@ impl Quantizer<'_> {
                 (None, Some(_)) => abi::Rows { per_group: source.rows, ..abi::Rows::all(count) },
                 (None, None) => abi::Rows::all(count),
             };
-            let activation =
-                if self.silu_mul { Gate::Silu.into() } else { abi::Activation::default() };
+            let activation = if self.silu_mul {
+                FusedActivation::SWIGLU.into()
+            } else {
+                abi::Activation::default()
+            };
             let input = abi::InputRows { activation, ..abi::InputRows::new(source, rows) };
             let given = call.read_optional(self.given_scale)?;
             let args = abi::Quantize {

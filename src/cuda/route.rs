@@ -26,12 +26,12 @@ impl Router<'_> {
         Ok((weights.finish()?, ids.finish()?))
     }
 
-    pub(super) fn tokens(&self) -> usize {
+    fn tokens(&self) -> usize {
         self.logits.elem_count() / self.experts
     }
 
     /// One for each choice of each token.
-    pub(super) fn slots(&self) -> usize {
+    fn slots(&self) -> usize {
         self.tokens() * self.routing.top_k
     }
 
@@ -52,7 +52,11 @@ impl Router<'_> {
             top_k: self.routing.top_k as i32,
             groups: self.routing.groups as i32,
             kept_groups: self.routing.kept_groups as i32,
-            sigmoid: (self.routing.scoring == Scoring::Sigmoid).into(),
+            scoring: match self.routing.scoring {
+                Scoring::Softmax => abi::Scoring::Softmax,
+                Scoring::Sigmoid => abi::Scoring::Sigmoid,
+                Scoring::SqrtSoftplus => abi::Scoring::SqrtSoftplus,
+            },
             renormalize: self.routing.renormalize.into(),
             scaling_factor: self.routing.scaling_factor,
         })

@@ -1,10 +1,10 @@
 //! Turns activations into the token operand of a product, rounding them as the layer's rule says.
 
-use super::abi::{self, ActivationKind, BOX_ROWS, Layout, TILE_K, Type};
+use super::abi::{self, BOX_ROWS, Layout, TILE_K, Type};
 use super::call::Call;
 use super::heuristics::{Fp8Tokens, GemmKernel};
 use super::quantize;
-use crate::format::{Format, InputRounding, Recipe, Slack};
+use crate::format::{ErrorAllowance, Format, InputRounding, Recipe};
 use candle_core::{CudaDevice, DType, Device, Result, Tensor};
 
 /// FP8 with a scale for each K tile of each token.
@@ -36,9 +36,14 @@ impl InputQuantizer {
         self.recipe(GemmKernel::A16).is_some_and(|recipe| recipe.format.has_tensor_scale())
     }
 
+    /// Whether the rounding is a scheme's own, and not the kernel's choice.
+    pub fn must_round(&self) -> bool {
+        self.recipe(GemmKernel::A16).is_some()
+    }
+
     /// Whether the rule leaves a kernel free to add error of the size of FP8's.
     pub fn is_lenient(&self) -> bool {
-        matches!(self.rounding, InputRounding::Within(Slack::Fp8 { .. }))
+        matches!(self.rounding, InputRounding::Within(ErrorAllowance::Fp8 { .. }))
     }
 
     fn misses_a_scale(&self) -> bool {
@@ -51,7 +56,9 @@ impl InputQuantizer {
         match (quantized.or(rounded.map(|recipe| recipe.format)), &self.rounding) {
             (Some(Format::Fp8Tensor | Format::Fp8Channel), _) => Fp8Tokens::Anyway,
             (Some(Format::Fp8Block { cols: TILE_K, .. }), _) => Fp8Tokens::Anyway,
-            (None, InputRounding::Within(Slack::Fp8 { group: TILE_K.. })) => Fp8Tokens::IfFaster,
+            (None, InputRounding::Within(ErrorAllowance::Fp8 { group: TILE_K.. })) => {
+                Fp8Tokens::IfFaster
+            }
             _ => Fp8Tokens::Never,
         }
     }
@@ -61,7 +68,7 @@ impl InputQuantizer {
             (InputRounding::Dynamic(recipe) | InputRounding::Calibrated(recipe, _), _) => {
                 Some(*recipe)
             }
-            (InputRounding::Within(Slack::Fp8 { group: usize::MAX }), GemmKernel::A8) => {
+            (InputRounding::Within(ErrorAllowance::Fp8 { group: usize::MAX }), GemmKernel::A8) => {
                 Some(Format::Fp8Channel.into())
             }
             (_, GemmKernel::A8) => Some(FP8_GROUPS.into()),
@@ -115,7 +122,7 @@ impl InputQuantizer {
         let recipe = self.recipe(kernel).filter(|_| quantized.is_none());
         let is_aligned = source.data.is_multiple_of(16) && cols.is_multiple_of(8);
         if source.dtype == Type::Bf16
-            && input.activation.kind == ActivationKind::None
+            && input.activation.is_none()
             && recipe.is_none()
             && is_aligned
         {
@@ -159,7 +166,7 @@ impl InputQuantizer {
         let is_dynamic = self.scales.is_none() && recipe.amax_bound.is_none();
         let has_scales = matches!(recipe.format, Format::Fp8Channel | FP8_GROUPS);
         let is_plain = source.dtype == Type::Bf16
-            && input.activation.kind == ActivationKind::None
+            && input.activation.is_none()
             && (input.rows.source_row, input.rows.groups) == (0, 0);
         let fits = source.data.is_multiple_of(16) && cols.is_multiple_of(16) && cols <= WIDEST;
         let args = abi::QuantizeTokens {
@@ -189,13 +196,13 @@ impl FastQuantize {
         self
     }
 
-    /// Writes each token to the rows of its `top_k` slots.
+    /// Writes each token to the rows of its `slots`.
     ///
     /// # Safety
     ///
     /// `slot_row` maps every slot to one of as many rows, or to none.
-    pub unsafe fn scattering(mut self, slot_row: abi::Pointer, top_k: usize) -> Self {
-        (self.args.out_row, self.args.copies) = (slot_row, top_k as i32);
+    pub unsafe fn scattering(mut self, slot_row: abi::Pointer, slots: usize) -> Self {
+        (self.args.out_row, self.args.copies) = (slot_row, slots as i32);
         self
     }
 

@@ -4,7 +4,7 @@ use super::Recipe;
 
 /// The most error that a kernel may add to activations when that makes it faster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Slack {
+pub(crate) enum ErrorAllowance {
     /// As much as rounding to BF16.
     Bf16,
     /// As much as E4M3 with a dynamic scale for `group` columns; `usize::MAX` is a whole row.
@@ -17,7 +17,7 @@ pub(crate) enum InputRounding {
     /// Activations are used as they are.
     Never,
     /// The kernel chooses.
-    Within(Slack),
+    Within(ErrorAllowance),
     /// Quantized and dequantized with scales from the data. Blocks are one row high. A scale for
     /// the whole tensor (`Fp8Tensor`, or NVFP4's global one) covers the rows that reach a group.
     Dynamic(Recipe),

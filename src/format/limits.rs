@@ -4,7 +4,9 @@
 pub(crate) const MAX_EXPERTS: usize = 2048;
 /// Experts that one token goes to.
 pub(crate) const MAX_TOP_K: usize = 64;
-/// Tokens in one call. Times `MAX_TOP_K` it is still a valid 32-bit row index.
+/// Parts of a shared expert that run beside the routed experts.
+pub(crate) const MAX_SHARED_PARTS: usize = 32;
+/// Tokens in one call. With a row for each expert and part, rows still have a 32-bit index.
 pub(crate) const MAX_TOKENS: usize = 1 << 24;
 /// Rows or columns of one weight.
 pub(crate) const MAX_FEATURES: usize = 1 << 24;

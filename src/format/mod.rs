@@ -1,7 +1,7 @@
 //! Number formats and the rules that go with them: numbers only, no tensors.
 
+mod activation;
 pub(crate) mod element;
-mod gate;
 mod input;
 pub(crate) mod limits;
 mod merged;
@@ -10,12 +10,14 @@ mod routing;
 mod scale_search;
 mod swizzle;
 
-pub(crate) use gate::Gate;
-pub(crate) use input::{InputRounding, Slack};
+pub use activation::MlpActivation;
+pub(crate) use activation::{Function, FusedActivation};
+pub(crate) use input::{ErrorAllowance, InputRounding};
 #[doc(hidden)]
 pub use merged::merged_layers;
 pub(crate) use recipe::{BlockScale, GlobalScale, magnitude_bits};
 pub use recipe::{Recipe, ScaleRounding};
+pub(crate) use routing::Dispatch;
 pub use routing::{Routing, Scoring};
 pub use swizzle::ScaleLayout;
 pub(crate) use swizzle::{swizzled_index, swizzled_shape};

@@ -12,6 +12,8 @@ pub enum Scoring {
     Softmax,
     /// A sigmoid of each logit.
     Sigmoid,
+    /// The square root of the softplus of each logit, as in DeepSeek-V4.
+    SqrtSoftplus,
 }
 
 /// Top-k routing, optionally within the best groups of experts.
@@ -45,13 +47,22 @@ pub struct Routing {
     pub renormalize: bool,
     /// Multiplies the weights last (`routed_scaling_factor`).
     pub scaling_factor: f32,
+    /// A weight multiplies its expert's input and not its output, as in Llama 4.
+    pub weight_on_input: bool,
 }
 
 impl Routing {
     /// The best `top_k` of a softmax, with their probabilities as weights.
     pub const fn top_k(top_k: usize) -> Self {
-        let scoring = Scoring::Softmax;
-        Self { top_k, scoring, groups: 1, kept_groups: 1, renormalize: false, scaling_factor: 1. }
+        Self {
+            top_k,
+            scoring: Scoring::Softmax,
+            groups: 1,
+            kept_groups: 1,
+            renormalize: false,
+            scaling_factor: 1.,
+            weight_on_input: false,
+        }
     }
 
     /// Sets [`Self::scoring`].
@@ -74,6 +85,11 @@ impl Routing {
         Self { scaling_factor, ..self }
     }
 
+    /// Sets [`Self::weight_on_input`].
+    pub const fn with_weight_on_input(self, weight_on_input: bool) -> Self {
+        Self { weight_on_input, ..self }
+    }
+
     pub(crate) fn validate(&self, experts: usize) -> Result<()> {
         let Self { top_k, groups, kept_groups, scaling_factor, .. } = *self;
         if !(1..=MAX_EXPERTS).contains(&experts) {
@@ -94,4 +110,18 @@ impl Routing {
         }
         Ok(())
     }
+}
+
+/// How one call deals its tokens to the packed experts of a layer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Dispatch {
+    pub top_k: usize,
+    /// The routed experts on all ranks.
+    pub experts: usize,
+    /// Ids `first..first + held` are the first packed experts. Any other id adds nothing.
+    pub first: usize,
+    pub held: usize,
+    /// Packed experts after those, to which every token goes: the parts of a shared expert.
+    pub shared: usize,
+    pub weight_on_input: bool,
 }

@@ -2,7 +2,7 @@
 
 use crate::checkpoint::{ExpertNames, Loaded, Reader, WeightShape};
 use crate::error::about;
-use crate::format::Routing;
+use crate::format::{MlpActivation, Routing};
 use crate::shard::Shard;
 use crate::weight::MlpWeights;
 use candle_core::{Result, bail};
@@ -42,7 +42,7 @@ pub struct MoeConfig {
     expert_width: usize,
     pub(super) experts: usize,
     pub(super) routing: Routing,
-    pub(super) activation: Activation,
+    pub(super) activation: MlpActivation,
     shared_width: usize,
     pub(super) needs_correction_bias: bool,
     split: MoeSplit,
@@ -58,7 +58,7 @@ impl MoeConfig {
             expert_width,
             experts,
             routing,
-            activation: Activation::Silu,
+            activation: Activation::Silu.into(),
             shared_width: 0,
             needs_correction_bias: false,
             split: MoeSplit::Width(Shard::WHOLE),
@@ -67,9 +67,10 @@ impl MoeConfig {
         }
     }
 
-    /// Sets the experts' activation: any of candle's that works element by element.
-    pub fn with_activation(self, activation: Activation) -> Self {
-        Self { activation, ..self }
+    /// Sets the experts' activation: any of candle's that works element by element, or an
+    /// [`MlpActivation`] with clamps.
+    pub fn with_activation(self, activation: impl Into<MlpActivation>) -> Self {
+        Self { activation: activation.into(), ..self }
     }
 
     /// Sets the total width of `shared_experts`; 0 for none.

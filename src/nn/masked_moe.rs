@@ -3,8 +3,8 @@
 use super::{MoeConfig, pack};
 use crate::checkpoint::{PackedExperts, QuantConfig, Reader, experts_first, nvfp4_stack};
 use crate::error::about;
-use crate::format::ScaleLayout;
-use crate::ops::{Experts, Overlap};
+use crate::format::{MlpActivation, ScaleLayout};
+use crate::ops::{Mlp, Overlap, check};
 use crate::tensor::{Operand, ScaledTensor};
 use crate::weight::{ActivationPolicy, MlpWeights};
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -30,7 +30,7 @@ use candle_nn::{Activation, VarBuilder};
 /// ```
 #[derive(Clone, Debug)]
 pub struct MaskedMoe {
-    experts: Experts,
+    experts: Mlp,
     /// F32 `[experts]`, if the input of every expert is calibrated for NVFP4.
     input_scales: Option<Tensor>,
     span: tracing::Span,
@@ -40,13 +40,18 @@ impl MaskedMoe {
     /// Packs the experts for `device`. They must have one shape and one kind of format.
     pub fn new(
         experts: &[MlpWeights],
-        activation: Activation,
+        activation: impl Into<MlpActivation>,
         policy: ActivationPolicy,
         device: &Device,
     ) -> Result<Self> {
-        let scales: Option<Vec<f32>> =
-            experts.iter().map(|expert| expert.gate.nvfp4_input_scale()).collect();
-        let experts = match pack::grouped(experts, activation, policy, device)? {
+        if !experts.is_empty() {
+            check::expert_count("the layer", experts.len())?;
+        }
+        let scales: Option<Vec<f32>> = experts
+            .iter()
+            .map(|expert| expert.gate.as_ref().unwrap_or(&expert.up).nvfp4_input_scale())
+            .collect();
+        let experts = match pack::grouped(experts, activation.into(), policy, device)? {
             Ok(experts) => experts,
             Err(reason) => bail!("{reason}; expected experts that can share one grouped product"),
         };
@@ -66,6 +71,7 @@ impl MaskedMoe {
     }
 
     /// Loads this rank's routed experts of the MoE layer at `vb`, without router or shared experts.
+    /// Latent projections are the caller's too: they come before and after the dispatch.
     pub fn load(config: &MoeConfig, quant: &QuantConfig, vb: VarBuilder) -> Result<Self> {
         let (experts, _) = config.read_experts(&Reader::new(quant, &vb))?;
         Self::new(&experts, config.activation, quant.policy, vb.device())

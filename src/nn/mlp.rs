@@ -1,14 +1,18 @@
-//! The gated MLP of dense layers and shared experts.
+//! The MLP of dense layers and shared experts.
 
-use super::QuantLinear;
+use super::{QuantLinear, pack};
 use crate::checkpoint::{QuantConfig, Reader, WeightShape};
-use crate::format::Gate;
+use crate::error::about;
+use crate::format::{FusedActivation, MlpActivation};
+use crate::ops::{self, Projection};
 use crate::shard::Shard;
 use crate::weight::{ActivationPolicy, MlpWeights, Weight};
 use candle_core::{DType, Device, Module, Result, Tensor};
-use candle_nn::{Activation, VarBuilder};
+use candle_nn::VarBuilder;
+use std::sync::Arc;
 
 /// `down(activation(gate x) * up x)`, over FP8, FP4 or unquantized weights.
+/// From [`MlpWeights::ungated`] it is `down(activation(up x))`.
 ///
 /// ```
 /// use candle_core::{DType, Device, Tensor};
@@ -24,29 +28,42 @@ use candle_nn::{Activation, VarBuilder};
 /// ```
 #[derive(Clone, Debug)]
 pub struct GatedMlp {
-    // Gate and up stay apart: halves of one output would be strided, which candle's CUDA kernels
-    // pay for with an upload on every call.
-    gate: QuantLinear,
-    up: QuantLinear,
-    pub(super) down: QuantLinear,
-    activation: Activation,
+    packed: Packed,
+    name: Arc<str>,
     span: tracing::Span,
+}
+
+#[derive(Clone, Debug)]
+enum Packed {
+    /// One expert, on the grouped products of a MoE layer.
+    Fused(ops::Mlp),
+    /// Gate and up differ in format or in the rounding of their input, and so take a product each.
+    Separate { gate_up: QuantLinear, activation: FusedActivation, down: Projection },
 }
 
 impl GatedMlp {
     /// Packs the weights for `device`.
     pub fn new(
         weights: &MlpWeights,
-        activation: Activation,
+        activation: impl Into<MlpActivation>,
         policy: ActivationPolicy,
         device: &Device,
     ) -> Result<Self> {
-        weights.checked_dims()?;
-        Gate::new(activation)?;
-        let linear = |weight: &Weight| QuantLinear::new(weight.clone(), None, policy, device);
-        let (gate, up, down) =
-            (linear(&weights.gate)?, linear(&weights.up)?, linear(&weights.down)?);
-        Ok(Self { gate, up, down, activation, span: tracing::trace_span!("mlp") })
+        let activation = activation.into();
+        let packed = match pack::grouped(std::slice::from_ref(weights), activation, policy, device)?
+        {
+            Ok(mlp) => Packed::Fused(mlp),
+            Err(_) => {
+                let gate_up: Vec<Weight> = weights.gate_and_up().cloned().collect();
+                Packed::Separate {
+                    gate_up: QuantLinear::new_fused(&gate_up, None, policy, device)?,
+                    activation: FusedActivation::new(activation, weights.gate.is_some())?,
+                    down: pack::projections(std::slice::from_ref(&weights.down), policy, device)?
+                        .remove(0),
+                }
+            }
+        };
+        Ok(Self { packed, name: weights.up.name.clone(), span: tracing::trace_span!("mlp") })
     }
 
     /// Loads `gate_proj`, `up_proj` and `down_proj` under `vb`; or `w1`, `w3` and `w2`; or
@@ -54,7 +71,7 @@ impl GatedMlp {
     pub fn load(
         hidden_size: usize,
         width: usize,
-        activation: Activation,
+        activation: impl Into<MlpActivation>,
         quant: &QuantConfig,
         vb: VarBuilder,
     ) -> Result<Self> {
@@ -65,7 +82,7 @@ impl GatedMlp {
     pub fn load_shard(
         hidden_size: usize,
         width: usize,
-        activation: Activation,
+        activation: impl Into<MlpActivation>,
         shard: Shard,
         quant: &QuantConfig,
         vb: VarBuilder,
@@ -77,18 +94,21 @@ impl GatedMlp {
 
     pub(super) fn forward_as(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let _entered = self.span.enter();
-        let gate = self.gate.forward_as(x, DType::F32)?;
-        // candle's CUDA kernels cannot be launched on no elements.
-        if gate.elem_count() == 0 {
-            return self.down.forward_as(&gate, dtype);
+        let named = |error| about(&self.name, error);
+        match &self.packed {
+            Packed::Fused(mlp) => mlp.forward_dense(x, dtype).map_err(named),
+            Packed::Separate { gate_up, activation, down } => down
+                .forward_activated(&gate_up.forward_as(x, DType::F32)?, *activation, dtype)
+                .map_err(named),
         }
-        let inner = (gate.apply(&self.activation)? * self.up.forward_as(x, DType::F32)?)?;
-        self.down.forward_as(&inner.to_dtype(x.dtype())?, dtype)
     }
 
     /// Bytes that the weights take on the device.
     pub fn weight_bytes(&self) -> usize {
-        [&self.gate, &self.up, &self.down].map(QuantLinear::weight_bytes).iter().sum()
+        match &self.packed {
+            Packed::Fused(mlp) => mlp.weight_bytes(),
+            Packed::Separate { gate_up, down, .. } => gate_up.weight_bytes() + down.weight_bytes(),
+        }
     }
 }
 

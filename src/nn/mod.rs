@@ -1,11 +1,13 @@
 //! The layers. They choose no kernel and never ask which device they are on.
 
 mod config;
+mod dense_experts;
 mod dense_moe;
+mod experts;
 mod linear;
 mod masked_moe;
 mod mlp;
-mod moe_parts;
+mod moe_block;
 mod moe_weights;
 #[cfg(feature = "nccl")]
 mod nccl;
@@ -15,6 +17,7 @@ mod sparse_moe;
 
 pub use config::{MoeConfig, MoeSplit};
 pub use dense_moe::DenseMoe;
+pub use experts::Experts;
 pub use linear::{Fp8Linear, LinearLayer, QuantLinear};
 pub use masked_moe::MaskedMoe;
 pub use mlp::GatedMlp;

@@ -1,12 +1,15 @@
 //! Which weights can share a product, and packing them for it.
 
 use crate::format::element::Element;
-use crate::format::{Gate, InputRounding};
-use crate::ops::{ExpertWeights, Experts, Projection};
-use crate::tensor::Operand;
+use crate::format::limits::MAX_SHARED_PARTS;
+use crate::format::{Format, FusedActivation, InputRounding, MlpActivation, Recipe};
+use crate::ops::{Mlp, Projection};
+use crate::tensor::{Operand, WeightStack};
 use crate::weight::{ActivationPolicy, MlpWeights, Weight};
 use candle_core::{DType, Device, Result, Tensor, bail};
-use candle_nn::Activation;
+
+/// A value, or why there is none. That is no error: the caller may have a slower way.
+type OrReason<T> = std::result::Result<T, String>;
 
 pub(super) fn require_e4m3<'a>(
     weights: impl IntoIterator<Item = &'a Weight>,
@@ -40,71 +43,99 @@ pub(super) fn projections(
         let input =
             policy.rounding(&group.iter().collect::<Vec<_>>()).unwrap_or(InputRounding::Never);
         let values: Vec<Operand> = run.iter().map(|part| part.values.clone()).collect();
-        Projection::new(&values, joined_bias(run)?.as_ref(), input, device)
+        Projection::new(
+            &values,
+            joined_bias(&run.iter().collect::<Vec<_>>())?.as_ref(),
+            input,
+            device,
+        )
     };
     parts.chunk_by(can_join).map(pack).collect()
 }
 
-fn joined_bias(parts: &[Weight]) -> Result<Option<Tensor>> {
+fn joined_bias(parts: &[&Weight]) -> Result<Option<Tensor>> {
     if parts.iter().all(|part| part.bias.is_none()) {
         return Ok(None);
     }
-    let or_zeros = |part: &Weight| match &part.bias {
+    let or_zeros = |part: &&Weight| match &part.bias {
         Some(bias) => Ok(bias.clone()),
         None => Tensor::zeros(part.values.dims()[0], DType::F32, &Device::Cpu),
     };
     Tensor::cat(&parts.iter().map(or_zeros).collect::<Result<Vec<_>>>()?, 0).map(Some)
 }
 
-/// The experts in one grouped product, or the reason why they cannot be.
+/// The experts in the two grouped products, or the reason why they cannot share those.
 pub(super) fn grouped(
     experts: &[MlpWeights],
-    activation: Activation,
+    activation: MlpActivation,
     policy: ActivationPolicy,
     device: &Device,
-) -> Result<std::result::Result<Experts, String>> {
-    let gate = Gate::new(activation)?;
+) -> Result<OrReason<Mlp>> {
     let Some(first) = experts.first() else { bail!("there are no experts; expected one or more") };
+    let activation = FusedActivation::new(activation, first.gate.is_some())?;
     let dims = first.checked_dims()?;
-    for expert in experts {
-        if expert.checked_dims()? != dims {
-            return Ok(Err(format!(
-                "{} and {} differ in shape",
-                first.gate.name, expert.gate.name
-            )));
+    for expert @ MlpWeights { gate, up, .. } in experts {
+        if expert.checked_dims()? != dims || gate.is_some() != activation.gated {
+            return Ok(Err(format!("{} and {} differ in shape", first.up.name, up.name)));
         }
-        if let Some(weight) = expert.all().iter().find(|weight| weight.bias.is_some()) {
-            return Ok(Err(format!("{} has a bias", weight.name)));
-        }
-        if !policy.can_share_input(&expert.gate, &expert.up) {
-            return Ok(Err(format!(
-                "{} and {} round their input differently",
-                expert.gate.name, expert.up.name
-            )));
+        if let Some(gate) = gate.as_ref().filter(|gate| !policy.can_share_input(gate, up)) {
+            return Ok(Err(format!("{} and {} round their input differently", gate.name, up.name)));
         }
     }
-    let gates_and_ups: Vec<&Weight> =
-        experts.iter().flat_map(|expert| [&expert.gate, &expert.up]).collect();
-    let gates: Vec<&Weight> = experts.iter().map(|expert| &expert.gate).collect();
-    let downs: Vec<&Weight> = experts.iter().map(|expert| &expert.down).collect();
-    let groups = if policy == ActivationPolicy::Checkpoint { &gates } else { &gates_and_ups };
-    let (Some(gate_up_input), Some(down_input)) =
-        (policy.rounding(groups), policy.rounding(&downs))
+    let gate_ups: Vec<_> = experts.iter().flat_map(MlpWeights::gate_and_up).collect();
+    let downs: Vec<_> = experts.iter().map(|expert| &expert.down).collect();
+    match (stack(&gate_ups, activation.inputs(), policy)?, stack(&downs, 1, policy)?) {
+        (Ok(gate_up), Ok(down)) => Mlp::new(gate_up, down, activation, device).map(Ok),
+        (Err(reason), _) | (_, Err(reason)) => Ok(Err(reason)),
+    }
+}
+
+/// One grouped product, in which each group has `parts` of `weights`.
+fn stack(
+    weights: &[&Weight],
+    parts: usize,
+    policy: ActivationPolicy,
+) -> Result<OrReason<WeightStack>> {
+    // `checkpoint` has a scale for each group, which the group's parts share.
+    let step = if policy == ActivationPolicy::Checkpoint { parts } else { 1 };
+    let Some(input) = policy.rounding(&weights.iter().copied().step_by(step).collect::<Vec<_>>())
     else {
         return Ok(Err("the experts round their input differently".into()));
     };
-    let (gates_and_ups, downs) = match (joined(&gates_and_ups)?, joined(&downs)?) {
-        (Ok(gates_and_ups), Ok(downs)) => (gates_and_ups, downs),
-        (Err(reason), _) | (_, Err(reason)) => return Ok(Err(reason)),
+    let bias = joined_bias(weights)?;
+    Ok(joined(weights)?.map(|weights| WeightStack { weights, bias, input }))
+}
+
+/// A shared expert cut along its width into experts like `routed`, if their sum is the same.
+pub(super) fn shared_parts(
+    shared: &MlpWeights,
+    routed: &MlpWeights,
+    policy: ActivationPolicy,
+) -> Result<Option<Vec<MlpWeights>>> {
+    let ((whole, _), (width, _)) = (shared.checked_dims()?, routed.checked_dims()?);
+    // Under `auto` the experts of a product share the smallest allowance, which would slow the rest.
+    let is_alike = shared.all().zip(routed.all()).all(|(a, b)| {
+        Projection::can_join(&a.values, &b.values)
+            && (policy != ActivationPolicy::Auto || policy.rounding(&[a]) == policy.rounding(&[b]))
+    });
+    let keeps_scales = match policy.rounding(&[&shared.down]) {
+        Some(InputRounding::Dynamic(Recipe { format, .. })) => {
+            !format.has_tensor_scale() && width.is_multiple_of(format.block().1)
+        }
+        Some(InputRounding::Calibrated(Recipe { format, .. }, _)) => {
+            format == Format::Fp8Tensor || width.is_multiple_of(format.block().1)
+        }
+        Some(InputRounding::Never | InputRounding::Within(_)) | None => true,
     };
-    let weights: Vec<ExpertWeights> = std::iter::zip(gates_and_ups.as_chunks().0, downs)
-        .map(|([gate, up], down)| ExpertWeights { gate: gate.clone(), up: up.clone(), down })
-        .collect();
-    Experts::new(&weights, gate, gate_up_input, down_input, device).map(Ok)
+    let divides = whole.is_multiple_of(width) && (1..=MAX_SHARED_PARTS).contains(&(whole / width));
+    if !(is_alike && divides && (keeps_scales || whole == width)) {
+        return Ok(None);
+    }
+    (0..whole).step_by(width).map(|start| shared.narrow(start, width)).collect()
 }
 
 /// The values of `weights`, if one kernel can read them all. Plain ones of several dtypes are widened.
-fn joined(weights: &[&Weight]) -> Result<std::result::Result<Vec<Operand>, String>> {
+fn joined(weights: &[&Weight]) -> Result<OrReason<Vec<Operand>>> {
     let first = weights[0];
     let Some(odd) =
         weights.iter().find(|weight| !Projection::can_join(&first.values, &weight.values))

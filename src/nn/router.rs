@@ -3,16 +3,16 @@
 use super::{MoeConfig, QuantLinear};
 use crate::checkpoint::{Loaded, QuantConfig, Reader, StoredLayer, WeightShape};
 use crate::format::Routing;
-use crate::ops::{self, check};
+use crate::ops;
 use crate::shard::Shard;
 use crate::weight::ActivationPolicy;
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
-const GATE_NAMES: [&str; 3] = ["gate", "router.layer", "router"];
+const ROUTER_NAMES: [&str; 3] = ["gate", "router.layer", "router"];
 const CORRECTION_BIAS: &str = "e_score_correction_bias";
 
-/// A gate and a routing rule. As a `Module` it gives F32 logits.
+/// A linear layer, which checkpoints call `gate`, and a routing rule. As a `Module` it gives F32 logits.
 ///
 /// ```
 /// use candle_core::{Device, Tensor};
@@ -30,7 +30,7 @@ const CORRECTION_BIAS: &str = "e_score_correction_bias";
 /// ```
 #[derive(Clone, Debug)]
 pub struct Router {
-    pub(super) gate: QuantLinear,
+    pub(super) linear: QuantLinear,
     pub(super) routing: Routing,
     pub(super) correction_bias: Option<Tensor>,
 }
@@ -55,7 +55,11 @@ impl Router {
             }
             Tensor::new(values, &gate.device)
         };
-        Ok(Self { correction_bias: correction_bias.map(checked).transpose()?, gate, routing })
+        Ok(Self {
+            correction_bias: correction_bias.map(checked).transpose()?,
+            linear: gate,
+            routing,
+        })
     }
 
     /// Loads the router of the MoE layer at `vb`, at full precision whatever the dtype of `vb`.
@@ -63,8 +67,8 @@ impl Router {
         let reader = Reader::new(quant, &vb).exact();
         config.validate(&reader)?;
         let stored_name =
-            || GATE_NAMES.into_iter().find(|name| reader.has_layer(&reader.path(name)));
-        let name = config.router_name.as_deref().or_else(stored_name).unwrap_or(GATE_NAMES[0]);
+            || ROUTER_NAMES.into_iter().find(|name| reader.has_layer(&reader.path(name)));
+        let name = config.router_name.as_deref().or_else(stored_name).unwrap_or(ROUTER_NAMES[0]);
         let shape = WeightShape::matrix(config.experts, config.hidden_size);
         let weight = StoredLayer::open(&reader, &reader.path(name), shape)?
             .read_outputs(0..config.experts, Shard::WHOLE)?;
@@ -84,6 +88,16 @@ impl Router {
         Self::new(gate, config.routing, bias.as_ref())
     }
 
+    /// The rule by which it chooses.
+    pub fn routing(&self) -> Routing {
+        self.routing
+    }
+
+    /// The experts that it chooses from, on all ranks.
+    pub fn experts(&self) -> usize {
+        self.linear.out_dim
+    }
+
     /// F32 weights and U32 expert ids, both `[.., top_k]`, best first.
     pub fn route(&self, logits: &Tensor) -> Result<(Tensor, Tensor)> {
         self.check_logits(logits)?;
@@ -93,23 +107,18 @@ impl Router {
     /// Runs before either tensor is made contiguous, which for a broadcast view takes memory.
     pub(super) fn check_logits_of(&self, x: &Tensor, logits: &Tensor) -> Result<()> {
         self.check_logits(logits)?;
-        let (tokens, width) = check::rows("x", x.dims())?;
-        if width != self.gate.in_dim {
-            bail!("x has shape {:?}; expected a last axis of {}", x.dims(), self.gate.in_dim)
-        }
-        if check::rows("the router logits", logits.dims())?.0 != tokens {
-            let (found, x) = (logits.dims(), x.dims());
-            bail!("the router logits have shape {found:?}; expected a row for each token of {x:?}")
+        if x.dims().last() != Some(&self.linear.in_dim) {
+            bail!("x has shape {:?}; expected a last axis of {}", x.dims(), self.linear.in_dim)
         }
         Ok(())
     }
 
     fn check_logits(&self, logits: &Tensor) -> Result<()> {
-        if logits.dims().last() != Some(&self.gate.out_dim) {
+        if logits.dims().last() != Some(&self.linear.out_dim) {
             bail!(
                 "the router logits have shape {:?}; expected [.., {}]",
                 logits.dims(),
-                self.gate.out_dim
+                self.linear.out_dim
             )
         }
         Ok(())
@@ -118,6 +127,6 @@ impl Router {
 
 impl Module for Router {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.gate.forward_as(x, DType::F32)
+        self.linear.forward_as(x, DType::F32)
     }
 }

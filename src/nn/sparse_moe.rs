@@ -1,14 +1,13 @@
 //! The MoE layer that runs each token through its own experts only.
 
-use super::dense_moe::DenseExperts;
-use super::moe_parts::MoeParts;
-use super::{GatedMlp, MoeConfig, Router, pack};
+use super::experts::Mode;
+use super::moe_block::{Choice, MoeBlock};
+use super::{Experts, GatedMlp, MoeConfig, Router, pack};
 use crate::checkpoint::QuantConfig;
-use crate::error::about;
-use crate::ops::Experts;
+use crate::format::MlpActivation;
 use crate::weight::{ActivationPolicy, MlpWeights};
 use candle_core::{Module, Result, Tensor};
-use candle_nn::{Activation, VarBuilder};
+use candle_nn::VarBuilder;
 
 /// A sparse MoE layer over FP8, FP4 or unquantized experts.
 pub type SparseMoe = SparseMoeLayer<false>;
@@ -34,93 +33,76 @@ pub type Fp8SparseMoe = SparseMoeLayer<true>;
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]
-pub struct SparseMoeLayer<const FP8_ONLY: bool> {
-    parts: MoeParts,
-    experts: Routed,
-}
-
-#[derive(Clone, Debug)]
-enum Routed {
-    Grouped(Experts),
-    Dense(DenseExperts),
-}
+pub struct SparseMoeLayer<const FP8_ONLY: bool>(MoeBlock);
 
 impl<const FP8_ONLY: bool> SparseMoeLayer<FP8_ONLY> {
     /// Packs the experts for the router's device.
     pub fn new(
         router: Router,
         experts: &[MlpWeights],
-        activation: Activation,
+        activation: impl Into<MlpActivation>,
         policy: ActivationPolicy,
     ) -> Result<Self> {
-        Self::from_parts(MoeParts::new(router, experts)?, experts, activation, policy)
+        Self::check_format(experts)?;
+        MoeBlock::new(router, experts, activation.into(), policy, Mode::Sparse).map(Self)
     }
 
     /// Loads the router, the experts and the shared experts under `vb`.
     pub fn load(config: &MoeConfig, quant: &QuantConfig, vb: VarBuilder) -> Result<Self> {
-        let (parts, experts) = MoeParts::load(config, quant, &vb)?;
-        Self::from_parts(parts, &experts, config.activation, quant.policy)
+        MoeBlock::load(config, quant, &vb, Mode::Sparse, Self::check_format).map(Self)
     }
 
-    fn from_parts(
-        parts: MoeParts,
-        experts: &[MlpWeights],
-        activation: Activation,
-        policy: ActivationPolicy,
-    ) -> Result<Self> {
-        if FP8_ONLY {
-            pack::require_e4m3(experts.iter().flat_map(MlpWeights::all), "SparseMoe")?;
+    fn check_format(experts: &[MlpWeights]) -> Result<()> {
+        if !FP8_ONLY {
+            return Ok(());
         }
-        let grouped = pack::grouped(experts, activation, policy, &parts.router.gate.device);
-        let experts = match grouped.map_err(|error| about(&parts.name, error))? {
-            Ok(experts) => Routed::Grouped(experts),
-            Err(reason) => {
-                tracing::warn!("{} falls back to DenseMoe, which is slow: {reason}", parts.name);
-                Routed::Dense(DenseExperts::new(&parts, experts, activation, policy)?)
-            }
-        };
-        Ok(Self { parts, experts })
+        pack::require_e4m3(experts.iter().flat_map(MlpWeights::all), "SparseMoe")
     }
 
     /// Adds the output of `shared` for every token.
     pub fn with_shared_expert(mut self, shared: GatedMlp) -> Self {
-        self.parts.shared.push(shared);
+        self.0.shared.push(shared);
         self
     }
 
     /// `forward` with the caller's router logits `[.., experts]`.
     pub fn forward_with_logits(&self, x: &Tensor, logits: &Tensor) -> Result<Tensor> {
-        self.run(x, Some(logits))
+        self.0.forward(x, Choice::Logits(logits))
+    }
+
+    /// `forward` with the caller's choice of experts: [`Experts::forward`] plus the shared experts.
+    pub fn forward_with_routes(
+        &self,
+        x: &Tensor,
+        ids: &Tensor,
+        weights: &Tensor,
+    ) -> Result<Tensor> {
+        self.0.forward(x, Choice::Given { ids, weights })
+    }
+
+    /// The layer's router.
+    pub fn router(&self) -> &Router {
+        &self.0.router
+    }
+
+    /// The routed experts, which also tell the layer's sizes and format.
+    pub fn experts(&self) -> &Experts {
+        &self.0.experts
     }
 
     /// Bytes that the weights take on the device, the router's and the shared experts' too.
     pub fn weight_bytes(&self) -> usize {
-        self.parts.weight_bytes()
-            + match &self.experts {
-                Routed::Grouped(experts) => experts.weight_bytes(),
-                Routed::Dense(experts) => experts.weight_bytes(),
-            }
+        self.0.weight_bytes()
     }
 
     /// [`Self::weight_bytes`] without the experts that a token does not go to.
     pub(crate) fn weight_bytes_per_token(&self) -> usize {
-        let (always, router) = (self.parts.weight_bytes(), &self.parts.router);
-        always + (self.weight_bytes() - always) * router.routing.top_k / router.gate.out_dim
-    }
-
-    fn run(&self, x: &Tensor, logits: Option<&Tensor>) -> Result<Tensor> {
-        let MoeParts { router, first, .. } = &self.parts;
-        self.parts.forward(x, logits, |logits| match &self.experts {
-            Routed::Grouped(experts) => {
-                experts.forward(x, logits, &router.routing, router.correction_bias.as_ref(), *first)
-            }
-            Routed::Dense(experts) => experts.forward(router, x, logits),
-        })
+        self.weight_bytes() - self.0.experts.unused_bytes(self.0.router.routing.top_k)
     }
 }
 
 impl<const FP8_ONLY: bool> Module for SparseMoeLayer<FP8_ONLY> {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.run(x, None)
+        self.0.forward(x, Choice::Router)
     }
 }

@@ -9,7 +9,7 @@ pub(super) fn supported(device: &Device) -> Result<()> {
     if device.is_metal() {
         bail!("Metal is not supported by candle-fp8; expected the CPU or a CUDA device")
     }
-    Ok(())
+    crate::variant::check(crate::cpu::kernel_names)
 }
 
 pub(super) fn on_device(name: &str, tensor: &Tensor, device: &Device) -> Result<()> {
@@ -29,7 +29,7 @@ pub(crate) fn float(name: &str, dtype: DType) -> Result<()> {
 }
 
 /// The rows of an input of shape `dims`, and their width.
-pub(crate) fn rows(name: &str, dims: &[usize]) -> Result<(usize, usize)> {
+pub(super) fn rows(name: &str, dims: &[usize]) -> Result<(usize, usize)> {
     let [leading @ .., width] = dims else {
         bail!("{name} is a scalar; expected one or more axes")
     };
@@ -52,7 +52,7 @@ pub(super) fn input(name: &str, x: &Operand, width: usize, device: &Device) -> R
 }
 
 /// [`input`] for values that are not quantized.
-pub(super) fn plain_input(name: &str, x: &Tensor, width: usize, device: &Device) -> Result<Tensor> {
+pub(crate) fn plain_input(name: &str, x: &Tensor, width: usize, device: &Device) -> Result<Tensor> {
     Ok(input(name, &x.into(), width, device)?.elements().clone())
 }
 
@@ -90,7 +90,7 @@ pub(crate) fn vector(name: &str, values: &Tensor, len: usize, device: &Device) -
     values.to_dtype(DType::F32)?.contiguous()
 }
 
-pub(super) fn expert_count(name: &str, experts: usize) -> Result<()> {
+pub(crate) fn expert_count(name: &str, experts: usize) -> Result<()> {
     if !(1..=MAX_EXPERTS).contains(&experts) {
         bail!("{name} has {experts} experts; expected 1 to {MAX_EXPERTS}")
     }

@@ -1,7 +1,7 @@
 //! Codes and scales to values.
 
 use super::check;
-use super::host::{self, LockedOperand};
+use super::host;
 use crate::cpu;
 use crate::tensor::ScaledTensor;
 use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor};
@@ -29,8 +29,8 @@ impl CustomOp1 for Dequantize {
         "candle-fp8 dequantize"
     }
 
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        let values = cpu::dequantize(&LockedOperand::new(&(&self.x).into()).matrices()?);
+    fn cpu_fwd(&self, codes: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        let values = host::with_input(&(&self.x).into(), codes, layout, cpu::dequantize)?;
         Ok((host::float_storage(values, self.dtype), self.x.dims().into()))
     }
 

@@ -1,25 +1,59 @@
 //! Contiguous CPU tensors as the slices that `cpu` works on, and its results as storage.
 
 use crate::cpu::{self, Matrices, Values};
-use crate::tensor::Operand;
+use crate::tensor::{Operand, WeightStack};
 use bytemuck::{Pod, cast_slice};
-use candle_core::{CpuStorage, DType, Layout, Result, Storage, StorageRef, Tensor, bail};
+use candle_core::backend::BackendStorage;
+use candle_core::{CpuStorage, DType, Device, Layout, Result, Storage, StorageRef, Tensor, bail};
 use float8::F8E4M3;
 
 /// Keeps a tensor's elements borrowed.
-pub(super) struct Locked<'a>(StorageRef<'a>, &'a Layout);
+pub(super) struct Locked<'a>(Lock<'a>, &'a Layout);
+
+enum Lock<'a> {
+    Own(StorageRef<'a>),
+    HeldByTheOp(&'a CpuStorage),
+}
 
 impl<'a> Locked<'a> {
+    /// Not for a storage that this thread has locked already, as an op has its inputs': a second
+    /// lock deadlocks if a writer is waiting.
     pub(super) fn new(tensor: &'a Tensor) -> Self {
         let (storage, layout) = tensor.storage_and_layout();
-        Self(storage, layout)
+        Self(Lock::Own(storage), layout)
+    }
+
+    /// [`Self::new`] for tensors that may share a storage, as the experts of one stack do.
+    fn all(tensors: impl Iterator<Item = &'a Tensor>) -> Vec<Self> {
+        let lock_of = |tensor: &'a Tensor| {
+            (StorageRef::rwlock(&tensor.storage_and_layout().0), tensor.layout())
+        };
+        let locks: Vec<_> = tensors.map(lock_of).collect();
+        locks
+            .into_iter()
+            .map(|(lock, layout)| Self(Lock::Own(lock.read_recursive()), layout))
+            .collect()
+    }
+
+    /// An input of the running op.
+    pub(super) fn input(storage: &'a CpuStorage, layout: &'a Layout) -> Self {
+        Self(Lock::HeldByTheOp(storage), layout)
+    }
+
+    fn storage(&self) -> Result<&CpuStorage> {
+        match &self.0 {
+            Lock::HeldByTheOp(storage) => Ok(storage),
+            Lock::Own(guard) => match &**guard {
+                Storage::Cpu(storage) => Ok(storage),
+                _ => bail!("a CPU kernel got a tensor that is on another device"),
+            },
+        }
     }
 
     /// The elements' bytes, as `T`.
     pub(super) fn slice<T: Pod>(&self) -> Result<&[T]> {
-        let (Storage::Cpu(storage), Some((start, end))) = (&*self.0, self.1.contiguous_offsets())
-        else {
-            bail!("a CPU kernel got a tensor that is strided or on another device")
+        let (storage, Some((start, end))) = (self.storage()?, self.1.contiguous_offsets()) else {
+            bail!("a CPU kernel got a tensor that is strided")
         };
         // An empty view may start past the end of its storage.
         let range = if start == end { 0..0 } else { start..end };
@@ -31,13 +65,13 @@ impl<'a> Locked<'a> {
             CpuStorage::F32(all) => cast_slice(&all[range]),
             CpuStorage::U32(all) => cast_slice(&all[range]),
             CpuStorage::I32(all) => cast_slice(&all[range]),
-            _ => bail!("a CPU kernel got a tensor of {:?}", self.0.dtype()),
+            _ => bail!("a CPU kernel got a tensor of {:?}", storage.dtype()),
         })
     }
 
     /// F32, F16 or BF16 elements as a stack of matrices.
     pub(super) fn matrices(&self) -> Result<Matrices<'_>> {
-        let values = match self.0.dtype() {
+        let values = match self.storage()?.dtype() {
             DType::F16 => Values::F16(self.slice()?),
             DType::BF16 => Values::Bf16(self.slice()?),
             _ => Values::F32(self.slice()?),
@@ -46,48 +80,45 @@ impl<'a> Locked<'a> {
     }
 }
 
-/// Keeps all parts of an operand borrowed.
-pub(super) struct LockedOperand<'a> {
-    operand: &'a Operand,
-    elements: Locked<'a>,
-    scales: Option<Locked<'a>>,
-    global_scale: Option<Locked<'a>>,
-}
-
-impl<'a> LockedOperand<'a> {
-    pub(super) fn new(operand: &'a Operand) -> Self {
-        let (scales, global_scale) = match operand {
-            Operand::Plain(_) => (None, None),
-            Operand::Scaled(x) => {
-                (Some(Locked::new(x.scales())), x.global_scale().map(Locked::new))
-            }
-        };
-        Self { operand, elements: Locked::new(operand.elements()), scales, global_scale }
-    }
-
-    pub(super) fn matrices(&self) -> Result<Matrices<'_>> {
-        let Some((format, scales)) = self.operand.format().zip(self.scales.as_ref()) else {
-            return self.elements.matrices();
-        };
-        let scaled = cpu::Scaled {
-            format,
-            codes: self.elements.slice()?,
-            scales: scales.slice()?,
-            global: self.global_scale.as_ref().map_or(Ok(&[1.][..]), Locked::slice)?,
-        };
-        Ok(Matrices::new(self.operand.dims(), Values::Scaled(scaled)))
-    }
-}
-
-/// Calls `body` with the matrices of `operands`, fetched from their device if need be.
-pub(super) fn with_matrices<T>(
-    operands: &[Operand],
-    body: impl FnOnce(&[Matrices]) -> T,
+/// Calls `body` with `operand`, whose elements are the input `storage` of the running op.
+pub(super) fn with_input<T>(
+    operand: &Operand,
+    storage: &CpuStorage,
+    layout: &Layout,
+    body: impl FnOnce(&Matrices) -> T,
 ) -> Result<T> {
-    let on_host = operands.iter().map(|operand| operand.to_device(&candle_core::Device::Cpu));
+    let (elements, scales) = (Locked::input(storage, layout), scales_of(operand)?);
+    Ok(body(&matrices(operand, &elements, &scales)?))
+}
+
+/// Packs `stack`, from any device, as `count` matrices.
+pub(super) fn linear(stack: WeightStack, count: usize) -> Result<cpu::Linear> {
+    let on_host = stack.weights.iter().map(|weight| weight.to_device(&Device::Cpu));
     let on_host = on_host.collect::<Result<Vec<_>>>()?;
-    let locked: Vec<_> = on_host.iter().map(LockedOperand::new).collect();
-    Ok(body(&locked.iter().map(LockedOperand::matrices).collect::<Result<Vec<_>>>()?))
+    let scales = on_host.iter().map(scales_of).collect::<Result<Vec<_>>>()?;
+    let locked = Locked::all(on_host.iter().map(Operand::elements));
+    let parts = on_host.iter().zip(&locked).zip(&scales);
+    let parts = parts.map(|((weight, elements), scales)| matrices(weight, elements, scales));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    Ok(cpu::Linear::new(&parts, count, floats(stack.bias.as_ref())?, stack.input))
+}
+
+/// The bytes of the block scales, and the global ones. They are copied because they may lie in the
+/// storage of the codes, which is locked.
+fn scales_of(operand: &Operand) -> Result<(Vec<u8>, Vec<f32>)> {
+    let Operand::Scaled(x) = operand else { return Ok(Default::default()) };
+    let blocks = with_bytes(&x.scales().force_contiguous()?, <[u8]>::to_vec)?;
+    Ok((blocks, floats(x.global_scale())?.unwrap_or(vec![1.])))
+}
+
+fn matrices<'a>(
+    operand: &Operand,
+    elements: &'a Locked,
+    (scales, global): &'a (Vec<u8>, Vec<f32>),
+) -> Result<Matrices<'a>> {
+    let Some(format) = operand.format() else { return elements.matrices() };
+    let scaled = cpu::Scaled { format, codes: elements.slice()?, scales, global };
+    Ok(Matrices::new(operand.dims(), Values::Scaled(scaled)))
 }
 
 /// Lends the bytes of a contiguous CPU tensor; candle has no bit cast.
@@ -100,6 +131,11 @@ pub(super) fn floats(tensor: Option<&Tensor>) -> Result<Option<Vec<f32>>> {
     tensor.map(|tensor| tensor.flatten_all()?.to_vec1()).transpose()
 }
 
+/// The bits of a U32 or I32 tensor.
+pub(super) fn words(tensor: &Tensor) -> Result<Vec<u32>> {
+    Ok(Locked::new(&tensor.force_contiguous()?).slice()?.to_vec())
+}
+
 /// U32 or I32 counts, clamped to `0..=rows`.
 pub(super) fn counts(counts: &Tensor, rows: usize) -> Result<Vec<usize>> {
     let is_signed = counts.dtype() == DType::I32;
@@ -107,7 +143,7 @@ pub(super) fn counts(counts: &Tensor, rows: usize) -> Result<Vec<usize>> {
         ..0 if is_signed => 0,
         _ => rows.min(count as usize),
     };
-    Ok(Locked::new(counts).slice()?.iter().map(clamp).collect())
+    Ok(words(counts)?.iter().map(clamp).collect())
 }
 
 /// `values`, rounded to `dtype`.

@@ -1,10 +1,10 @@
 //! One product for each expert, over as many rows as its count says.
 
 use super::check;
-use super::host::{self, LockedOperand};
+use super::host;
 use crate::cpu;
 use crate::tensor::{Operand, ScaledTensor};
-use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor, bail};
+use candle_core::{CpuStorage, CustomOp2, DType, Layout, Result, Shape, Tensor, bail};
 #[cfg(feature = "cuda")]
 use {crate::cuda, candle_core::CudaStorage};
 
@@ -34,13 +34,13 @@ pub fn masked_grouped_matmul(
     if rows == 0 {
         return Tensor::zeros(shape, dtype, device);
     }
-    let weight = weight.clone();
-    x.elements().clone().apply_op1(MaskedMatmul { x, weight, counts, alpha, shape, dtype })
+    let op = MaskedMatmul { x: x.clone(), weight: weight.into(), counts, alpha, shape, dtype };
+    x.elements().apply_op2(weight.codes(), op)
 }
 
 struct MaskedMatmul {
     x: Operand,
-    weight: ScaledTensor,
+    weight: Operand,
     /// U32 or I32 `[E]`.
     counts: Tensor,
     /// F32 `[E]`.
@@ -49,26 +49,38 @@ struct MaskedMatmul {
     dtype: DType,
 }
 
-impl CustomOp1 for MaskedMatmul {
+impl CustomOp2 for MaskedMatmul {
     fn name(&self) -> &'static str {
         "candle-fp8 masked matmul"
     }
 
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        let out = cpu::masked_matmul(
-            &LockedOperand::new(&self.x).matrices()?,
-            &LockedOperand::new(&(&self.weight).into()).matrices()?,
-            &host::counts(&self.counts, self.x.dims()[1])?,
-            host::floats(self.alpha.as_ref())?.as_deref(),
-        );
+    fn cpu_fwd(
+        &self,
+        x: &CpuStorage,
+        x_layout: &Layout,
+        codes: &CpuStorage,
+        codes_layout: &Layout,
+    ) -> Result<(CpuStorage, Shape)> {
+        let counts = host::counts(&self.counts, self.x.dims()[1])?;
+        let alpha = host::floats(self.alpha.as_ref())?;
+        let out = host::with_input(&self.x, x, x_layout, |x| {
+            host::with_input(&self.weight, codes, codes_layout, |weight| {
+                cpu::masked_matmul(x, weight, &counts, alpha.as_deref())
+            })
+        })??;
         Ok((host::float_storage(out, self.dtype), self.shape.clone()))
     }
 
     #[cfg(feature = "cuda")]
-    fn cuda_fwd(&self, first: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+    fn cuda_fwd(
+        &self,
+        first: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+    ) -> Result<(CudaStorage, Shape)> {
         let Self { x, weight, counts, alpha, shape, dtype } = self;
-        let out =
-            cuda::masked_matmul(&first.device, x, &weight.into(), counts, alpha.as_ref(), *dtype)?;
+        let out = cuda::masked_matmul(&first.device, x, weight, counts, alpha.as_ref(), *dtype)?;
         Ok((out, shape.clone()))
     }
 }

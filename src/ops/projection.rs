@@ -1,11 +1,11 @@
 //! The dense product, with weights that are packed once or for one call.
 
-use super::host::{self, LockedOperand};
+use super::host;
 use super::{check, with_last};
 use crate::cpu;
 use crate::format::limits::MAX_FEATURES;
-use crate::format::{Format, InputRounding};
-use crate::tensor::{Operand, ScaledTensor};
+use crate::format::{Format, FusedActivation, InputRounding};
+use crate::tensor::{Operand, ScaledTensor, WeightStack};
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Result, Shape, Tensor, bail};
 use std::sync::Arc;
 #[cfg(feature = "cuda")]
@@ -34,7 +34,7 @@ pub fn scaled_matmul(
 ) -> Result<Tensor> {
     let (x, device) = (x.into(), weight.device());
     bias.map_or(Ok(()), |bias| check::on_device("bias", bias, device))?;
-    Projection::pack(&[weight.into()], bias, InputRounding::Never, device)?.apply(&x, dtype)
+    Projection::pack(&[weight.into()], bias, InputRounding::Never, device)?.apply(&x, None, dtype)
 }
 
 /// Weights packed for one device's kernels, with the rounding of their input. Clones share them.
@@ -100,19 +100,24 @@ impl Projection {
             Device::Cuda(device) => {
                 Packed::Cuda(cuda::Linear::new(device, &parts, bias.as_ref(), input)?)
             }
-            _ => {
-                let bias = host::floats(bias.as_ref())?;
-                Packed::Cpu(host::with_matrices(&parts, |parts| {
-                    cpu::Linear::new(parts, bias, input)
-                })?)
-            }
+            _ => Packed::Cpu(host::linear(WeightStack { weights: parts, bias, input }, 1)?),
         };
         Ok(Self { packed: Arc::new(packed), device: device.clone(), in_features, out_features })
     }
 
     /// `[.., K]` to `[.., N]` in `dtype`.
     pub(crate) fn forward(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
-        self.apply(&x.into(), dtype)
+        self.apply(&x.into(), None, dtype)
+    }
+
+    /// [`Self::forward`] of the activation of `x`. A gated one takes the two halves of each row.
+    pub(crate) fn forward_activated(
+        &self,
+        x: &Tensor,
+        activation: FusedActivation,
+        dtype: DType,
+    ) -> Result<Tensor> {
+        self.apply(&x.into(), Some(activation), dtype)
     }
 
     /// Bytes that the packed weights take.
@@ -124,14 +129,26 @@ impl Projection {
         }
     }
 
-    fn apply(&self, x: &Operand, dtype: DType) -> Result<Tensor> {
+    fn apply(
+        &self,
+        x: &Operand,
+        activation: Option<FusedActivation>,
+        dtype: DType,
+    ) -> Result<Tensor> {
         check::float("the output", dtype)?;
-        let x = check::input("x", x, self.in_features, &self.device)?;
+        let width = self.in_features * activation.map_or(1, |activation| activation.inputs());
+        let x = check::input("x", x, width, &self.device)?;
         let shape = Shape::from(with_last(x.dims(), self.out_features));
         if shape.elem_count() == 0 {
             return Tensor::zeros(shape, dtype, &self.device);
         }
-        x.elements().clone().apply_op1(Project { packed: self.packed.clone(), x, shape, dtype })
+        x.elements().clone().apply_op1(Project {
+            packed: self.packed.clone(),
+            x,
+            activation,
+            shape,
+            dtype,
+        })
     }
 }
 
@@ -161,6 +178,7 @@ pub(super) fn joinable<'a>(
 struct Project {
     packed: Arc<Packed>,
     x: Operand,
+    activation: Option<FusedActivation>,
     shape: Shape,
     dtype: DType,
 }
@@ -170,14 +188,18 @@ impl CustomOp1 for Project {
         "candle-fp8 matmul"
     }
 
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        let out = self.packed.on_cpu()?.forward(&LockedOperand::new(&self.x).matrices()?);
+    fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        let linear = self.packed.on_cpu()?;
+        let out = host::with_input(&self.x, x, layout, |x| linear.forward(x, self.activation))?;
         Ok((host::float_storage(out, self.dtype), self.shape.clone()))
     }
 
     #[cfg(feature = "cuda")]
     fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        Ok((self.packed.on_cuda()?.forward(&self.x, self.dtype)?, self.shape.clone()))
+        Ok((
+            self.packed.on_cuda()?.forward(&self.x, self.activation, self.dtype)?,
+            self.shape.clone(),
+        ))
     }
 }
 

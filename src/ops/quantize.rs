@@ -67,6 +67,7 @@ pub fn masked_quantize(
 }
 
 /// [`masked_quantize`] of `silu(x[.., :K]) * x[.., K:]`, computed in F32 and rounded to `x`'s dtype.
+/// A value that would overflow F16 stays F32.
 pub fn masked_silu_mul_quantize(
     x: &Tensor,
     counts: &Tensor,
@@ -193,8 +194,8 @@ impl CustomOp1 for Quantize {
         "candle-fp8 quantize"
     }
 
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        let x = Locked::new(&self.x);
+    fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        let x = Locked::input(x, layout);
         let x = x.matrices()?;
         let given_scale = host::floats(self.given_scale.as_ref())?;
         let counts = self.counts.as_ref().map(|counts| host::counts(counts, x.rows)).transpose()?;

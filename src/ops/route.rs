@@ -38,10 +38,10 @@ pub fn route(
 }
 
 /// All that decides where tokens go, checked.
-pub(super) struct RouterInput {
+#[derive(Clone)]
+pub(crate) struct RouterInput {
     /// Contiguous `[.., experts]`.
     pub logits: Tensor,
-    pub experts: usize,
     pub routing: Routing,
     /// F32 `[experts]`.
     pub bias: Option<Tensor>,
@@ -60,20 +60,24 @@ impl RouterInput {
         Ok(Self {
             bias: bias.transpose()?,
             logits: check::plain_input("the router logits", logits, experts, device)?,
-            experts,
             routing: *routing,
         })
     }
 
-    pub(super) fn route_on_cpu(&self) -> Result<cpu::Routes> {
+    pub(super) fn route_on_cpu(&self, logits: &Locked) -> Result<cpu::Routes> {
         let bias = host::floats(self.bias.as_ref())?;
-        Ok(cpu::route(&Locked::new(&self.logits).matrices()?, &self.routing, bias.as_deref()))
+        Ok(cpu::route(&logits.matrices()?, &self.routing, bias.as_deref()))
     }
 
     #[cfg(feature = "cuda")]
     pub(super) fn on_cuda(&self) -> cuda::Router<'_> {
-        let Self { logits, experts, routing, bias } = self;
-        cuda::Router { logits, experts: *experts, routing: *routing, bias: bias.as_ref() }
+        let Self { logits, routing, bias } = self;
+        cuda::Router {
+            logits,
+            experts: logits.dims()[logits.rank() - 1],
+            routing: *routing,
+            bias: bias.as_ref(),
+        }
     }
 }
 
@@ -89,8 +93,8 @@ impl CustomOp1 for Route {
         "candle-fp8 route"
     }
 
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        let routes = self.router.route_on_cpu()?;
+    fn cpu_fwd(&self, logits: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        let routes = self.router.route_on_cpu(&Locked::input(logits, layout))?;
         self.ids.set(Storage::Cpu(CpuStorage::U32(routes.ids)), &self.shape);
         Ok((CpuStorage::F32(routes.weights), self.shape.clone()))
     }

@@ -74,8 +74,8 @@ impl CustomOp1 for Swizzle {
         "candle-fp8 swizzle"
     }
 
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        let scales = Locked::new(&self.scales);
+    fn cpu_fwd(&self, scales: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        let scales = Locked::input(scales, layout);
         let scales = scales.slice::<u8>()?;
         let mut out = vec![0; self.out_shape.elem_count()];
         for plain in 0..scales.len().min(out.len()) {

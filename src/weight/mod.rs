@@ -7,8 +7,9 @@ pub use policy::ActivationPolicy;
 use crate::error::about;
 use crate::format::limits::MAX_FEATURES;
 use crate::format::{Format, Recipe};
+use crate::ops::check;
 use crate::tensor::Operand;
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Device, Result, Tensor, bail};
 use std::sync::Arc;
 
 /// What the maker of a weight meant to happen to its input.
@@ -84,6 +85,13 @@ impl Weight {
         Self { input, ..self }
     }
 
+    /// Adds `bias [N]` to the weight's outputs.
+    pub fn with_bias(self, bias: &Tensor) -> Result<Self> {
+        let bias = check::vector("the bias", bias, self.checked_dims()?.0, bias.device());
+        let bias = bias.map_err(|error| about(&self.name, error))?;
+        Ok(Self { bias: Some(bias.to_device(&Device::Cpu)?), ..self })
+    }
+
     /// The global scale of an input that is calibrated for NVFP4.
     pub(crate) fn nvfp4_input_scale(&self) -> Option<f32> {
         match self.input {
@@ -126,10 +134,10 @@ impl<T: Into<Operand>> From<T> for Weight {
     }
 }
 
-/// The three weights of a gated MLP or an expert.
+/// The weights of an MLP or an expert.
 #[derive(Clone, Debug)]
 pub struct MlpWeights {
-    pub(crate) gate: Weight,
+    pub(crate) gate: Option<Weight>,
     pub(crate) up: Weight,
     pub(crate) down: Weight,
 }
@@ -137,17 +145,26 @@ pub struct MlpWeights {
 impl MlpWeights {
     /// `gate` and `up` are `[width, hidden]` and `down` is `[hidden, width]`.
     pub fn new(gate: impl Into<Weight>, up: impl Into<Weight>, down: impl Into<Weight>) -> Self {
-        Self { gate: gate.into(), up: up.into(), down: down.into() }
+        Self { gate: Some(gate.into()), ..Self::ungated(up, down) }
     }
 
-    pub(crate) fn all(&self) -> [&Weight; 3] {
-        [&self.gate, &self.up, &self.down]
+    /// For `down(activation(up x))`, as in Nemotron.
+    pub fn ungated(up: impl Into<Weight>, down: impl Into<Weight>) -> Self {
+        Self { gate: None, up: up.into(), down: down.into() }
     }
 
-    /// The width and the hidden size, if the three weights agree on them.
+    pub(crate) fn gate_and_up(&self) -> impl Iterator<Item = &Weight> {
+        self.gate.iter().chain([&self.up])
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Weight> {
+        self.gate_and_up().chain([&self.down])
+    }
+
+    /// The width and the hidden size, if the weights agree on them.
     pub(crate) fn checked_dims(&self) -> Result<(usize, usize)> {
-        let [gate, up, down] = self.all().map(Weight::checked_dims);
-        let (gate, up, down) = (gate?, up?, down?);
+        let gate = self.gate.as_ref().unwrap_or(&self.up).checked_dims()?;
+        let (up, down) = (self.up.checked_dims()?, self.down.checked_dims()?);
         if up != gate || down != (gate.1, gate.0) {
             bail!(
                 "gate, up and down are {gate:?}, {up:?} and {down:?}; \
@@ -155,5 +172,25 @@ impl MlpWeights {
             )
         }
         Ok(gate)
+    }
+
+    /// `len` columns of the width, unless that cuts a scale block. The first part has down's bias.
+    pub(crate) fn narrow(&self, start: usize, len: usize) -> Result<Option<Self>> {
+        let narrow = |weight: &Weight, axis| -> Result<_> {
+            let values = match &weight.values {
+                Operand::Plain(values) => Some(values.narrow(axis, start, len)?.into()),
+                Operand::Scaled(values) => values.narrow(axis, start, len)?.map(Operand::from),
+            };
+            let bias = match &weight.bias {
+                Some(bias) if axis == 0 => Some(bias.narrow(0, start, len)?),
+                bias => bias.clone().filter(|_| start == 0),
+            };
+            Ok(values.map(|values| Weight { values, bias, ..weight.clone() }))
+        };
+        let gate = self.gate.as_ref().map(|gate| narrow(gate, 0)).transpose()?;
+        Ok(match (gate, narrow(&self.up, 0)?, narrow(&self.down, 1)?) {
+            (Some(None), _, _) | (_, None, _) | (_, _, None) => None,
+            (gate, Some(up), Some(down)) => Some(Self { gate: gate.flatten(), up, down }),
+        })
     }
 }

@@ -1,8 +1,7 @@
 //! Whether layers round their input: a policy, applied to the schemes of some weights.
 
 use super::{InputScheme, Weight};
-use crate::format::element::Element;
-use crate::format::{InputRounding, Slack};
+use crate::format::{ErrorAllowance, InputRounding};
 use candle_core::{Error, Result, bail};
 use std::fmt;
 use std::str::FromStr;
@@ -41,7 +40,7 @@ impl ActivationPolicy {
     pub(crate) fn rounding(self, groups: &[&Weight]) -> Option<InputRounding> {
         let schemes = groups.iter().map(|weight| weight.input);
         match self {
-            Self::Auto => schemes.map(slack).min_by_key(tolerance).map(InputRounding::Within),
+            Self::Auto => schemes.map(allowance).min_by_key(tolerance).map(InputRounding::Within),
             Self::Checkpoint => as_the_checkpoint(&schemes.collect::<Vec<_>>()),
             Self::Unquantized => Some(InputRounding::Never),
         }
@@ -53,24 +52,21 @@ impl ActivationPolicy {
     }
 }
 
-fn slack(scheme: InputScheme) -> Slack {
-    const FINER_THAN_FP4: Slack = Slack::Fp8 { group: 128 };
+fn allowance(scheme: InputScheme) -> ErrorAllowance {
     match scheme {
-        InputScheme::Unrounded => Slack::Bf16,
-        InputScheme::QuantizedOnLoad => FINER_THAN_FP4,
+        InputScheme::Unrounded => ErrorAllowance::Bf16,
+        InputScheme::QuantizedOnLoad => ErrorAllowance::Fp8 { group: 128 },
         InputScheme::Dynamic(recipe) | InputScheme::Calibrated(recipe, _) => {
-            match recipe.format.element() {
-                Element::E2M1 => FINER_THAN_FP4,
-                Element::E4M3 => Slack::Fp8 { group: recipe.format.block().1 },
-            }
+            // Also for FP4: an outlier spoils its whole group, so a wider one could do worse.
+            ErrorAllowance::Fp8 { group: recipe.format.block().1 }
         }
     }
 }
 
-fn tolerance(slack: &Slack) -> usize {
-    match slack {
-        Slack::Bf16 => 0,
-        Slack::Fp8 { group } => *group,
+fn tolerance(allowance: &ErrorAllowance) -> usize {
+    match allowance {
+        ErrorAllowance::Bf16 => 0,
+        ErrorAllowance::Fp8 { group } => *group,
     }
 }
 

@@ -5,13 +5,14 @@ mod graph;
 
 use crate::support::{Cases, FORMATS, randn, values};
 use anyhow::{Result, ensure};
+use candle_core::cuda::cudarc::driver::sys;
 use candle_core::{DType, Device, Module, Tensor};
 use candle_fp8::ActivationPolicy::{self, Auto, Checkpoint, Unquantized};
 use candle_fp8::{
-    DenseMoe, Format, GatedMlp, MaskedMoe, MlpWeights, QuantLinear, Router, Routing, SparseMoe,
-    Weight, ops,
+    DenseMoe, Format, GatedMlp, MaskedMoe, MlpActivation, MlpWeights, QuantLinear, Router, Routing,
+    SparseMoe, Weight, ops,
 };
-use candle_nn::Activation::Silu;
+use candle_nn::Activation::{Relu2, Silu};
 use std::process::Command;
 
 const HIDDEN: usize = 256;
@@ -105,26 +106,87 @@ fn check_layers(
     Ok(())
 }
 
+/// The kernels that one call of `layer` on one BF16 token launches.
+fn launches(layer: &dyn Module, device: &Device) -> Result<usize> {
+    let x = input(&[1, HIDDEN], 0, device)?;
+    layer.forward(&x)?;
+    let graph = graph::capture(device, || layer.forward(&x).map(drop))?;
+    let (mut nodes, mut count, mut kernels) = ([std::ptr::null_mut(); 64], 64, 0);
+    // SAFETY: the graph is alive, and `nodes` has room for `count`.
+    unsafe { sys::cuGraphGetNodes(graph.cu_graph(), nodes.as_mut_ptr(), &mut count) }.result()?;
+    for &node in &nodes[..count] {
+        let mut kind = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
+        // SAFETY: the node is one of that graph.
+        unsafe { sys::cuGraphNodeGetType(node, &mut kind) }.result()?;
+        kernels += usize::from(kind == sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL);
+    }
+    Ok(kernels)
+}
+
+fn check_launches(device: &Device) -> Result<()> {
+    let bias = |weight: Weight, len| anyhow::Ok(weight.with_bias(&randn(len, 1)?)?);
+    let wide = || weight(Format::FP8_BLOCK, (WIDTH, HIDDEN), 1);
+    let down = || weight(Format::FP8_BLOCK, (HIDDEN, WIDTH), 2);
+    let biased =
+        MlpWeights::new(bias(wide()?, WIDTH)?, bias(wide()?, WIDTH)?, bias(down()?, HIDDEN)?);
+    let gpt_oss = MlpActivation::new(Silu).with_limit(7.).with_alpha(1.702).with_up_offset(1.);
+    let gate = QuantLinear::new(input(&[1, HIDDEN], 7, device)?, None, Auto, device)?;
+    let router = Router::new(gate, Routing::top_k(1).with_weight_on_input(true), None)?;
+    for (weights, activation) in [
+        (MlpWeights::new(wide()?, wide()?, down()?), Silu.into()),
+        (MlpWeights::ungated(wide()?, down()?), Relu2.into()),
+        (biased, gpt_oss),
+    ] {
+        let mlp = |policy| GatedMlp::new(&weights, activation, policy, device);
+        let moe = SparseMoe::new(router.clone(), std::slice::from_ref(&weights), activation, Auto)?;
+        let found = [
+            launches(&mlp(Auto)?, device)?,
+            launches(&mlp(Checkpoint)?, device)?,
+            // The router, the plan, two products and the sum.
+            launches(&moe, device)?,
+            launches(&moe.with_shared_expert(mlp(Auto)?), device)?,
+        ];
+        // Only Hopper's FP8 product can round its own output.
+        let rounding = if ops::kernel_variants(device)? == ["mma"] { 2 } else { 1 };
+        ensure!(found == [2, 2 + rounding, 5, 7], "{activation:?}: {found:?}");
+    }
+    Ok(())
+}
+
+/// Runs the test `name` in a process of its own: a capture fails if any thread synchronizes the
+/// context, as other tests do.
+fn alone(name: &str, body: impl FnOnce(&Device) -> Result<()>) -> Result<()> {
+    const ALONE: &str = "CANDLE_FP8_TEST_ALONE";
+    if std::env::var_os(ALONE).is_some() {
+        return body(&graph::capturable_device()?);
+    }
+    let mut again = Command::new(std::env::current_exe()?);
+    again.args(["--exact", &format!("graphs::{name}::cuda")]).env(ALONE, "1");
+    let report = String::from_utf8(again.output()?.stdout)?;
+    ensure!(report.contains("ok. 1 passed"), "{report}");
+    Ok(())
+}
+
 mod replays_equal_eager_calls {
     use super::*;
 
     #[test]
     fn cuda() -> Result<()> {
-        // A capture fails if any thread synchronizes the context, as other tests do.
-        const ALONE: &str = "CANDLE_FP8_TEST_ALONE";
-        if std::env::var_os(ALONE).is_none() {
-            let mut again = Command::new(std::env::current_exe()?);
-            again.args(["--exact", "graphs::replays_equal_eager_calls::cuda"]).env(ALONE, "1");
-            let report = String::from_utf8(again.output()?.stdout)?;
-            ensure!(report.contains("ok. 1 passed"), "{report}");
-            return Ok(());
-        }
-        let (device, mut cases) = (graph::capturable_device()?, Cases::default());
-        for format in FORMATS {
-            for policy in [Auto, Checkpoint, Unquantized] {
-                check_layers(format, policy, &device, &mut cases)?;
+        alone("replays_equal_eager_calls", |device| {
+            let mut cases = Cases::default();
+            for format in FORMATS {
+                for policy in [Auto, Checkpoint, Unquantized] {
+                    check_layers(format, policy, device, &mut cases)?;
+                }
             }
-        }
-        cases.finish()
+            cases.finish()
+        })
+    }
+}
+
+mod activations_and_biases_add_no_launch {
+    #[test]
+    fn cuda() -> anyhow::Result<()> {
+        super::alone("activations_and_biases_add_no_launch", super::check_launches)
     }
 }

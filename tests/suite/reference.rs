@@ -139,6 +139,7 @@ pub fn route(logits: &[f64], routing: &Routing, bias: Option<&[f64]>) -> Vec<(us
     let sum: f64 = logits.iter().map(|logit| logit.exp()).sum();
     let score = |expert: usize| match routing.scoring {
         Scoring::Sigmoid => 1. / (1. + (-logits[expert]).exp()),
+        Scoring::SqrtSoftplus => logits[expert].exp().ln_1p().sqrt(),
         _ => logits[expert].exp() / sum,
     };
     let biased = |expert: usize| score(expert) + bias.map_or(0., |bias| bias[expert]);

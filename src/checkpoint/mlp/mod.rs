@@ -96,7 +96,7 @@ impl<'a> StoredMlp<'a> {
             cols: 0..hidden,
         };
         let mlp = MlpWeights {
-            gate: self.gate.read(&rows_from(0))?,
+            gate: Some(self.gate.read(&rows_from(0))?),
             up: match &self.up {
                 Some(up) => up.read(&rows_from(0))?,
                 None => self.gate.read(&rows_from(width))?,

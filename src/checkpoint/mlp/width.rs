@@ -34,7 +34,7 @@ pub(crate) fn with_whole_blocks(
     }
     let roll = Roll { size, by: leading_piece % share.len() };
     Ok(MlpWeights {
-        gate: roll.apply(mlp.gate, 0)?,
+        gate: mlp.gate.map(|gate| roll.apply(gate, 0)).transpose()?,
         up: roll.apply(mlp.up, 0)?,
         down: roll.apply(mlp.down, 1)?,
     })
@@ -87,7 +87,8 @@ mod tests {
         let read = |rank| {
             let (shape, shard) = (WeightShape::matrix(width, 128), Shard::new(rank, world)?);
             let mlp = Reader::new(&quant, &vb).read_mlp("", shape, shard)?;
-            let [gate, up, down] = mlp.all().map(|weight| weight.values.format().unwrap());
+            let weights = [mlp.gate.as_ref().unwrap(), &mlp.up, &mlp.down];
+            let [gate, up, down] = weights.map(|weight| weight.values.format().unwrap());
             assert_eq!((gate, up), (down, down));
             Ok((mlp.checked_dims()?.0, down))
         };

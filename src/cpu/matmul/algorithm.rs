@@ -2,7 +2,7 @@
 
 use super::weights::{Encoding, Layout};
 use crate::cpu::kernel::Kernel;
-use crate::format::{InputRounding, Slack};
+use crate::format::{ErrorAllowance, InputRounding};
 use std::ops::Range;
 
 /// Tokens in a register tile.
@@ -36,7 +36,7 @@ impl Algorithm {
         // From here, faster products pay for turning weights into integers.
         const FEWEST_FOR_GEMM_I16: usize = 12;
 
-        let allows_fp8 = matches!(rounding, InputRounding::Within(Slack::Fp8 { .. }));
+        let allows_fp8 = matches!(rounding, InputRounding::Within(ErrorAllowance::Fp8 { .. }));
         // A gate times its up has long tails, which one byte a value rounds coarsely.
         let terms = if allows_fp8 && !is_gated { 1 } else { 2 };
         let may_round = matches!(rounding, InputRounding::Within(_));

@@ -8,8 +8,8 @@ use crate::cpu::kernel::Kernel;
 use crate::cpu::matrices::Matrices;
 use crate::cpu::quantize::{Scaler, largest_magnitude};
 use crate::cpu::scratch::Scratch;
-use crate::cpu::{gate, threads};
-use crate::format::{Gate, InputRounding};
+use crate::cpu::{activation, threads};
+use crate::format::{FusedActivation, InputRounding};
 use bytemuck::{cast_ref, cast_slice, cast_slice_mut};
 use std::ops::Range;
 
@@ -24,10 +24,14 @@ pub(in crate::cpu) struct Group {
 #[derive(Clone, Copy)]
 pub(in crate::cpu) enum Source<'a> {
     Rows(&'a Matrices<'a>),
-    /// The rows with these indices.
-    Gathered(&'a Matrices<'a>, &'a [usize]),
-    /// `gate(first half) * second half` of each row.
-    Gated(Gate, &'a [f32]),
+    /// The rows with these indices, each times its weight. `weights` is empty for ones.
+    Gathered {
+        x: &'a Matrices<'a>,
+        rows: &'a [usize],
+        weights: &'a [f32],
+    },
+    /// The activation of each row. With a gate, that is the first half of the row.
+    Activated(FusedActivation, &'a [f32]),
 }
 
 impl Source<'_> {
@@ -35,11 +39,17 @@ impl Source<'_> {
     fn read(&self, token: usize, out: &mut [f32]) {
         match *self {
             Self::Rows(x) => x.read_row(token, out),
-            Self::Gathered(x, rows) => x.read_row(rows[token], out),
-            Self::Gated(gate, rows) => {
-                let (gates, ups) = rows[token * 2 * out.len()..].split_at(out.len());
-                out.copy_from_slice(gates);
-                gate::multiply(gate, out, ups);
+            Self::Gathered { x, rows, weights } => {
+                x.read_row(rows[token], out);
+                if let Some(weight) = weights.get(token) {
+                    out.iter_mut().for_each(|value| *value *= weight);
+                }
+            }
+            Self::Activated(function, rows) => {
+                let (first, ups) =
+                    rows[token * function.inputs() * out.len()..].split_at(out.len());
+                out.copy_from_slice(first);
+                activation::apply(function, out, ups);
             }
         }
     }

@@ -31,7 +31,7 @@ use tile::{Sums, TILE_PANELS, WeightTile};
 pub(super) struct Matmul<'a> {
     pub kernel: Kernel,
     pub weights: &'a Weights,
-    /// A line for each panel.
+    /// A line for each panel of each matrix.
     pub bias: Option<&'a [[f32; LANES]]>,
     pub rounding: &'a InputRounding,
     /// The usual size of a group, which decides the algorithm. Callers work it out from sizes alone,
@@ -43,7 +43,7 @@ impl Matmul<'_> {
     /// Fills `out` with a row for each token. `groups` cover the tokens in order.
     pub(super) fn run(&self, source: Source, groups: &[Group], out: &mut [f32]) {
         let layout = &self.weights.layout;
-        let is_gated = matches!(source, Source::Gated(..));
+        let is_gated = matches!(source, Source::Activated(..));
         let algorithm =
             Algorithm::new(self.kernel, layout, self.rounding, is_gated, self.group_size);
         let input = PackedInput::new(self.kernel, algorithm, layout, source, self.rounding, groups);
@@ -80,7 +80,7 @@ impl Matmul<'_> {
                 for token in algorithm.tiles(&group.tokens) {
                     let sums = gemv::multiply(&weights, input.tile(&token), algorithm);
                     // SAFETY: no other task has these panels of this group.
-                    unsafe { self.store(&weights, token.start, &[sums], out) };
+                    unsafe { self.store(&weights, group, token.start, &[sums], out) };
                 }
             }
         });
@@ -122,7 +122,7 @@ impl Matmul<'_> {
                 let sums = bytemuck::cast_slice_mut(&mut sums);
                 gemm::multiply(&weights, input, tiles, algorithm, sums);
                 // SAFETY: no other task has these panels for these tokens.
-                unsafe { self.store(&weights, tiles[0].start, sums, out) };
+                unsafe { self.store(&weights, group, tiles[0].start, sums, out) };
             }
         });
     }
@@ -131,11 +131,19 @@ impl Matmul<'_> {
     ///
     /// # Safety
     /// No other thread may store these panels for these tokens.
-    unsafe fn store(&self, weights: &WeightTile, first: usize, sums: &[Sums], out: &Output) {
+    unsafe fn store(
+        &self,
+        weights: &WeightTile,
+        group: &Group,
+        first: usize,
+        sums: &[Sums],
+        out: &Output,
+    ) {
+        let bias = self.bias.map(|bias| &bias[group.matrix * self.weights.layout.panels()..]);
         with_simd!(self.kernel, |simd| for (token, sums) in (first..).zip(sums) {
             for (p, sums) in sums[..weights.len].iter().enumerate() {
                 let index = weights.indices[p];
-                let bias = simd.load(cast_ref(self.bias.map_or(&[0.; LANES], |bias| &bias[index])));
+                let bias = simd.load(cast_ref(bias.map_or(&[0.; LANES], |bias| &bias[index])));
                 let row_scales = simd.load(weights.panels[p].row_scales);
                 let values = simd.to_line(simd.mul_add(simd.load(sums), row_scales, bias));
                 // SAFETY: the caller has these outputs to itself.

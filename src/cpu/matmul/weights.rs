@@ -145,7 +145,6 @@ pub(super) struct Panel<'a> {
 #[derive(Debug)]
 pub(in crate::cpu) struct Weights {
     pub layout: Layout,
-    pub count: usize,
     /// The codes of all panels, and then their scales.
     memory: MmapMut,
     scales_start: usize,
@@ -171,7 +170,7 @@ impl Weights {
                     pack_scales(&layout, part, row, &mut scales[1..], codes, lane).to_bits();
             }
         });
-        Self { layout, count, memory, scales_start }
+        Self { layout, memory, scales_start }
     }
 
     pub(in crate::cpu) fn bytes(&self) -> usize {

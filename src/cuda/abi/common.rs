@@ -50,10 +50,11 @@ pub struct Source {
 
 #[repr(i32)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum ActivationKind {
+pub enum Function {
+    /// No activation: the other fields of `Activation` are zero.
     #[default]
     None,
-    Silu,
+    Swish,
     GeluErf,
     GeluTanh,
     Relu,
@@ -67,11 +68,18 @@ pub enum ActivationKind {
     LeakyRelu,
 }
 
+/// `FusedActivation`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Activation {
-    pub kind: ActivationKind,
+    pub function: Function,
+    /// The number in `Swish`, `Elu` and `LeakyRelu`.
     pub parameter: f32,
+    /// Each result takes a gate and an up value.
+    pub gated: i32,
+    /// Infinity if there is none.
+    pub limit: f32,
+    pub up_offset: f32,
 }
 
 /// `ScaleRounding`.
@@ -126,9 +134,11 @@ pub struct Rows {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct InputRows {
-    /// With an activation, its rows are twice as wide as the result.
+    /// With a gated activation, its rows are twice as wide as the result.
     pub source: Source,
     pub rows: Rows,
+    /// What each row is multiplied by, or null.
+    pub row_weights: Const<f32>,
     pub activation: Activation,
     /// Gate and up alternate; otherwise they are the two halves of a row.
     pub interleaved: i32,

@@ -40,10 +40,12 @@ pub struct Tokens {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Output {
     pub data: Mut<c_void>,
-    /// Padded to whole tiles, or null.
+    /// `[groups, 64 * panels]` and one tile more, or null.
     pub bias: Const<f32>,
     /// `[groups]`, or null.
     pub alpha: Const<f32>,
+    /// A factor for each row of the GEMM, or null. Like `alpha`, it comes before the bias.
+    pub row_weights: Const<f32>,
     /// With `Type::E4M3`, where the output is the next GEMM's `Tokens`.
     pub block_scales: Mut<f32>,
     /// `[groups]` counters of finished warps, zero at the start. Only with `completed`.
@@ -51,7 +53,7 @@ pub struct Output {
     /// `[groups]`, or null. An entry goes up by one when its group is written.
     pub completed: Mut<u32>,
     pub dtype: Type,
-    /// Combines each even weight row with the odd one after it.
+    /// If gated, it combines each even weight row with the odd one after it.
     pub activation: Activation,
     pub rounding: Rounding,
     pub rows: i32,

@@ -5,9 +5,19 @@ use super::gemm::Tile;
 use super::{Const, Mut, Status};
 use std::ffi::c_void;
 
+#[repr(i32)]
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Scoring {
+    #[default]
+    Softmax,
+    Sigmoid,
+    SqrtSoftplus,
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Route {
+    /// In a `Plan`, null means that `weights` and `ids` are given.
     pub logits: Const<c_void>,
     pub bias: Const<f32>,
     pub weights: Mut<f32>,
@@ -18,7 +28,7 @@ pub struct Route {
     pub top_k: i32,
     pub groups: i32,
     pub kept_groups: i32,
-    pub sigmoid: i32,
+    pub scoring: Scoring,
     pub renormalize: i32,
     pub scaling_factor: f32,
 }
@@ -34,10 +44,15 @@ pub struct Plan {
     pub source_row: Mut<i32>,
     /// The expert of each sorted row.
     pub groups: Mut<i32>,
-    /// The sorted row of each slot. Negative for an expert that is held elsewhere.
+    /// The routing weight of each sorted row, or null.
+    pub row_weights: Mut<f32>,
+    /// `[tokens, top_k + shared_experts]` sorted rows. Negative for an expert that is not held here.
     pub slot_row: Mut<i32>,
     pub first_expert: i32,
+    /// The routed experts that are held here.
     pub experts: i32,
+    /// The groups after those, to which every token goes.
+    pub shared_experts: i32,
     pub tile_rows: i32,
 }
 
@@ -62,18 +77,34 @@ pub struct ZeroIdleRows {
     pub experts: i32,
 }
 
+/// Weights the shared experts' rows by `sigmoid(token . weight + bias)`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SharedGate {
+    /// Null: their weight is 1.
+    pub weight: Const<f32>,
+    pub tokens: Const<c_void>,
+    pub dtype: Type,
+    pub bias: f32,
+}
+
 /// Adds up each token's weighted rows.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Combine {
     pub rows: Const<c_void>,
     pub slot_row: Const<i32>,
+    /// `[tokens, top_k]`, or null for ones.
     pub weights: Const<f32>,
+    /// The output of a shared expert that ran apart: an aligned row for each token, or null.
+    pub shared_output: Const<c_void>,
+    pub shared_gate: SharedGate,
     pub out: Mut<c_void>,
     pub row_type: Type,
     pub dtype: Type,
     pub tokens: i32,
     pub top_k: i32,
+    pub shared_experts: i32,
     pub cols: i32,
 }
 

@@ -6,4 +6,7 @@ mod masked;
 pub mod model;
 mod moe;
 mod properties;
+mod range;
 mod safety;
+mod shared;
+mod variants;

@@ -9,9 +9,11 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Module, Tensor, Var};
 use candle_fp8::{
     ActivationPolicy, DenseMoe, Fp8Linear, Fp8SparseMoe, GatedMlp, MaskedMoe, QuantLinear, Routing,
-    SparseMoe,
+    SparseMoe, ops,
 };
 use candle_nn::Activation;
+use std::sync::mpsc;
+use std::time::Duration;
 
 on_every_device!(
     bad_values_stay_in_their_token,
@@ -20,7 +22,9 @@ on_every_device!(
     sizes_past_the_limits_are_refused_before_allocating,
     a_call_may_have_131072_tokens,
     gradients_are_an_error,
-    several_threads_share_one_layer
+    several_threads_share_one_layer,
+    a_thread_that_writes_the_input_cannot_hang_a_layer,
+    an_unknown_kernel_is_an_error
 );
 
 const HIDDEN: usize = 128;
@@ -248,4 +252,34 @@ mod a_layer_works_after_running_out_of_memory {
         }
         Ok(())
     }
+}
+
+/// A second read lock on the input would wait for the writer, which waits for the first.
+fn a_thread_that_writes_the_input_cannot_hang_a_layer(device: &Device) -> Result<()> {
+    let x = tokens(1, HIDDEN, DType::BF16)?.to_device(device)?;
+    let (layers, input, values) =
+        (layers(BLOCK, ActivationPolicy::Auto, device)?, x.clone(), x.copy()?);
+    let (done, outcome) = mpsc::channel();
+    let reader = std::thread::spawn(move || {
+        let mut calls = layers.iter().cycle().take(400);
+        done.send(calls.try_for_each(|(_, layer)| layer.forward(&input).map(drop)))
+    });
+    std::thread::spawn(
+        move || while !reader.is_finished() && x.slice_set(&values, 0, 0).is_ok() {},
+    );
+    Ok(outcome.recv_timeout(Duration::from_secs(120))??)
+}
+
+fn an_unknown_kernel_is_an_error(device: &Device) -> Result<()> {
+    let x = tokens(1, HIDDEN, DType::BF16)?.to_device(device)?;
+    for (_, layer) in layers(BLOCK, ActivationPolicy::Auto, device)? {
+        for (setting, word) in [("avx3", "avx3"), ("mma,mmma", "mmma"), ("tokens=7", "tokens=7")] {
+            ensure_refused(
+                ops::with_kernel(setting, || layer.forward(&x)),
+                &[word, "CANDLE_FP8_KERNEL"],
+            )?;
+        }
+        ops::with_kernel("portable,strips=2,pdl=0", || layer.forward(&x))?;
+    }
+    Ok(())
 }

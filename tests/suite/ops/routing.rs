@@ -48,6 +48,7 @@ fn real_and_odd_rules(device: &Device) -> Result<()> {
         (160, Routing::top_k(6).with_groups(8, 3).with_scaling_factor(16.), false),
         (256, sigmoid(8).with_groups(8, 4).with_renormalize(true).with_scaling_factor(2.5), true),
         (384, sigmoid(8).with_renormalize(true), true),
+        (256, Routing::top_k(6).with_scoring(Scoring::SqrtSoftplus).with_renormalize(true), true),
         (33, sigmoid(4).with_groups(11, 2), true),
         (70, sigmoid(3).with_groups(70, 5), true),
         (1024, sigmoid(32).with_groups(4, 1), false),

@@ -45,9 +45,17 @@ enum class Rounding : int32_t {
   CompressedTensors,
 };
 
+// A chain of kernel nodes that is being built.
+struct GraphBuilder {
+  CUgraph graph;
+  CUgraphNode last_node;
+};
+
 // Where a kernel is launched.
 struct Queue {
   CUstream stream;
+  // On the host. If it is not null, a launch adds a node to it and runs nothing.
+  Mut<GraphBuilder> graph_builder;
   int32_t device;
   // Programmatic dependent launch (PDL): start before the previous kernel has ended.
   int32_t dependent;

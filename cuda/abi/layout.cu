@@ -12,10 +12,14 @@
 SIZE(CaptureTail, 16);
 OFFSET(CaptureTail, kernel, 0);
 OFFSET(CaptureTail, last_free, 8);
-SIZE(Queue, 16);
+SIZE(GraphBuilder, 16);
+OFFSET(GraphBuilder, graph, 0);
+OFFSET(GraphBuilder, last_node, 8);
+SIZE(Queue, 24);
 OFFSET(Queue, stream, 0);
-OFFSET(Queue, device, 8);
-OFFSET(Queue, dependent, 12);
+OFFSET(Queue, graph_builder, 8);
+OFFSET(Queue, device, 16);
+OFFSET(Queue, dependent, 20);
 SIZE(Source, 64);
 OFFSET(Source, data, 0);
 OFFSET(Source, scales, 8);

@@ -252,6 +252,7 @@ impl Call {
         }
         let queue = abi::Queue {
             stream: self.stream.cu_stream(),
+            graph_builder: 0,
             device: self.stream.context().ordinal() as i32,
             dependent: self.is_dependent().into(),
         };

@@ -1,7 +1,7 @@
 //! What the arguments of several kernels have in common.
 
-use super::{Const, Status};
-use candle_core::cuda::cudarc::driver::sys::CUstream;
+use super::{Const, Mut, Status};
+use candle_core::cuda::cudarc::driver::sys::{CUgraph, CUgraphNode, CUstream};
 use std::ffi::c_void;
 
 #[repr(i32)]
@@ -16,11 +16,21 @@ pub enum Type {
     E8M0,
 }
 
+/// A chain of kernel nodes that is being built.
+#[repr(C)]
+#[derive(Debug)]
+pub struct GraphBuilder {
+    pub graph: CUgraph,
+    pub last_node: CUgraphNode,
+}
+
 /// Where a kernel is launched.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Queue {
     pub stream: CUstream,
+    /// On the host. If it is not null, a launch adds a node to it and runs nothing.
+    pub graph_builder: Mut<GraphBuilder>,
     pub device: i32,
     /// Programmatic dependent launch (PDL): start before the previous kernel has ended.
     pub dependent: i32,

@@ -1,4 +1,7 @@
-//! Runs a model on several GPUs: one thread and one rank for each, with sums by NCCL.
+//! Runs a model on several GPUs: one process and one rank for each, with sums by NCCL.
+//!
+//! Threads would share the driver's locks. One that allocates or loads a kernel could then wait for
+//! another's collective, which in turn waits for it.
 
 mod common;
 
@@ -8,8 +11,11 @@ use candle_core::cuda::cudarc::nccl::{Comm, Id};
 use candle_core::{Device, Tensor};
 use candle_fp8::{MoeSplit, Shard};
 use clap::Parser;
-use std::path::{Path, PathBuf};
-use std::sync::Barrier;
+use std::ffi::c_char;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+use std::time::Duration;
 
 /// Decodes greedily with one rank for each GPU. The default model is a small FP8 DeepSeek-V3 with
 /// random weights
@@ -34,13 +40,51 @@ struct Args {
     out: Option<PathBuf>,
 }
 
-fn run_rank(args: &Args, dir: &Path, shard: Shard, id: Id, loaded: &Barrier) -> Result<()> {
+/// Set for the processes that the first one starts: a [`Job`] as JSON.
+const JOB: &str = "CANDLE_FP8_NCCL_JOB";
+
+#[derive(serde::Deserialize, serde::Serialize)]
+struct Job {
+    dir: PathBuf,
+    rank: usize,
+    world: usize,
+    nccl_id: Vec<c_char>,
+}
+
+/// Stops the ranks that still run when it is dropped: they would wait for a failed one for ever.
+struct Ranks(Vec<Child>);
+
+impl Ranks {
+    fn wait(&mut self) -> Result<()> {
+        loop {
+            let statuses = self.0.iter_mut().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
+            for (rank, status) in statuses.iter().enumerate() {
+                ensure!(status.is_none_or(|status| status.success()), "rank {rank} failed");
+            }
+            if statuses.iter().all(Option::is_some) {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    }
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        for child in &mut self.0 {
+            child.kill().and_then(|()| child.wait()).ok();
+        }
+    }
+}
+
+fn run_rank(args: &Args, job: &Job) -> Result<()> {
+    let (dir, shard) = (&job.dir, Shard::new(job.rank, job.world)?);
+    let id = Id::uninit(job.nccl_id[..].try_into()?);
     let device = Device::new_cuda_with_stream(shard.rank())?;
     let split =
         if args.expert_parallel { MoeSplit::Experts(shard) } else { MoeSplit::Width(shard) };
     let model = args.model.load(dir, &args.model.config(dir)?.with_split(split), None, &device)?;
-    eprintln!("Rank {} holds {:.1} MiB", shard.rank(), common::mebibytes(model.weight_bytes()));
-    loaded.wait();
+    common::note!("Rank {} holds {:.1} MiB", shard.rank(), common::mebibytes(model.weight_bytes()));
 
     let stream = device.as_cuda_device()?.cuda_stream();
     let comm = Comm::from_rank(stream, shard.rank(), shard.world(), id);
@@ -58,7 +102,7 @@ fn run_rank(args: &Args, dir: &Path, shard: Shard, id: Id, loaded: &Barrier) -> 
     }
     device.synchronize()?;
     if shard.rank() == 0 {
-        println!("{:?} is followed by {generated:?}", args.token_ids);
+        writeln!(std::io::stdout(), "{:?} is followed by {generated:?}", args.token_ids)?;
         args.out.iter().try_for_each(|out| prompt_logits.save_safetensors("logits", out))?;
     }
     Ok(())
@@ -67,6 +111,9 @@ fn run_rank(args: &Args, dir: &Path, shard: Shard, id: Id, loaded: &Barrier) -> 
 fn main() -> Result<()> {
     let args = Args::parse();
     common::show_log();
+    if let Ok(job) = std::env::var(JOB) {
+        return run_rank(&args, &serde_json::from_str(&job)?);
+    }
     ensure!(!args.model.cpu, "NCCL needs GPUs; leave out --cpu");
     let dir = args.model.folder(&common::shipped("deepseek_v3-fp8-block"))?;
     let gpus = CudaContext::device_count().context("cannot count the GPUs")? as usize;
@@ -74,18 +121,12 @@ fn main() -> Result<()> {
     ensure!((1..=gpus).contains(&world), "{world} ranks need as many GPUs; there are {gpus}");
     let id = Id::new().map_err(|error| anyhow!("NCCL: {error:?}"))?;
 
-    let (args, dir, loaded) = (&args, &dir, &Barrier::new(world));
-    std::thread::scope(|scope| {
-        for rank in 0..world {
-            let shard = Shard::new(rank, world)?;
-            scope.spawn(move || {
-                // The other ranks would wait for this one for ever.
-                if let Err(error) = run_rank(args, dir, shard, id, loaded) {
-                    eprintln!("Error on rank {rank}: {error:#}");
-                    std::process::exit(1);
-                }
-            });
-        }
-        Ok(())
-    })
+    let mut ranks = Ranks(Vec::new());
+    for rank in 0..world {
+        let job = Job { dir: dir.clone(), rank, world, nccl_id: id.internal().to_vec() };
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(std::env::args_os().skip(1)).env(JOB, serde_json::to_string(&job)?);
+        ranks.0.push(command.spawn()?);
+    }
+    ranks.wait()
 }

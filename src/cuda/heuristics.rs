@@ -1,6 +1,6 @@
 //! The choice of kernel and of the tokens in a tile, as pure functions of the shapes and the chip.
 
-use super::abi::{TileFormat, Weights};
+use super::abi::Weights;
 use super::chip::Chip;
 use crate::format::Dispatch;
 use crate::variant::Tuning;
@@ -89,21 +89,21 @@ impl Heuristics {
         &self,
         products: [(&Weights, Fp8Tokens); N],
     ) -> ([GemmKernel; N], Tiling) {
-        use TileFormat::{F16, F32, Fp8, Fp8Block, Fp8Fine};
         let fitting = self.shape.busy_rows.next_power_of_two().clamp(8, 128);
         let tokens = self.tuning.tokens.unwrap_or(fitting);
         let has_two_terms =
-            products.iter().any(|(weights, _)| matches!(weights.format, Fp8Fine | F16 | F32));
+            products.iter().any(|(weights, _)| !weights.format.traits().is_one_term);
         if has_two_terms || !self.chip.has_wgmma || self.tuning.portable {
             let tokens = if tokens <= 16 { 16 } else { 64 };
             return ([GemmKernel::Portable; N], Tiling { tokens, paired: false });
         }
         // Up to 64 tokens BF16 keeps up with memory, and saves the launch that would round them.
-        let kernels = products.map(|(weights, fp8)| match (weights.format, fp8) {
-            (Fp8 | Fp8Block, Fp8Tokens::Anyway) => GemmKernel::A8,
-            (Fp8 | Fp8Block, Fp8Tokens::IfFaster) if tokens == 128 => GemmKernel::A8,
-            _ => GemmKernel::A16,
-        });
+        let kernels =
+            products.map(|(weights, fp8)| match (weights.format.traits().is_plain_fp8, fp8) {
+                (true, Fp8Tokens::Anyway) => GemmKernel::A8,
+                (true, Fp8Tokens::IfFaster) if tokens == 128 => GemmKernel::A8,
+                _ => GemmKernel::A16,
+            });
         let is_fp8 = kernels.contains(&GemmKernel::A8);
         let tokens = if is_fp8 { 128 } else { tokens };
         let panels = products.iter().map(|(weights, _)| weights.panels as usize).min().unwrap_or(0);

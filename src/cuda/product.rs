@@ -161,7 +161,7 @@ impl Product {
         let unsplit = blocks.is_some() || out.completed != 0;
         let limits = Limits { wide: out.dtype == abi::Type::E4M3, unsplit, blocks };
         let may_truncate =
-            self.quantizer.is_lenient() && weights.k_tiles <= MOST_UNPROMOTED_K_TILES;
+            self.quantizer.allows_fp8_error() && weights.k_tiles <= MOST_UNPROMOTED_K_TILES;
         let is_consecutive = tokens.source_row == 0 && !tiles.heuristics.shape.is_masked;
         let schedule = abi::Schedule {
             tiles: tiles.list,

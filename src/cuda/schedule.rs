@@ -1,6 +1,6 @@
 //! The width of a product's tiles, its split of K and its grid, as pure functions of the shapes.
 
-use super::abi::{BOX_ROWS, Schedule, TileFormat, WeightPrefetch, Weights};
+use super::abi::{BOX_ROWS, Schedule, WeightPrefetch, Weights};
 use super::chip::SPLITS;
 use super::heuristics::{GemmKernel, Heuristics, Tiling};
 use super::weights::FP8_TILE_BYTES;
@@ -142,12 +142,10 @@ impl Scheduler<'_> {
     }
 
     fn panel_counts(&self) -> impl Iterator<Item = usize> {
-        // Partial sums would not fit the registers, nor BF16 weights the shared memory.
-        let fits_wide = !matches!(self.weights.format, TileFormat::Fp8Block | TileFormat::Bf16);
         let counts: &[usize] = match (self.kernel, self.tiling.tokens) {
             _ if self.limits.wide => &[4],
             (GemmKernel::A8, _) => &[4, 2],
-            (_, 128) if fits_wide => &[4, 2],
+            (_, 128) if self.weights.format.traits().fits_four_panels => &[4, 2],
             // The two warpgroups split the K axis of a single panel.
             (_, ..=32) if self.may_split() => &[2, 1],
             _ => &[2],
@@ -198,7 +196,6 @@ impl Scheduler<'_> {
     /// The weight tiles that a block has left to load, for its first output, when the next kernel may start;
     /// `None` for at once. Its loads should fill the gap between the two, and not hold up this one's.
     fn pdl_lead(&self, blocks: usize) -> Option<usize> {
-        let is_fp4 = matches!(self.weights.format, TileFormat::Nvfp4 | TileFormat::Mxfp4);
         match (self.shares_sms(), self.heuristics.shape.groups > 1) {
             // It would wait on the SMs that were to stay free.
             _ if self.limits.blocks.is_some() => Some(0),
@@ -207,13 +204,14 @@ impl Scheduler<'_> {
             (false, _) => Some(1),
             (true, true) => Some(18),
             // Decoding FP4 takes longer than loading it, so these loads have time to spare.
-            (true, false) => (!is_fp4).then_some(7),
+            (true, false) => (!self.weights.format.traits().is_decode_bound).then_some(7),
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::abi::TileFormat;
     use super::super::chip::Chip;
     use super::super::heuristics::{Fp8Tokens, ProblemShape};
     use super::*;

@@ -1,4 +1,4 @@
-//! Turns activations into the token operand of a product, rounding them as the layer's rule says.
+//! Turns activations into the token operand of a product, rounded as the layer's policy says.
 
 use super::abi::{self, BOX_ROWS, Layout, TILE_K, Type};
 use super::call::Call;
@@ -26,7 +26,7 @@ impl InputQuantizer {
                 let scales = scales.iter().map(|scale| scale.unwrap_or(0.));
                 Some(Tensor::from_iter(scales, &Device::Cuda(device.clone()))?)
             }
-            _ => None,
+            InputRounding::Never | InputRounding::Within(_) | InputRounding::Dynamic(_) => None,
         };
         Ok(Self { rounding, groups, scales })
     }
@@ -41,8 +41,8 @@ impl InputQuantizer {
         self.recipe(GemmKernel::A16).is_some()
     }
 
-    /// Whether the rule leaves a kernel free to add error of the size of FP8's.
-    pub fn is_lenient(&self) -> bool {
+    /// Whether a kernel may add error of the size of FP8's.
+    pub fn allows_fp8_error(&self) -> bool {
         matches!(self.rounding, InputRounding::Within(ErrorAllowance::Fp8 { .. }))
     }
 
@@ -76,10 +76,10 @@ impl InputQuantizer {
         }
     }
 
-    /// The recipe, if the epilogue of an FP8 product may round for this rule, K tile by K tile.
+    /// The recipe, if the epilogue of an FP8 product may do this rounding, with a scale for each K tile.
     pub fn blockwise_recipe(&self) -> Option<Recipe> {
         let recipe =
-            if self.is_lenient() { FP8_GROUPS.into() } else { self.recipe(GemmKernel::A8)? };
+            if self.allows_fp8_error() { FP8_GROUPS.into() } else { self.recipe(GemmKernel::A8)? };
         (recipe.format == FP8_GROUPS && recipe.amax_bound.is_none()).then_some(recipe)
     }
 
@@ -130,8 +130,7 @@ impl InputQuantizer {
         }
 
         let format = quantized.or(recipe.map(|recipe| recipe.format));
-        let has_row_scales =
-            matches!(format, Some(Format::Fp8Tensor | Format::Fp8Channel | Format::Nvfp4));
+        let has_row_scales = format.is_some_and(has_row_scale);
         let (layout, tokens) = if kernel == GemmKernel::A8 {
             (Layout::Fp8Tokens, abi::Tokens::fp8(call, rows, cols, !has_row_scales))
         } else {
@@ -220,7 +219,18 @@ impl FastQuantize {
 /// A code times an 8-bit scale is exact in BF16, and a scale for a whole row stays outside. A code
 /// times an F32 block scale keeps 16 bits.
 fn terms_of(format: Format) -> usize {
-    1 + usize::from(matches!(format, Format::Fp8Block { .. }))
+    match format {
+        Format::Fp8Block { .. } => 2,
+        Format::Fp8Tensor | Format::Fp8Channel | Format::Mxfp8 | Format::Nvfp4 | Format::Mxfp4 => 1,
+    }
+}
+
+/// Whether tokens in `format` have an F32 factor for the whole row, which the epilogue applies.
+fn has_row_scale(format: Format) -> bool {
+    match format {
+        Format::Fp8Tensor | Format::Fp8Channel | Format::Nvfp4 => true,
+        Format::Fp8Block { .. } | Format::Mxfp8 | Format::Mxfp4 => false,
+    }
 }
 
 impl abi::Tokens {

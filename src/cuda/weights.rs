@@ -116,7 +116,36 @@ impl Weights {
     }
 }
 
+/// What the choice of kernel needs to know of a format.
+pub(super) struct Traits {
+    /// A weight is one BF16 number, which the Hopper kernels need.
+    pub is_one_term: bool,
+    /// The FP8 tensor cores can read its tiles as they are.
+    pub is_plain_fp8: bool,
+    /// The BF16 GEMM has the registers and the shared memory for tiles of four panels.
+    pub fits_four_panels: bool,
+    /// Decoding takes longer than loading.
+    pub is_decode_bound: bool,
+}
+
 impl TileFormat {
+    pub(super) fn traits(self) -> Traits {
+        let usual = Traits {
+            is_one_term: true,
+            is_plain_fp8: false,
+            fits_four_panels: true,
+            is_decode_bound: false,
+        };
+        match self {
+            Self::Fp8 => Traits { is_plain_fp8: true, ..usual },
+            Self::Fp8Block => Traits { is_plain_fp8: true, fits_four_panels: false, ..usual },
+            Self::Mxfp8 => usual,
+            Self::Nvfp4 | Self::Mxfp4 => Traits { is_decode_bound: true, ..usual },
+            Self::Bf16 => Traits { fits_four_panels: false, ..usual },
+            Self::Fp8Fine | Self::F16 | Self::F32 => Traits { is_one_term: false, ..usual },
+        }
+    }
+
     /// The bytes of one panel's codes and of its scales.
     fn panel_bytes(self, k_tiles: usize, blocks: usize) -> (usize, usize) {
         let elements = PANEL_ROWS * TILE_K * k_tiles;

@@ -124,7 +124,9 @@ impl Format {
     pub(crate) const fn element(self) -> Element {
         match self {
             Self::Nvfp4 | Self::Mxfp4 => Element::E2M1,
-            _ => Element::E4M3,
+            Self::Fp8Tensor | Self::Fp8Channel | Self::Fp8Block { .. } | Self::Mxfp8 => {
+                Element::E4M3
+            }
         }
     }
 
@@ -132,7 +134,7 @@ impl Format {
         match self {
             Self::Mxfp8 | Self::Mxfp4 => ScaleType::E8M0,
             Self::Nvfp4 => ScaleType::E4M3,
-            _ => ScaleType::F32,
+            Self::Fp8Tensor | Self::Fp8Channel | Self::Fp8Block { .. } => ScaleType::F32,
         }
     }
 

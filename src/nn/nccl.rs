@@ -10,7 +10,8 @@ use half::{bf16, f16};
 /// Sums `x` over the ranks of `comm`. Every rank must call it, with the same shape and dtype.
 ///
 /// Make the communicator on the stream of the rank's device, `CudaDevice::cuda_stream`, so that the
-/// sum is ordered with the layers before and after it.
+/// sum is ordered with the layers before and after it. Give each rank a process of its own: layers
+/// allocate and load kernels as they run, which can deadlock with another thread's collective.
 pub fn all_reduce(x: &Tensor, comm: &Comm) -> Result<Tensor> {
     if x.track_op() {
         bail!("all-reduce has no gradient; expected a detached tensor")

@@ -12,7 +12,11 @@ pub struct Overlap {
     /// The most SMs that the second product uses. The CPU ignores it.
     pub sm_limit: Option<usize>,
     /// Contiguous U32 `[E]`. Entry `e` goes up by one, in place, once all of expert `e`'s output
-    /// is written.
+    /// is written, also if it has no rows. FlashInfer's and SGLang's signals count tiles; a reader
+    /// of this one waits for 1 a call.
+    ///
+    /// With cudarc's event tracking on, `device_ptr` makes the stream that it is given wait for the
+    /// whole output. So take the output's address with the layer's own stream, or turn tracking off.
     pub completed: Option<Tensor>,
     /// Recorded on the device's stream just before the second product.
     #[cfg(feature = "cuda")]

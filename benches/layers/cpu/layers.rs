@@ -2,14 +2,13 @@
 
 use super::limits::Memory;
 use super::{COLD_BYTES, best_seconds, median};
+use crate::variant::{Variant, mlp_weights};
 use anyhow::{Result, ensure};
 use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
 use candle_core::{DType, Device, Module, Tensor};
 use candle_fp8::{
-    ActivationPolicy, DenseMoe, Format, MlpWeights, QuantLinear, Router, Routing, SparseMoe,
-    Weight, ops,
+    ActivationPolicy, DenseMoe, Format, QuantLinear, Router, Routing, SparseMoe, Weight, ops,
 };
-use candle_nn::Activation;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
@@ -120,25 +119,32 @@ impl Layer {
         Ok(Self { reference: Some(Box::new(candle_nn::Linear::new(exact, None))), ..layer })
     }
 
-    pub fn moe([experts, top_k, hidden, width]: [usize; 4], scheme: Scheme) -> Result<Self> {
+    pub fn moe(
+        [experts, top_k, hidden, width]: [usize; 4],
+        variant: Variant,
+        scheme: Scheme,
+    ) -> Result<Self> {
         let (device, exact) = (&Device::Cpu, ActivationPolicy::Unquantized);
         let (mut weights, mut expanded) = (Vec::new(), Vec::new());
+        let shapes = variant.shapes(hidden, width);
         for _ in 0..experts {
-            let weight = |rows, cols| scheme.weight(&random(rows, cols)?);
-            let (gate, up, down) =
-                (weight(width, hidden)?, weight(width, hidden)?, weight(hidden, width)?);
-            weights.push(MlpWeights::new(gate.0, up.0, down.0));
-            expanded.push(MlpWeights::new(gate.1, up.1, down.1));
+            let pairs = shapes.iter().map(|&(rows, cols)| scheme.weight(&random(rows, cols)?));
+            let (stored, values): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
+            let biases = variant.biases(&shapes, device)?;
+            weights.push(mlp_weights(stored.into_iter(), &biases)?);
+            expanded.push(mlp_weights(values.into_iter().map(Weight::new), &biases)?);
         }
         let gate = QuantLinear::new(random(experts, hidden)?, None, exact, device)?;
-        let router = Router::new(gate, Routing::top_k(top_k).with_renormalize(true), None)?;
+        let routing = Routing::top_k(top_k).with_renormalize(true);
+        let router =
+            Router::new(gate, routing.with_weight_on_input(variant.weight_on_input), None)?;
         let layer = Self::new(hidden, || {
             let layer =
-                SparseMoe::new(router.clone(), &weights, Activation::Silu, scheme.policy())?;
+                SparseMoe::new(router.clone(), &weights, variant.activation, scheme.policy())?;
             let bytes = layer.weight_bytes();
             Ok((layer, bytes))
         })?;
-        let dense = DenseMoe::new(router, &expanded, Activation::Silu, exact)?;
+        let dense = DenseMoe::new(router, &expanded, variant.activation, exact)?;
         Ok(Self { reference: Some(Box::new(dense)), ..layer })
     }
 

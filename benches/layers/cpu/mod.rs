@@ -5,8 +5,8 @@
 mod layers;
 mod limits;
 
-use crate::Args;
 use crate::report::Report;
+use crate::{Args, variant};
 use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
 use candle_fp8::Format;
@@ -95,7 +95,14 @@ pub fn run(args: &'static Args, report: &mut Report) -> Result<()> {
     let [experts, top_k, hidden, width] = GRANITE;
     let active = (top_k * 3 * hidden * width, top_k as f64 / experts as f64);
     for scheme in [Format::FP8_BLOCK, Format::Nvfp4].map(Scheme::Auto) {
-        run.layer("moe/granite", &scheme.name(), active, || Layer::moe(GRANITE, scheme))?;
+        run.layer("moe/granite", &scheme.name(), active, || {
+            Layer::moe(GRANITE, variant::PLAIN, scheme)
+        })?;
+        for variant in variant::ALL.into_iter().filter(|_| args.regex.as_str().contains("variants"))
+        {
+            let group = format!("variants/moe/granite{}", variant.suffix);
+            run.layer(&group, &scheme.name(), active, || Layer::moe(GRANITE, variant, scheme))?;
+        }
     }
 
     for case in [format!("{linear}/fp8-block/256"), "moe/granite/fp8-block/256".into()] {

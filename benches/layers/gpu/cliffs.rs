@@ -1,15 +1,15 @@
 //! Looks for cliffs in the times of one sweep.
 
-use super::Load;
+use super::Batch;
 
 /// Fewer tokens may take this much longer than more.
 const FEWER_TOKENS: f64 = 1.1;
 /// Skewed routing may take this much longer than uniform routing.
 const SKEW: f64 = 1.3;
 
-pub fn verdict(times: &[(Load, f64)]) -> String {
-    let uniform = || times.iter().filter(|(load, _)| !load.skewed);
-    let cliff = |&(Load { tokens, skewed }, us): &(Load, f64)| {
+pub fn verdict(times: &[(Batch, f64)]) -> String {
+    let uniform = || times.iter().filter(|(batch, _)| !batch.skewed);
+    let cliff = |&(Batch { tokens, skewed }, us): &(Batch, f64)| {
         let is_rival = |other: usize| if skewed { other == tokens } else { other > tokens };
         let rivals = uniform().filter(|(other, _)| is_rival(other.tokens));
         let (rival, rival_us) = rivals.min_by(|a, b| a.1.total_cmp(&b.1))?;

@@ -1,8 +1,9 @@
 //! Random weights and inputs, made on the device, and the products that outputs are checked against.
 
+use crate::variant::{Variant, mlp_weights};
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use candle_fp8::{ActivationPolicy, Format, MlpWeights, ScaledTensor, Weight, ops};
+use candle_fp8::{ActivationPolicy, Format, MlpActivation, MlpWeights, ScaledTensor, Weight, ops};
 
 /// An H100's measured rates, from `benches/peers`.
 const BYTES_PER_US: f64 = 3.01e6;
@@ -89,23 +90,46 @@ impl Scheme {
 }
 
 /// The gate, up and down weights of one expert.
-pub struct Expert([ScaledTensor; 3]);
+pub struct Expert {
+    variant: Variant,
+    values: Vec<ScaledTensor>,
+    biases: Vec<Tensor>,
+}
 
 impl Expert {
-    pub fn random(hidden: usize, width: usize, scheme: Scheme, device: &Device) -> Result<Self> {
-        let weight = |n, k| scheme.random_weight(n, k, device);
-        Ok(Self([weight(width, hidden)?, weight(width, hidden)?, weight(hidden, width)?]))
+    pub fn random(
+        hidden: usize,
+        width: usize,
+        variant: Variant,
+        scheme: Scheme,
+        device: &Device,
+    ) -> Result<Self> {
+        let shapes = variant.shapes(hidden, width);
+        let values = shapes.iter().map(|&(n, k)| scheme.random_weight(n, k, device));
+        Ok(Self {
+            variant,
+            values: values.collect::<Result<_>>()?,
+            biases: variant.biases(&shapes, device)?,
+        })
     }
 
-    pub fn weights(&self, scheme: Scheme) -> MlpWeights {
-        let [gate, up, down] = self.0.each_ref().map(|values| scheme.weight(values));
-        MlpWeights::new(gate, up, down)
+    pub fn weights(&self, scheme: Scheme) -> Result<MlpWeights> {
+        mlp_weights(self.values.iter().map(|values| scheme.weight(values)), &self.biases)
     }
 
     /// The output for one token.
     pub fn reference(&self, x: &Tensor) -> Result<Vec<f32>> {
-        let (x, [gate, up, down]) = (x.unsqueeze(0)?, &self.0);
-        to_host(&product(&(product(&x, gate)?.silu()? * product(&x, up)?)?, down)?)
+        let linear = |index: usize, x: &Tensor| -> Result<Tensor> {
+            let y = product(x, &self.values[index])?;
+            Ok(self.biases.get(index).map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))?)
+        };
+        let MlpActivation { function, alpha, limit, up_offset, .. } = self.variant.activation;
+        let (x, alpha) = (x.unsqueeze(0)?, f64::from(alpha));
+        let mut inner = ((linear(0, &x)?.minimum(limit)? * alpha)?.apply(&function)? / alpha)?;
+        if self.variant.gated {
+            inner = (inner * (linear(1, &x)?.clamp(-limit, limit)? + f64::from(up_offset))?)?;
+        }
+        to_host(&linear(self.values.len() - 1, &inner)?)
     }
 }
 

@@ -1,7 +1,7 @@
 //! A linear layer, in enough copies that L2 never holds the next one.
 
 use super::data::{Scheme, product, random_bf16, sample_rows};
-use super::{Case, Load, Workload};
+use super::{Batch, Case, Workload};
 use anyhow::Result;
 use candle_core::{Device, Tensor};
 use candle_fp8::{QuantLinear, ScaledTensor};
@@ -28,7 +28,7 @@ impl Linear {
 }
 
 impl Workload for Linear {
-    fn case(&self, Load { tokens, .. }: Load) -> Result<Case<'_>> {
+    fn case(&self, Batch { tokens, .. }: Batch) -> Result<Case<'_>> {
         let (n, k) = (self.weight.dims()[0], self.weight.dims()[1]);
         let x = random_bf16(&[tokens, k], self.weight.device())?;
         let rows = sample_rows(tokens, 12);

@@ -2,14 +2,21 @@
 
 use super::data::{Expert, Scheme, random_bf16, sample_rows};
 use super::moe::Model;
-use super::{Case, Load, Workload};
+use super::{Batch, Case, Workload};
+use crate::variant::PLAIN;
 use anyhow::Result;
 use candle_core::{DType, Device, IndexOp, Tensor};
 use candle_fp8::MaskedMoe;
 use candle_nn::Activation;
 
-pub const MODEL: Model =
-    Model { name: "32x256x7168x2048", experts: 32, top_k: 1, hidden: 7168, width: 2048 };
+pub const MODEL: Model = Model {
+    name: "32x256x7168x2048",
+    experts: 32,
+    top_k: 1,
+    hidden: 7168,
+    width: 2048,
+    variant: PLAIN,
+};
 /// The rows that each expert has room for.
 pub const ROWS: usize = 256;
 
@@ -29,7 +36,7 @@ impl Masked {
 }
 
 impl Workload for Masked {
-    fn case(&self, Load { tokens, .. }: Load) -> Result<Case<'_>> {
+    fn case(&self, Batch { tokens, .. }: Batch) -> Result<Case<'_>> {
         // Pairs of experts lie as far below the mean as above it.
         let mean = tokens.min(ROWS);
         let offset = |expert: usize| expert / 2 % mean.min(ROWS - mean + 1);

@@ -9,8 +9,8 @@ mod masked;
 mod moe;
 pub mod timer;
 
-use crate::Args;
 use crate::report::Report;
+use crate::{Args, variant};
 use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use data::Scheme;
@@ -21,13 +21,13 @@ const TOKENS: [usize; 4] = [1, 16, 128, 4096];
 const SWEEP_TOKENS: [usize; 21] =
     [1, 2, 4, 7, 8, 16, 17, 32, 33, 64, 65, 128, 129, 256, 300, 512, 1000, 1024, 2048, 4096, 8192];
 
-/// Weights that are built once, and run at several loads.
+/// Weights that are built once, and run at several batches.
 trait Workload {
-    fn case(&self, load: Load) -> Result<Case<'_>>;
+    fn case(&self, batch: Batch) -> Result<Case<'_>>;
 }
 
 #[derive(Clone, Copy)]
-struct Load {
+struct Batch {
     /// For the masked layer, the mean count of rows.
     tokens: usize,
     /// Half of the tokens go to one expert.
@@ -54,7 +54,7 @@ struct Group {
     name: String,
     layer: Layer,
     scheme: Scheme,
-    loads: Vec<Load>,
+    batches: Vec<Batch>,
 }
 
 fn groups(args: &Args) -> Vec<Group> {
@@ -64,15 +64,15 @@ fn groups(args: &Args) -> Vec<Group> {
     let mut add = |prefix: &str, layers: &[Layer], schemes: &[Scheme], tokens: &[usize]| {
         for (&layer, &scheme) in layers.iter().flat_map(|l| schemes.iter().map(move |s| (l, s))) {
             let name = format!("{prefix}{}/{}", layer.name(), scheme.name());
-            let can_skew = !prefix.is_empty() && matches!(layer, Layer::Moe(_));
-            let loads = args.tokens_or(tokens).into_iter().flat_map(|tokens| {
+            let can_skew = prefix == "sweep/" && matches!(layer, Layer::Moe(_));
+            let batches = args.tokens_or(tokens).into_iter().flat_map(|tokens| {
                 let skews = can_skew && [16, 128, 1000, 4096].contains(&tokens);
-                [Load { tokens, skewed: false }]
+                [Batch { tokens, skewed: false }]
                     .into_iter()
-                    .chain(skews.then_some(Load { tokens, skewed: true }))
+                    .chain(skews.then_some(Batch { tokens, skewed: true }))
             });
-            let loads = loads.filter(|load| args.wants(&load.name(&name))).collect();
-            groups.push(Group { name, layer, scheme, loads });
+            let batches = batches.filter(|batch| args.wants(&batch.name(&name))).collect();
+            groups.push(Group { name, layer, scheme, batches });
         }
     };
 
@@ -83,13 +83,17 @@ fn groups(args: &Args) -> Vec<Group> {
     if args.regex.as_str().contains("masked") {
         add("", &[Layer::Masked], &[Nvfp4, Nvfp4W4a4, Fp8Block], &[8, masked::ROWS]);
     }
+    if args.regex.as_str().contains("variants") {
+        let models = variant::ALL.map(|variant| Layer::Moe(moe::Model { variant, ..moe::QWEN3 }));
+        add("variants/", &models, &[Fp8Block, Nvfp4], &TOKENS);
+    }
     if args.regex.as_str().contains("sweep") {
         let shapes = [(4096, 7168), (576, 7168), (2048, 10944)].map(linear);
         add("sweep/", &shapes, &every_format, &SWEEP_TOKENS);
         let models = [moe::MIXTRAL, moe::QWEN3, moe::DEEPSEEK_V3, moe::DEEPSEEK_V2_LITE];
         add("sweep/", &models.map(Layer::Moe), &[Fp8Block, Nvfp4], &SWEEP_TOKENS);
     }
-    groups.retain(|group| !group.loads.is_empty());
+    groups.retain(|group| !group.batches.is_empty());
     groups
 }
 
@@ -103,10 +107,10 @@ pub fn run(args: &'static Args, device: &Device, report: &mut Report) -> Result<
                 continue;
             }
         };
-        let mut times: BTreeMap<String, Vec<(Load, f64)>> = BTreeMap::new();
-        for &load in &group.loads {
-            let name = load.name(&group.name);
-            let case = match workload.case(load) {
+        let mut times: BTreeMap<String, Vec<(Batch, f64)>> = BTreeMap::new();
+        for &batch in &group.batches {
+            let name = batch.name(&group.name);
+            let case = match workload.case(batch) {
                 Ok(case) => case,
                 Err(error) => {
                     report.record(&name, Err(error));
@@ -116,7 +120,7 @@ pub fn run(args: &'static Args, device: &Device, report: &mut Report) -> Result<
             args.for_each_kernel(|kernel| {
                 let figures = case.measure(group.scheme, device);
                 if let Ok(figures) = &figures {
-                    times.entry(kernel.into()).or_default().push((load, figures[0].1));
+                    times.entry(kernel.into()).or_default().push((batch, figures[0].1));
                 }
                 report.record(&format!("{name}{kernel}"), figures);
             });
@@ -132,7 +136,7 @@ impl Layer {
     fn name(self) -> String {
         match self {
             Self::Linear { n, k } => format!("linear/{n}x{k}"),
-            Self::Moe(model) => format!("moe/{}", model.name),
+            Self::Moe(model) => format!("moe/{}{}", model.name, model.variant.suffix),
             Self::Masked => format!("masked/{}", masked::MODEL.name),
         }
     }
@@ -146,7 +150,7 @@ impl Layer {
     }
 }
 
-impl Load {
+impl Batch {
     fn name(self, group: &str) -> String {
         format!("{group}/{}{}", self.tokens, if self.skewed { "/skewed" } else { "" })
     }

@@ -1,11 +1,11 @@
 //! A sparse MoE layer, from router logits to the weighted sum of its experts.
 
 use super::data::{Expert, Scheme, random_bf16, sample_rows, to_host};
-use super::{Case, Load, Workload};
+use super::{Batch, Case, Workload};
+use crate::variant::{PLAIN, Variant};
 use anyhow::Result;
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use candle_fp8::{ActivationPolicy, MlpWeights, QuantLinear, Router, Routing, SparseMoe};
-use candle_nn::Activation;
 use std::collections::HashSet;
 
 #[derive(Clone, Copy)]
@@ -15,24 +15,49 @@ pub struct Model {
     pub top_k: usize,
     pub hidden: usize,
     pub width: usize,
+    pub variant: Variant,
 }
 
-pub const MIXTRAL: Model =
-    Model { name: "mixtral-8x7b", experts: 8, top_k: 2, hidden: 4096, width: 14336 };
-pub const QWEN3: Model =
-    Model { name: "qwen3-30b-a3b", experts: 128, top_k: 8, hidden: 2048, width: 768 };
-pub const DEEPSEEK_V3: Model =
-    Model { name: "deepseek-v3-tp8", experts: 256, top_k: 8, hidden: 7168, width: 256 };
-pub const DEEPSEEK_V2_LITE: Model =
-    Model { name: "deepseek-v2-lite", experts: 64, top_k: 6, hidden: 2048, width: 1408 };
+pub const MIXTRAL: Model = Model {
+    name: "mixtral-8x7b",
+    experts: 8,
+    top_k: 2,
+    hidden: 4096,
+    width: 14336,
+    variant: PLAIN,
+};
+pub const QWEN3: Model = Model {
+    name: "qwen3-30b-a3b",
+    experts: 128,
+    top_k: 8,
+    hidden: 2048,
+    width: 768,
+    variant: PLAIN,
+};
+pub const DEEPSEEK_V3: Model = Model {
+    name: "deepseek-v3-tp8",
+    experts: 256,
+    top_k: 8,
+    hidden: 7168,
+    width: 256,
+    variant: PLAIN,
+};
+pub const DEEPSEEK_V2_LITE: Model = Model {
+    name: "deepseek-v2-lite",
+    experts: 64,
+    top_k: 6,
+    hidden: 2048,
+    width: 1408,
+    variant: PLAIN,
+};
 
 impl Model {
     /// Distinct experts, for the reference and for a layer.
     pub fn random(self, scheme: Scheme, device: &Device) -> Result<(Vec<Expert>, Vec<MlpWeights>)> {
-        let experts =
-            (0..self.experts).map(|_| Expert::random(self.hidden, self.width, scheme, device));
+        let experts = (0..self.experts)
+            .map(|_| Expert::random(self.hidden, self.width, self.variant, scheme, device));
         let experts = experts.collect::<Result<Vec<_>>>()?;
-        let weights = experts.iter().map(|expert| expert.weights(scheme)).collect();
+        let weights = experts.iter().map(|expert| expert.weights(scheme)).collect::<Result<_>>()?;
         Ok((experts, weights))
     }
 
@@ -57,12 +82,14 @@ impl Moe {
         let (experts, weights) = model.random(scheme, device)?;
         let gate = random_bf16(&[model.experts, model.hidden], device)?;
         let gate = QuantLinear::new(gate, None, ActivationPolicy::Unquantized, device)?;
-        let router = Router::new(gate, Routing::top_k(model.top_k).with_renormalize(true), None)?;
-        let layer = SparseMoe::new(router, &weights, Activation::Silu, scheme.policy())?;
+        let routing = Routing::top_k(model.top_k).with_renormalize(true);
+        let router =
+            Router::new(gate, routing.with_weight_on_input(model.variant.weight_on_input), None)?;
+        let layer = SparseMoe::new(router, &weights, model.variant.activation, scheme.policy())?;
         Ok(Self { model, scheme, experts, layer, device: device.clone() })
     }
 
-    fn logits(&self, Load { tokens, skewed }: Load) -> Result<Tensor> {
+    fn logits(&self, Batch { tokens, skewed }: Batch) -> Result<Tensor> {
         let experts = self.model.experts;
         let logits = random_bf16(&[tokens, experts], &self.device)?;
         if !skewed {
@@ -88,7 +115,11 @@ impl Moe {
         let mut sum = vec![0.; self.model.hidden];
         for id in ids {
             let weight = logits[id].exp() / total;
-            sum.iter_mut().zip(self.experts[id].reference(x)?).for_each(|(s, y)| *s += weight * y);
+            let (before, after) =
+                if self.model.variant.weight_on_input { (weight, 1.) } else { (1., weight) };
+            let output =
+                self.experts[id].reference(&(x.to_dtype(DType::F32)? * f64::from(before))?)?;
+            sum.iter_mut().zip(output).for_each(|(sum, y)| *sum += after * y);
         }
         Ok(sum)
     }
@@ -107,20 +138,20 @@ impl Moe {
 }
 
 impl Workload for Moe {
-    fn case(&self, load: Load) -> Result<Case<'_>> {
-        let round = if load.tokens < 128 { 32 } else { 8 };
-        let x = random_bf16(&[load.tokens, self.model.hidden], &self.device)?;
-        let logits = (0..round).map(|_| self.logits(load)).collect::<Result<Vec<_>>>()?;
+    fn case(&self, batch: Batch) -> Result<Case<'_>> {
+        let round = if batch.tokens < 128 { 32 } else { 8 };
+        let x = random_bf16(&[batch.tokens, self.model.hidden], &self.device)?;
+        let logits = (0..round).map(|_| self.logits(batch)).collect::<Result<Vec<_>>>()?;
         let expect =
             |row| Ok((row, self.reference(&x.get(row)?, &to_host(&logits[0].get(row)?)?)?));
         let expected =
-            sample_rows(load.tokens, 4).into_iter().map(expect).collect::<Result<_>>()?;
+            sample_rows(batch.tokens, 4).into_iter().map(expect).collect::<Result<_>>()?;
         let touched: usize = logits.iter().map(|set| self.touched(set)).sum::<Result<_>>()?;
         Ok(Case {
             round,
             call: Box::new(move |set| self.layer.forward_with_logits(&x, &logits[set])),
             expected,
-            floor_us: self.model.floor_us(self.scheme, load.tokens, touched as f64 / round as f64),
+            floor_us: self.model.floor_us(self.scheme, batch.tokens, touched as f64 / round as f64),
         })
     }
 }

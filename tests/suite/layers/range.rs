@@ -18,7 +18,8 @@ on_every_device!(
     f16_does_not_overflow_before_the_shared_expert_is_added,
     f16_does_not_overflow_before_it_is_quantized,
     long_sums_of_huge_tokens_stay_finite,
-    tiny_values_between_the_products_survive
+    tiny_values_between_the_products_survive,
+    a_massive_activation_does_not_swamp_the_rest
 );
 
 const SIZE: usize = 128;
@@ -119,4 +120,24 @@ fn tiny_values_between_the_products_survive(device: &Device) -> Result<()> {
     let expected = Expected::new(2, |rounds| expert.apply(&values(&x)?, Silu, [rounds; 2]))?;
     let router = random_router(1, SIZE, Routing::top_k(1), None, device)?;
     expected.judge(&SparseMoe::new(router, &[expert.weights()], Silu, Auto)?.forward(&x)?, Auto)
+}
+
+/// FP8 tensor cores drop the low bits of what they add to a large sum. The scheme rounds the
+/// largest value of a token exactly, so the gap leaves next to no room for that.
+fn a_massive_activation_does_not_swamp_the_rest(device: &Device) -> Result<()> {
+    let mut cases = Cases::default();
+    for (scheme, depth) in [(CHANNEL, 2048), (CHANNEL, 4096), (CHANNEL, 8192), (BLOCK, 2048)] {
+        let matrix = Matrix::random(scheme, 32, depth, 1)?;
+        let layer = QuantLinear::new(matrix.weight(), None, Auto, device)?;
+        for size in [1e3f32, 3e3, 1e4, 3e4] {
+            let outlier = Tensor::full(size, (72, 1), &Device::Cpu)?;
+            let x = Tensor::cat(&[outlier, tokens(72, depth - 1, DType::F32)?], 1)?;
+            let x = x.to_dtype(DType::BF16)?.to_device(device)?;
+            let expected = Expected::new(1, |rounds| matrix.apply(&values(&x)?, rounds))?;
+            cases.check(format!("{}, {depth} columns, {size}", scheme.0), || {
+                for_each_kernel(device, || expected.judge(&layer.forward(&x)?, Auto))
+            });
+        }
+    }
+    cases.finish()
 }

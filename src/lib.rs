@@ -50,4 +50,5 @@ pub use weight::{ActivationPolicy, MlpWeights, Weight};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/converting.md")]
 #[doc = include_str!("../docs/models.md")]
+#[doc = include_str!("../docs/ops.md")]
 struct Manual;

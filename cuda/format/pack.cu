@@ -57,6 +57,6 @@ extern "C" cudaError_t fp8_pack(const Pack* p, const Queue* queue) {
   const cudaError_t status = with_format(p->weights.format, [&](auto format) {
     return launch<pack_rows<decltype(format)>>({blocks, 32 * kWarps}, without_pdl, *p);
   });
-  // A product reads weights without waiting for the kernel before it, so that must not be this one.
+  // A GEMM reads weights without waiting for the kernel before it, so that must not be this one.
   return status != cudaSuccess ? status : launch<nothing>({1, 1}, without_pdl);
 }

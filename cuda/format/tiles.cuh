@@ -60,7 +60,7 @@ constexpr __host__ DEVICE uint32_t bf16_power_of_two(int exponent) {
   return uint32_t(exponent + 127) * 0x00800080;
 }
 
-// Word t of 16 FP8 columns holds what thread t of a quad needs for a BF16 fragment. The FP8 product
+// Word t of 16 FP8 columns holds what thread t of a quad needs for a BF16 fragment. The FP8 GEMM
 // takes the same bytes, because its tokens are permuted in the same way.
 DEVICE uint4 encode_permuted_e4m3(const Chunk& v) {
   const auto word = [&](int t) {

@@ -1,4 +1,4 @@
-// Finishes the sums of the FP8 product, which has tokens on the rows of the tensor-core tile: a
+// Finishes the sums of the FP8 GEMM, which has tokens on the rows of the tensor-core tile: a
 // thread holds two tokens, and of every 16 weight rows four that are neighbours.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include "gemm/epilogue_swap_ab.cuh"
 #include "quantize/recipe.cuh"
 
-// Outputs of 16 bits can leave through shared memory, so that the copy engine stores them while the
+// Outputs of 16 bits can leave through shared memory, so that TMA stores them while the
 // next tile is multiplied.
 __host__ DEVICE bool is_staged(const Gemm& p) {
   return p.schedule.staged && !p.out.activation.gated && p.out.dtype != Type::F32 &&

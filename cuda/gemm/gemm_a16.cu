@@ -1,7 +1,8 @@
 // Hopper, BF16 tokens: weights of any format are decoded in registers and go to `wgmma` from there.
 //
-// Weights lie on the fixed, 64-row side of the tensor-core tile and tokens on the side that can be
-// short, so one main loop serves a single token at memory speed and thousands at tensor-core speed.
+// A and B are swapped: weights lie on the fixed, 64-row side of the tensor-core tile and tokens on
+// the side that can be short, so one main loop serves a single token at memory speed and thousands
+// at tensor-core speed.
 #include "common/wgmma.cuh"
 #include "gemm/epilogue_swap_ab.cuh"
 #include "gemm/pipeline.cuh"

@@ -1,4 +1,4 @@
-// The portable product: weights of any format decoded in registers, BF16 tokens, `mma.sync`.
+// The portable GEMM: weights of any format decoded in registers, BF16 tokens, `mma.sync`.
 //
 // A block of four warps multiplies one panel. All of its threads both copy and compute.
 #include "gemm/epilogue_swap_ab.cuh"

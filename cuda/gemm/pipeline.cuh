@@ -1,4 +1,5 @@
-// The frame of both Hopper products: producer warps fill a ring, and two warpgroups drain it.
+// The warp-specialized pipeline of both Hopper GEMMs: producer warps fill a ring of stages in
+// shared memory, and two consumer warpgroups multiply them.
 //
 //   warps 0 to 7   multiply
 //   warp 8         loads weights

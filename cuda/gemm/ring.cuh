@@ -29,7 +29,7 @@ struct alignas(1024) Stage {
 struct alignas(1024) RingBarriers {
   Barrier full[kMostStages], empty[kMostStages];
   Barrier copied[kMostStages];  // Gathered tokens have landed.
-  Barrier partial_sums;         // A split product's partial sums have landed.
+  Barrier partial_sums;         // A split GEMM's partial sums have landed.
 };
 
 // Each warp walks the ring with its own copy of this.

@@ -1,4 +1,4 @@
-// Deals the tiles of a grouped product to thread blocks. A dense product is one group.
+// Deals the tiles of a grouped GEMM to thread blocks. A dense GEMM is one group.
 #pragma once
 
 #include "abi/gemm.h"
@@ -87,7 +87,7 @@ DEVICE const float* biases_of(const Gemm& p, const WorkTile& work, int row) {
   return entry_of(p.out.bias, p, work, row);
 }
 
-// Where row `row` of the product lies among the tokens.
+// Where row `row` of the GEMM lies among the tokens.
 DEVICE int source_row_of(const Tokens& tokens, int row) {
   return tokens.source_row ? tokens.source_row[row] : row;
 }

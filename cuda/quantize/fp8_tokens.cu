@@ -1,5 +1,5 @@
 // Rounds BF16 activations to FP8 with dynamic scales, at memory speed: the one case of
-// `quantize.cu` that stands before most products. The bytes and scales are the same.
+// `quantize.cu` that stands before most GEMMs. The bytes and scales are the same.
 #include "abi/quantize.h"
 #include "format/tiles.cuh"
 #include "quantize/recipe.cuh"
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 
-// The memory is idle while the previous product ends, and this kernel is there before the next is.
+// The memory is idle while the previous GEMM ends, and this kernel is there before the next is.
 DEVICE void prefetch(const WeightPrefetch& weights) {
   for (int run = blockIdx.x + threadIdx.x * gridDim.x; run < weights.panels * weights.parts;
        run += gridDim.x * blockDim.x) {

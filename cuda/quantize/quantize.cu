@@ -1,4 +1,4 @@
-// Rounds rows of activations or weights, into candle's layout or into a product's token operand.
+// Rounds rows of activations or weights, into candle's layout or into a GEMM's token operand.
 #include "abi/quantize.h"
 #include "format/tiles.cuh"
 #include "quantize/recipe.cuh"
@@ -199,7 +199,7 @@ struct Fp8Sink : TokenSink {
   }
 };
 
-// [row, K tile, term, 128]: to the product, a term is one more K tile over the same weights.
+// [row, K tile, term, 128]: to the GEMM, a term is one more K tile over the same weights.
 struct Bf16Sink : TokenSink {
   static DEVICE void write(const Quantize& p, const RowScales& scales, int64_t row, int col,
                            Chunk& values) {

@@ -16,8 +16,8 @@ use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, DType, Tensor, bail};
 use std::sync::Arc;
 
-/// Of scratch memory. The dry run's addresses start here: aligned and not null, they make it take
-/// the same branches.
+/// Of scratch memory. A dry run's made-up addresses start here: aligned and not null, they make it
+/// take the same branches as the real run.
 const ALIGNMENT: usize = 256;
 
 /// Applies `$body` to the `CudaSlice` in a storage of any dtype that the ops use.

@@ -5,7 +5,7 @@ use super::chip::Chip;
 use crate::format::Dispatch;
 use crate::variant::Tuning;
 
-/// The three products.
+/// The three GEMM kernels. A16 and A8 name the bits of an activation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum GemmKernel {
     /// `mma.sync` on BF16 tokens: any chip and any format.
@@ -16,7 +16,7 @@ pub(super) enum GemmKernel {
     A8,
 }
 
-/// Whether a product's tokens can go to the tensor cores as FP8.
+/// Whether a GEMM's tokens can go to the tensor cores as FP8.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fp8Tokens {
     Never,
@@ -25,7 +25,7 @@ pub(super) enum Fp8Tokens {
     Anyway,
 }
 
-/// How a product's rows fall into groups, as far as the host knows.
+/// How a GEMM's tokens fall into groups, as far as the host knows.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ProblemShape {
     pub groups: usize,
@@ -84,7 +84,7 @@ pub(super) struct Heuristics {
 }
 
 impl Heuristics {
-    /// The products that run over one list of tiles: their families, and the tile that suits all.
+    /// The GEMMs that run over one list of tiles: their families, and the tile that suits all.
     pub fn products<const N: usize>(
         &self,
         products: [(&Weights, Fp8Tokens); N],

@@ -1,4 +1,4 @@
-//! Single products: the dense one, and the masked one.
+//! Single GEMMs: the dense one, and the masked one.
 
 use super::abi;
 use super::call::Call;

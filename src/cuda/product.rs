@@ -23,11 +23,11 @@ pub(super) struct Product {
     bias: Option<Tensor>,
 }
 
-/// The rows of one or more products, cut into tiles.
+/// The rows of one or more GEMMs, cut into tiles.
 pub(super) struct Tiles {
     heuristics: Heuristics,
     tiling: Tiling,
-    /// Null for a dense product.
+    /// Null for a dense GEMM.
     list: Pointer,
     count: Pointer,
     /// [`Call::launches`] when the list was written.
@@ -60,7 +60,7 @@ impl Tiles {
         Ok(())
     }
 
-    /// Lists the rows of the masked layout, and zeroes those of `out` that no product will write.
+    /// Lists the rows of the masked layout, and zeroes those of `out` that no GEMM will write.
     pub fn list_masked(
         &mut self,
         call: &mut Call,

@@ -1,4 +1,4 @@
-//! The width of a product's tiles, its split of K and its grid, as pure functions of the shapes.
+//! The width of a GEMM's tiles, its split of K and its grid, as pure functions of the shapes.
 
 use super::abi::{BOX_ROWS, Schedule, WeightPrefetch, Weights};
 use super::chip::SPLITS;
@@ -9,13 +9,13 @@ use super::weights::FP8_TILE_BYTES;
 const LONG_PRODUCT: usize = 64;
 /// Blocks that run together cover this many tokens, which then stay in L2.
 const SWIZZLE_ROWS: usize = 2048;
-/// What memory delivers between two dense FP8 products.
+/// What memory delivers between two dense FP8 GEMMs.
 const PREFETCH_BYTES: usize = 18 << 20;
 
-/// What a caller asks of one product's schedule.
+/// What a caller asks of one GEMM's schedule.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Limits {
-    /// The tile is 256 weight rows wide, so that it holds whole groups of the next product's input.
+    /// The tile is 256 weight rows wide, so that it holds whole groups of the next GEMM's input.
     pub wide: bool,
     /// A block finishes its tiles alone.
     pub unsplit: bool,
@@ -50,7 +50,7 @@ impl Scheduler<'_> {
             split: split as i32,
             paired: self.tiling.paired.into(),
             shared_bytes: (chip.shared_bytes[usize::from(self.shares_sms())] - spare_bytes) as i32,
-            // The copy engine is slow to fill in rows that do not exist.
+            // TMA is slow to fill in rows that do not exist.
             box_rows: self.tiling.tokens.min(BOX_ROWS).min(shape.group_rows) as i32,
             staged: tuning.staged.unwrap_or(has_more_tiles).into(),
             releasing_lanes: tuning.lanes.unwrap_or(1) as i32,
@@ -59,7 +59,7 @@ impl Scheduler<'_> {
         }
     }
 
-    /// The weights that a dense FP8 product reads first. They are empty if it reads its weights more
+    /// The weights that a dense FP8 GEMM reads first. They are empty if it reads its weights more
     /// than once, since memory is then not what it waits for.
     pub fn prefetch(&self) -> WeightPrefetch {
         let Weights { codes, panels, k_tiles, .. } = *self.weights;
@@ -98,7 +98,7 @@ impl Scheduler<'_> {
         self.tiling.tokens <= 32
     }
 
-    /// The SMs, or pairs of them, that the product may use.
+    /// The SMs, or pairs of them, that the GEMM may use.
     fn workers(&self) -> usize {
         let sms = self.heuristics.chip.sms.min(self.limits.blocks.unwrap_or(usize::MAX));
         (sms >> usize::from(self.tiling.paired)).max(1)
@@ -128,7 +128,7 @@ impl Scheduler<'_> {
 
     /// The panels of a tile, and the blocks that share its K axis.
     fn best_shape(&self) -> (usize, usize) {
-        // A long product gains more from both halves of each SM than from leaving one to the next.
+        // A long GEMM gains more from both halves of each SM than from leaving one to the next.
         let per_sm = 1 + usize::from(self.shares_sms() && self.is_long());
         let shapes = self
             .panel_counts()

@@ -1,4 +1,4 @@
-//! Turns activations into the token operand of a product, rounded as the layer's policy says.
+//! Turns activations into the token operand of a GEMM, rounded as the layer's policy says.
 
 use super::abi::{self, BOX_ROWS, Layout, TILE_K, Type};
 use super::call::Call;
@@ -76,7 +76,7 @@ impl InputQuantizer {
         }
     }
 
-    /// The recipe, if the epilogue of an FP8 product may do this rounding, with a scale for each K tile.
+    /// The recipe, if the epilogue of an FP8 GEMM may do this rounding, with a scale for each K tile.
     pub fn blockwise_recipe(&self) -> Option<Recipe> {
         let recipe =
             if self.allows_fp8_error() { FP8_GROUPS.into() } else { self.recipe(GemmKernel::A8)? };
@@ -189,7 +189,7 @@ pub(super) struct FastQuantize {
 }
 
 impl FastQuantize {
-    /// For a product that needs no plan, since it may then start before the previous kernel ends.
+    /// For a GEMM that needs no plan, since it may then start before the previous kernel ends.
     pub fn prefetching(mut self, prefetch: abi::WeightPrefetch) -> Self {
         self.args.prefetch = prefetch;
         self
@@ -251,7 +251,7 @@ impl abi::Tokens {
         Self { row_scales: if has_row_scales { call.scratch(4 * rows) } else { 0 }, ..values }
     }
 
-    /// With room for whole boxes, which the copy engine brings faster than ones that overhang.
+    /// With room for whole boxes, which TMA brings faster than ones that overhang.
     fn in_scratch(call: &mut Call, rows: usize, row_bytes: usize, terms: usize) -> Self {
         let readable_rows = if rows > BOX_ROWS { rows + BOX_ROWS } else { rows };
         let data = call.scratch(readable_rows * row_bytes);

@@ -21,11 +21,7 @@ const STORAGE_FORMATS: [&str; 7] = [
 ];
 
 pub(crate) fn rules(config: &Value, rounding: ScaleRounding) -> Result<Vec<Rule>> {
-    let is_set =
-        |value: &Value| !value.is_null() && value.as_object().is_none_or(|map| !map.is_empty());
-    if config.entries("transform_config")?.any(|(_, value)| is_set(value)) {
-        bail!("rotations are not supported; expected an empty `transform_config`")
-    }
+    refuse_online_rotations(config)?;
     if let Some(sparsity) = config.object("sparsity_config")?
         && let Some(format) = sparsity.text("format")?.filter(|format| format != "dense")
     {
@@ -45,6 +41,37 @@ pub(crate) fn rules(config: &Value, rounding: ScaleRounding) -> Result<Vec<Rule>
     }
     require_known_storage(storage.as_deref())?;
     Ok(rules)
+}
+
+/// Whether the model was saved with `save_compressed=False`.
+pub(crate) fn is_uncompressed(config: &Value) -> Result<bool> {
+    let status = config.text("quantization_status")?;
+    Ok(matches!(status.as_deref(), Some("frozen" | "calibration" | "decompressed"))
+        || config.text("format")?.as_deref() == Some("dense"))
+}
+
+/// A rotation of weights is already folded into the stored ones. Any other would have to run.
+fn refuse_online_rotations(config: &Value) -> Result<()> {
+    let Some(transforms) = config.object("transform_config")? else { return Ok(()) };
+    let is_folded = |step: &Value| {
+        let location = step.text("location").ok().flatten();
+        matches!(location.as_deref(), Some("weight_input" | "weight_output"))
+    };
+    let is_set =
+        |value: &Value| !value.is_null() && value.as_object().is_none_or(|map| !map.is_empty());
+    let online = transforms.entries("config_groups")?.find(|(_, group)| {
+        !group["apply"].as_array().is_some_and(|steps| steps.iter().all(is_folded))
+    });
+    let unknown = config
+        .entries("transform_config")?
+        .find(|(key, value)| *key != "config_groups" && is_set(value));
+    if let Some((name, _)) = online.or(unknown) {
+        bail!(
+            "`{name}` in `transform_config`: rotations at run time are not supported; \
+             expected only the locations weight_input and weight_output"
+        )
+    }
+    Ok(())
 }
 
 fn require_known_storage(storage: Option<&str>) -> Result<()> {

@@ -59,5 +59,10 @@ pub(crate) fn parse(config: &Value) -> Result<Scheme> {
         _ => bail!("the quantization method `{method}` is not supported; expected {METHODS}"),
     };
     // A config may speak of the KV cache alone.
-    Ok(if rules.is_empty() { Scheme::undeclared(rounding) } else { Scheme { rules } })
+    if rules.is_empty() {
+        return Ok(Scheme::undeclared(rounding));
+    }
+    let is_uncompressed = rounding == ScaleRounding::CompressedTensors
+        && compressed_tensors::is_uncompressed(settings)?;
+    Ok(Scheme { rules, is_uncompressed })
 }

@@ -64,11 +64,18 @@ pub(crate) struct Rule {
     pub weights: Format,
     pub input: Input,
     pub targets: Arc<Targets>,
+    /// NVFP4 with a scale for 32 columns, which then serves two blocks of 16.
+    pub has_double_blocks: bool,
 }
 
 impl Rule {
     pub(crate) fn new(weights: Format, input: Input) -> Self {
-        Self { weights, input, targets: Arc::default() }
+        Self { weights, input, targets: Arc::default(), has_double_blocks: false }
+    }
+
+    /// A format whose blocks are those of the stored scales.
+    pub(crate) fn stored_blocks(&self) -> Format {
+        if self.has_double_blocks { Format::Mxfp4 } else { self.weights }
     }
 
     /// Scales by tensor and by row cannot be mistaken for each other, so a rule for one takes both.
@@ -89,6 +96,8 @@ pub(crate) const FP8_BY_SHAPE: [Format; 3] =
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Scheme {
     pub rules: Vec<Rule>,
+    /// Weights may be saved in BF16 beside the scales that they are to be rounded with.
+    pub is_uncompressed: bool,
 }
 
 impl Scheme {
@@ -102,12 +111,12 @@ impl Scheme {
             };
             [Rule::new(format, Input::Unrounded), Rule::new(format, calibrated)]
         });
-        Self { rules: rules.collect() }
+        Self { rules: rules.collect(), is_uncompressed: false }
     }
 
     /// What `layer` may be, the likeliest first. The caller takes the first that fits the tensors,
     /// so it does not matter how producer and consumer resolve groups that overlap.
-    pub(crate) fn candidates(&self, layer: &str, has_input_scale: bool) -> Vec<(Format, Input)> {
+    pub(crate) fn candidates(&self, layer: &str, has_input_scale: bool) -> Vec<Rule> {
         let mut ranked = Vec::new();
         for rule in &self.rules {
             let matches =
@@ -115,10 +124,10 @@ impl Scheme {
             let explains_input = matches!(rule.input, Input::Calibrated(_)) == has_input_scale;
             for format in rule.formats() {
                 let rank = (matches != Match::Not, explains_input, format == rule.weights, matches);
-                ranked.push((rank, format, rule.input));
+                ranked.push((rank, Rule { weights: format, ..rule.clone() }));
             }
         }
         ranked.sort_by_key(|(rank, ..)| std::cmp::Reverse(*rank));
-        ranked.into_iter().map(|(_, format, input)| (format, input)).collect()
+        ranked.into_iter().map(|(_, rule)| rule).collect()
     }
 }

@@ -2,20 +2,24 @@
 
 use super::names;
 use super::names::LayerNames;
-use super::scales::{TensorScales, expected_dims, fits, slice_grid, smallest_of_first};
+use super::scales::{
+    TensorScales, expected_dims, fits, slice_grid, smallest_of_first, split_double_blocks,
+};
 use super::shape::WeightShape;
-use crate::checkpoint::dialect::scheme::{Input, Scheme};
+use crate::checkpoint::dialect::scheme::{Input, Rule, Scheme};
 use crate::checkpoint::tensors::{Reader, Role, Stored, infer_dtype};
+use crate::error::about;
 use crate::format::element::{E4M3_NAN, Element};
 use crate::format::{Format, ScaleRounding, ScaleType};
-use crate::ops::with_bytes;
+use crate::ops::{self, with_bytes};
 use crate::tensor::ScaledTensor;
-use candle_core::{DType, Result, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use std::ops::Range;
 
 pub(crate) struct Quantized<'a> {
     pub format: Format,
     shape: WeightShape,
+    /// In an uncompressed checkpoint, the values that are still to be rounded.
     codes: Stored<'a>,
     scales: Scales<'a>,
     global_scale: Option<TensorScales>,
@@ -36,18 +40,23 @@ impl<'a> Quantized<'a> {
         shape: WeightShape,
     ) -> Result<(Self, Input)> {
         let element = match codes.dtype {
-            DType::F8E4M3 => Element::E4M3,
-            DType::U8 => Element::E2M1,
+            DType::F8E4M3 => Some(Element::E4M3),
+            DType::U8 => Some(Element::E2M1),
+            _ if codes.is_float() && reader.quant.scheme.is_uncompressed => None,
             dtype => bail!(
                 "{}: the dtype is {dtype:?}, yet there is a scale; expected F8E4M3, or FP4 packed in U8",
                 codes.name
             ),
         };
         shape.require_fit(&codes)?;
-        if let (Some(global), Element::E4M3) = (&names.global_scale, element) {
+        if let (Some(global), Some(Element::E4M3)) = (&names.global_scale, element) {
             bail!("{global}: the weight is FP8; expected a global scale only with NVFP4")
         }
-        let (format, input) = choose_format(reader, layer, names, &scales, element, shape)?;
+        let rule = choose_rule(reader, layer, names, &scales, element, shape)?;
+        let Rule { weights: format, input, .. } = rule;
+        if rule.has_double_blocks {
+            scales = split_double_blocks(&scales, shape)?;
+        }
 
         let is_mx = format.scale_type() == ScaleType::E8M0;
         let is_block = matches!(format, Format::Fp8Block { .. });
@@ -79,7 +88,7 @@ impl<'a> Quantized<'a> {
         tensor: &ScaledTensor,
         shape: WeightShape,
     ) -> Result<Self> {
-        let stored = |part: &candle_core::Tensor| Stored::loaded(name, part.clone());
+        let stored = |part: &Tensor| Stored::loaded(name, part.clone());
         let global_scale = tensor.global_scale().map(stored).transpose()?;
         Self::new(
             tensor.format(),
@@ -114,10 +123,24 @@ impl<'a> Quantized<'a> {
         cols: &Range<usize>,
     ) -> Result<ScaledTensor> {
         let shape = self.shape;
-        let per_byte = self.format.element().per_byte();
+        let (format, scales) = match &self.scales {
+            Scales::PerMatrix(scale) => (self.format, scale.weight_scale(shape, matrix, rows)?),
+            Scales::Grid(grid) => slice_grid(self.format, grid, shape, matrix, (rows, cols))?,
+        };
+        let global_scale =
+            self.global_scale.as_ref().map(|scale| scale.weight_scale(shape, matrix, rows));
+        let global_scale = global_scale.transpose()?;
+        let with_codes =
+            |codes| ScaledTensor::new(format, codes, scales.clone(), global_scale.clone());
+
+        let per_byte = if self.codes.is_float() { 1 } else { format.element().per_byte() };
         let (size, bytes) =
             ((shape.rows, shape.cols / per_byte), cols.start / per_byte..cols.end / per_byte);
-        let codes = shape.read(&self.codes, matrix, size, rows.clone(), bytes)?;
+        let mut codes = shape.read(&self.codes, matrix, size, rows.clone(), bytes)?;
+        if self.codes.is_float() {
+            codes = compress(&codes, format.element(), with_codes)
+                .map_err(|error| about(&self.codes.name, error))?;
+        }
         // A maximum has no early exit, so it vectorises.
         let largest_magnitude =
             |codes: &[u8]| codes.iter().fold(0, |max, code| max.max(code & 0x7f));
@@ -126,34 +149,58 @@ impl<'a> Quantized<'a> {
         {
             bail!("{}: a weight is NaN; expected finite values", self.codes.name)
         }
-        let (format, scales) = match &self.scales {
-            Scales::PerMatrix(scale) => (self.format, scale.weight_scale(shape, matrix, rows)?),
-            Scales::Grid(grid) => slice_grid(self.format, grid, shape, matrix, (rows, cols))?,
-        };
-        let global_scale =
-            self.global_scale.as_ref().map(|scale| scale.weight_scale(shape, matrix, rows));
-        ScaledTensor::new(format, codes, scales, global_scale.transpose()?)
+        with_codes(codes)
     }
 }
 
-fn choose_format(
+/// The codes of `values` under given scales, which `with_codes` adds to any codes.
+fn compress(
+    values: &Tensor,
+    element: Element,
+    with_codes: impl Fn(Tensor) -> Result<ScaledTensor>,
+) -> Result<Tensor> {
+    // An observer that minimizes the error clips a little, but never by this factor.
+    const MOST_CLIPPED: f32 = 8.;
+    let (rows, cols) = values.dims2()?;
+    if !cols.is_multiple_of(element.per_byte()) {
+        bail!("FP4 with {cols} columns; expected an even number")
+    }
+    let pack = |codes: &[u8]| {
+        let byte = |codes: &[u8]| codes.iter().rev().fold(0, |byte, code| byte << 4 | code);
+        let bytes: Vec<u8> = codes.chunks(element.per_byte()).map(byte).collect();
+        Tensor::from_raw_buffer(&bytes, element.dtype(), &[rows, bytes.len() / rows], &Device::Cpu)
+    };
+    let ones = with_codes(pack(&vec![element.encode(1., 1.); rows * cols])?)?;
+    let scales = ops::dequantize(&ones, DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
+    let values = values.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
+    let encode = |(value, scale): (f32, f32)| match value.abs() {
+        0. => Ok(0),
+        size if size <= MOST_CLIPPED * element.max() * scale => Ok(element.encode(value, scale)),
+        _ => bail!("a weight is {value:e} and its scale {scale:e}; expected the scale to cover it"),
+    };
+    pack(&values.into_iter().zip(scales).map(encode).collect::<Result<Vec<_>>>()?)
+}
+
+/// The likeliest rule whose format fits the tensors. An uncompressed weight has no `element`.
+fn choose_rule(
     reader: &Reader<'_>,
     layer: &str,
     names: &LayerNames,
     scales: &Stored<'_>,
-    element: Element,
+    element: Option<Element>,
     shape: WeightShape,
-) -> Result<(Format, Input)> {
+) -> Result<Rule> {
     let has_global = names.global_scale.is_some();
     let candidates_of = |scheme: &Scheme| {
         let mut candidates = scheme.candidates(layer, names.input_scale.is_some());
-        candidates.retain(|&(format, _)| {
-            format.element() == element && (format == Format::Nvfp4) == has_global
+        candidates.retain(|Rule { weights, .. }| {
+            element.is_none_or(|element| weights.element() == element)
+                && (*weights == Format::Nvfp4) == has_global
         });
         candidates
     };
     let mut candidates = candidates_of(&reader.quant.scheme);
-    if candidates.is_empty() {
+    if candidates.is_empty() && element.is_some() {
         let is_compressed_tensors = names.global_scale.as_deref().is_some_and(names::divides);
         let rounding = if is_compressed_tensors {
             ScaleRounding::CompressedTensors
@@ -162,20 +209,23 @@ fn choose_format(
         };
         candidates = candidates_of(&Scheme::undeclared(rounding));
     }
-    if let Some(&found) = candidates.iter().find(|(format, _)| fits(*format, scales, shape)) {
-        return Ok(found);
+    if let Some(found) = candidates.iter().find(|rule| fits(rule.stored_blocks(), scales, shape)) {
+        return Ok(found.clone());
     }
-    if element == Element::E2M1 && !has_global && fits(Format::Nvfp4, scales, shape) {
+    if element != Some(Element::E4M3) && !has_global && fits(Format::Nvfp4, scales, shape) {
         bail!(
             "{layer}: the NVFP4 weight has no global scale; expected `weight_global_scale` or `weight_scale_2`"
         )
     }
     let mut expected = Vec::new();
-    for (format, _) in candidates {
-        let shape = format!("{:?} for {format}", expected_dims(format, shape));
-        if !expected.contains(&shape) {
-            expected.push(shape);
+    for rule in candidates {
+        let dims = format!("{:?} for {}", expected_dims(rule.stored_blocks(), shape), rule.weights);
+        if !expected.contains(&dims) {
+            expected.push(dims);
         }
+    }
+    if expected.is_empty() {
+        expected.push("the scales of a format in the config".into());
     }
     bail!("{}: the shape is {:?}; expected {}", scales.name, scales.dims, expected.join(" or "))
 }

@@ -150,6 +150,18 @@ pub(crate) fn slice_grid(
     Ok((format, Tensor::from_vec(fine, format.scale_grid(rows.len(), cols.len()), &Device::Cpu)?))
 }
 
+/// NVFP4 scales for 32 columns each, repeated so that there is one for 16.
+pub(crate) fn split_double_blocks<'a>(
+    scales: &Stored<'_>,
+    shape: WeightShape,
+) -> Result<Stored<'a>> {
+    let stored = scales.whole()?.reshape(expected_dims(Format::Mxfp4, shape))?;
+    let (_, blocks) = Format::Nvfp4.scale_grid(shape.rows, shape.cols);
+    let sources = Tensor::from_iter((0..blocks as u32).map(|block| block / 2), &Device::Cpu)?;
+    let axis = stored.rank() - 1 - usize::from(shape.is_transposed);
+    Stored::loaded(&scales.name, stored.index_select(&sources, axis)?)
+}
+
 /// The largest block that divides `block` and tiles `range`. Equal shares of an axis get the same.
 fn finer_block(block: usize, range: &Range<usize>, total: usize) -> usize {
     fn gcd(a: usize, b: usize) -> usize {

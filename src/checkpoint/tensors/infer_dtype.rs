@@ -39,7 +39,12 @@ pub(crate) fn values(get: Getter<'_>, is_quantized_checkpoint: bool) -> Result<T
 }
 
 /// A weight that has a scale: in U8 or F8E4M3 if that is what it can be, and otherwise in F32.
-pub(crate) fn codes(get: Getter<'_>, elements: usize, is_packed: bool) -> Result<Tensor> {
+pub(crate) fn codes(
+    get: Getter<'_>,
+    elements: usize,
+    is_packed: bool,
+    may_be_uncompressed: bool,
+) -> Result<Tensor> {
     if is_packed {
         let bytes = get(DType::U8)?;
         if bytes.elem_count() != elements {
@@ -56,7 +61,8 @@ pub(crate) fn codes(get: Getter<'_>, elements: usize, is_packed: bool) -> Result
         return Ok(codes);
     }
     let exact = get(DType::F32)?;
-    Ok(if floats(&exact)?.into_iter().all(is_e4m3) { codes } else { exact })
+    let are_codes = !may_be_uncompressed && floats(&exact)?.into_iter().all(is_e4m3);
+    Ok(if are_codes { codes } else { exact })
 }
 
 /// Asking for E8M0 succeeds only if that is what is stored. Every other scale is exact in F32,

@@ -120,7 +120,7 @@ impl<'a> Reader<'a> {
             (Some(dtype), _) => get(dtype)?,
             (None, Role::Values) => infer_dtype::values(&get, self.quant.is_quantized())?,
             (None, Role::Codes { elements, is_packed }) => {
-                infer_dtype::codes(&get, elements, is_packed)?
+                infer_dtype::codes(&get, elements, is_packed, self.quant.scheme.is_uncompressed)?
             }
             (None, Role::Scales) => infer_dtype::scales(&get)?,
         };

@@ -11,7 +11,9 @@ use crate::layers::model::{
 use crate::support::{Cases, ensure_close, randn};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
-use candle_fp8::{ActivationPolicy, Format, Fp8Linear, QuantLinear, Recipe, ScaleRounding, ops};
+use candle_fp8::{
+    ActivationPolicy, Format, Fp8Linear, QuantLinear, Recipe, ScaleRounding, ScaledTensor, ops,
+};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -351,6 +353,93 @@ fn plain_weights_of_any_dtype_quantize_on_load() -> Result<()> {
                 });
             }
         }
+    }
+    cases.finish()
+}
+
+#[test]
+fn modelopts_further_names_for_block_fp8() -> Result<()> {
+    let mut cases = Cases::default();
+    for (algorithm, size) in [("FP8_PB", 128), ("FP8_PB", 64), ("FP8_BLOCK_SCALES", 64)] {
+        let own = json!({"quant_algo": algorithm, "group_size": size});
+        let mixed = json!({"quant_algo": "MIXED_PRECISION", "group_size": 16, "quantized_layers": {LAYER: own}});
+        let matrix = Matrix::random(blocks(size, size), ROWS, COLS, 1)?;
+        let four_axes = [ROWS.div_ceil(size), 1, COLS.div_ceil(size), 1];
+        for config in [own, mixed] {
+            cases.check(&config, || {
+                let fixture = Fixture::of_layer(config.clone(), &matrix, Names::DeepSeek)?;
+                fixture.ensure_loads_as(&matrix, &Device::Cpu)?;
+                let fixture = fixture.renamed("_inv", "").reshaped("weight_scale", &four_axes);
+                fixture.ensure_loads_as(&matrix, &Device::Cpu)
+            });
+        }
+    }
+    cases.finish()
+}
+
+#[test]
+fn nvfp4_in_blocks_of_32() -> Result<()> {
+    let codes = ops::quantize(&randn((ROWS, COLS), 0)?, Format::Nvfp4)?;
+    let coarse = ops::quantize(&randn((ROWS, COLS / 2), 1)?, Format::Nvfp4)?.scales().clone();
+    let fine = Tensor::stack(&[&coarse, &coarse], 2)?.flatten_from(1)?;
+    let global = codes.global_scale().cloned();
+    let matrix = Matrix::new(
+        ScaledTensor::new(Format::Nvfp4, codes.codes().clone(), fine, global)?,
+        STATIC.2,
+    )?;
+    let fixture = Fixture::of_layer(modelopt_config("W4A8_NVFP4_FP8"), &matrix, Names::ModelOpt)?;
+    fixture.ensure_loads_as(&matrix, &Device::Cpu)?;
+    let fixture = fixture.with(format!("{LAYER}.weight_scale"), &coarse);
+    fixture.ensure_loads_as(&matrix, &Device::Cpu)?;
+    let undeclared = Fixture { config: modelopt_config("NVFP4"), ..fixture };
+    undeclared.ensure_refused(&WAYS, (ROWS, COLS), &["weight_scale", "[160, 18]"])
+}
+
+#[test]
+fn a_rotation_loads_if_it_is_folded_into_the_weights() -> Result<()> {
+    let matrix = Matrix::random(CHANNEL, ROWS, COLS, 1)?;
+    let rotated = |second: &str| {
+        let steps =
+            ["weight_output", second].map(|at| json!({"targets": ["Linear"], "location": at}));
+        let mut config = groups_config(json!({"FP8_DYNAMIC": ["Linear"]}));
+        config["transform_config"] =
+            json!({"config_groups": {"R1": {"type": "hadamard", "apply": steps}}});
+        Fixture::of_layer(config, &matrix, Names::CompressedTensors)
+    };
+    rotated("weight_input")?.ensure_loads_as(&matrix, &Device::Cpu)?;
+    ["input", "output", "k_cache", "q_attn"].into_iter().try_for_each(|location| {
+        rotated(location)?.ensure_refused(&WAYS, (ROWS, COLS), &["R1", "rotations"])
+    })
+}
+
+#[test]
+fn compressed_tensors_saved_uncompressed_is_rounded_with_its_scales() -> Result<()> {
+    let as_theirs = |scheme| rounding(scheme, ScaleRounding::CompressedTensors);
+    let original = (randn((ROWS, COLS), 0)? * 0.05)?.to_dtype(DType::BF16)?;
+    let (weight, mut cases) = (format!("{LAYER}.weight"), Cases::default());
+    for (preset, Scheme(_, stored, input)) in [
+        ("FP8", STATIC),
+        ("FP8_DYNAMIC", CHANNEL),
+        ("FP8_BLOCK", BLOCK),
+        ("MXFP8", as_theirs(MXFP8)),
+        ("MXFP4", MXFP4),
+        ("NVFP4", as_theirs(NVFP4)),
+    ] {
+        cases.check(preset, || {
+            let Stored::Scaled(format) = stored else { anyhow::bail!("no format") };
+            let matrix = Matrix::new(ops::quantize(&original, format)?, input)?;
+            let mut config = groups_config(json!({preset: ["Linear"]}));
+            config["quantization_status"] = "frozen".into();
+            let mut fixture = Fixture::of_layer(config, &matrix, Names::CompressedTensors)?
+                .renamed("weight_packed", "weight")
+                .with(&weight, &original);
+            fixture.ensure_loads_as(&matrix, &Device::Cpu)?;
+
+            let too_large = fixture.clone().with(&weight, &(&original * 100.)?);
+            too_large.ensure_refused(&WAYS, (ROWS, COLS), &[&weight, "cover"])?;
+            fixture.config["quantization_status"] = "compressed".into();
+            fixture.ensure_refused(&WAYS, (ROWS, COLS), &[&weight, "yet there is a scale"])
+        });
     }
     cases.finish()
 }

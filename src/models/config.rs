@@ -1,19 +1,16 @@
-//! `config.json` of any family, read as transformers reads it, into one description.
+//! All that a decoder needs to know before it loads.
 
-use super::attention::AttentionConfig;
-use super::family::Family;
-use super::feed_forward::FeedForwardConfig;
-use super::keys::Keys;
-use crate::checkpoint::{parse_json, read_json};
+use super::architecture::{Architecture, hidden_size, layer_count};
+use super::family::ModelConfig;
+use crate::checkpoint::{Fields, parse_json, read_json};
 use crate::error::about;
 use crate::format::limits::MAX_FEATURES;
-use crate::nn::MoeSplit;
+use crate::nn::{MoeConfig, MoeSplit};
 use crate::shard::Shard;
 use candle_core::Result;
-use serde_json::{Value, json};
+use serde_json::Value;
 use std::path::Path;
 
-const MAX_LAYERS: usize = 4096;
 /// Angles are computed in F32, which holds every position up to here.
 const MAX_CONTEXT: usize = 1 << 24;
 
@@ -39,19 +36,11 @@ pub struct DecoderConfig {
     pub(super) context: usize,
     pub(super) norm_eps: f64,
     pub(super) tied: bool,
-    pub(super) multipliers: Multipliers,
-    pub(super) attention: AttentionConfig,
-    pub(super) feed_forward: FeedForwardConfig,
+    pub(super) architecture: Architecture,
+    /// For each layer, its MoE block if it has one.
+    pub(super) moe: Vec<Option<MoeConfig>>,
     pub(super) quantized_head: bool,
     pub(super) split: MoeSplit,
-}
-
-/// Granite's scalars; 1 in the other families.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Multipliers {
-    pub embedding: f64,
-    pub residual: f64,
-    pub logits: f64,
 }
 
 impl DecoderConfig {
@@ -67,19 +56,12 @@ impl DecoderConfig {
     }
 
     fn new(config: Value) -> Result<Self> {
-        let keys = language_model_keys(config)?;
-        let family = Family::named(&keys.required::<String>("model_type")?)?;
-        let keys = family.fill_in_defaults(keys)?;
-
-        let granite = |key| match family {
-            Family::GraniteMoe => keys.optional_positive(key).map(|value| value.unwrap_or(1.)),
-            _ => Ok(1.),
-        };
-        let hidden_size = keys.size("hidden_size", MAX_FEATURES)?;
-        let layers = keys.size("num_hidden_layers", MAX_LAYERS)?;
+        let model = ModelConfig::new(config)?;
+        let (architecture, keys) = (model.architecture()?, &model.keys);
+        let layers = layer_count(keys)?;
         Ok(Self {
             vocab_size: keys.size("vocab_size", MAX_FEATURES)?,
-            hidden_size,
+            hidden_size: hidden_size(keys)?,
             layers,
             prediction_layers: keys
                 .optional::<u16>("num_nextn_predict_layers")?
@@ -88,13 +70,8 @@ impl DecoderConfig {
             context: keys.size("max_position_embeddings", usize::MAX)?.min(MAX_CONTEXT),
             norm_eps: keys.positive("rms_norm_eps")?,
             tied: keys.flag("tie_word_embeddings")?,
-            multipliers: Multipliers {
-                embedding: granite("embedding_multiplier")?,
-                residual: granite("residual_multiplier")?,
-                logits: 1. / granite("logits_scaling")?,
-            },
-            attention: AttentionConfig::new(family, &keys, hidden_size, layers)?,
-            feed_forward: FeedForwardConfig::new(family, &keys, hidden_size, layers)?,
+            architecture,
+            moe: (0..layers).map(|layer| model.moe(layer)).collect::<Result<_>>()?,
             quantized_head: false,
             split: MoeSplit::Width(Shard::WHOLE),
         })
@@ -130,13 +107,4 @@ impl DecoderConfig {
         let (MoeSplit::Width(shard) | MoeSplit::Experts(shard)) = self.split;
         shard
     }
-}
-
-/// A multimodal wrapper has its language model in `text_config`, but may state the tie outside it.
-fn language_model_keys(mut config: Value) -> Result<Keys> {
-    if config["text_config"]["model_type"].is_null() {
-        return Keys::new("the config", config);
-    }
-    let tie = json!({"tie_word_embeddings": config["tie_word_embeddings"]});
-    Keys::new("`text_config`", config["text_config"].take())?.with_defaults(tie)
 }

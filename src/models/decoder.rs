@@ -5,15 +5,15 @@ use super::config::DecoderConfig;
 use super::feed_forward::FeedForward;
 use super::prefixes::Prefixes;
 use super::rms_norm;
-use super::sequence::Sequence;
 use crate::checkpoint::{EmbeddingTable, Loaded, QuantConfig, Reader};
 use crate::format::Format;
 use crate::nn::QuantLinear;
 use crate::ops::check;
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result};
 use candle_nn::{RmsNorm, VarBuilder};
 
-/// A decoder's weights, or one rank's share of them. Any number of [`Sequence`]s can use them.
+/// A decoder's weights, or one rank's share of them. Any number of
+/// [`Sequence`](super::Sequence)s can use them.
 #[derive(Clone, Debug)]
 pub struct Decoder {
     pub(super) config: DecoderConfig,
@@ -73,23 +73,6 @@ impl Decoder {
         };
         let layers = (0..config.layers).map(load_layer).collect::<Result<_>>()?;
         Ok(Self { config: config.clone(), embedding, layers, norm, head, dtype, device })
-    }
-
-    /// An empty sequence. One rank of several needs [`Self::sequence_with_sum`].
-    pub fn sequence(&self) -> Result<Sequence<'_>> {
-        match self.config.shard().world() {
-            1 => Ok(self.sequence_with_sum(|whole| Ok(whole.clone()))),
-            world => bail!("this decoder is one rank of {world}; use `sequence_with_sum`"),
-        }
-    }
-
-    /// An empty sequence on one rank. All ranks must be given the same tokens. Twice in each layer
-    /// they call `sum` with their partial results, and it must return the total to each.
-    pub fn sequence_with_sum<'a>(
-        &'a self,
-        sum: impl Fn(&Tensor) -> Result<Tensor> + 'a,
-    ) -> Sequence<'a> {
-        Sequence::new(self, Box::new(sum))
     }
 
     /// What the decoder was loaded with.

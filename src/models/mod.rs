@@ -20,13 +20,12 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod architecture;
 mod attention;
-mod bias;
 mod config;
 mod decoder;
 mod family;
 mod feed_forward;
-mod keys;
 mod prefixes;
 mod sequence;
 

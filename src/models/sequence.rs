@@ -15,8 +15,27 @@ pub struct Sequence<'a> {
     position: usize,
 }
 
+impl Decoder {
+    /// An empty sequence. One rank of several needs [`Self::sequence_with_sum`].
+    pub fn sequence(&self) -> Result<Sequence<'_>> {
+        match self.config.shard().world() {
+            1 => Ok(self.sequence_with_sum(|whole| Ok(whole.clone()))),
+            world => bail!("this decoder is one rank of {world}; use `sequence_with_sum`"),
+        }
+    }
+
+    /// An empty sequence on one rank. All ranks must be given the same tokens. Twice in each layer
+    /// they call `sum` with their partial results, and it must return the total to each.
+    pub fn sequence_with_sum<'a>(
+        &'a self,
+        sum: impl Fn(&Tensor) -> Result<Tensor> + 'a,
+    ) -> Sequence<'a> {
+        Sequence::new(self, Box::new(sum))
+    }
+}
+
 impl<'a> Sequence<'a> {
-    pub(super) fn new(model: &'a Decoder, sum: Sum<'a>) -> Self {
+    fn new(model: &'a Decoder, sum: Sum<'a>) -> Self {
         let histories = model.layers.iter().map(|_| History::new()).collect();
         Self { model, sum, histories, position: 0 }
     }
@@ -41,11 +60,13 @@ impl<'a> Sequence<'a> {
         self.check(tokens)?;
         let Decoder { config, embedding, layers, norm, head, dtype, device } = self.model;
         let positions = self.position..self.position + tokens.len();
-        let pass = Pass::new(&config.attention, positions.clone(), *dtype, device)?;
-        let add = |x: Tensor, part| x + scaled((self.sum)(&part)?, config.multipliers.residual)?;
+        let pass = Pass::new(&config.architecture.attention, positions.clone(), *dtype, device)?;
+        let add = |x: Tensor, part| {
+            x + scaled((self.sum)(&part)?, config.architecture.multipliers.residual)?
+        };
 
         let x = embedding.rows(tokens)?.to_dtype(*dtype)?.to_device(device)?;
-        let mut x = scaled(x, config.multipliers.embedding)?;
+        let mut x = scaled(x, config.architecture.multipliers.embedding)?;
         for (index, (layer, history)) in layers.iter().zip(&mut self.histories).enumerate() {
             let mixed =
                 layer.attention.forward(&x.apply(&layer.attention_norm)?, &pass, history)?;
@@ -57,8 +78,10 @@ impl<'a> Sequence<'a> {
             let fed = x.apply(&layer.feed_forward_norm)?.apply(&layer.feed_forward)?;
             x = add(x, fed)?;
         }
-        let logits =
-            scaled(head.forward_as(&x.apply(norm)?, DType::F32)?, config.multipliers.logits)?;
+        let logits = scaled(
+            head.forward_as(&x.apply(norm)?, DType::F32)?,
+            config.architecture.multipliers.logits,
+        )?;
         self.position = positions.end;
         Ok(logits)
     }

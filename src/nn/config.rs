@@ -101,6 +101,12 @@ impl MoeConfig {
         Self { expert_names: Some([gate, up, down].map(String::from)), ..self }
     }
 
+    /// Checks a config that a model's own `config.json` gave.
+    pub(crate) fn completed(self) -> Result<Self> {
+        self.routing.validate(self.experts)?;
+        Ok(self)
+    }
+
     pub(super) fn validate(&self, reader: &Reader<'_>) -> Result<()> {
         self.routing.validate(self.experts).map_err(|error| about(reader.path(""), error))
     }

@@ -1,12 +1,23 @@
-//! Typed getters for JSON objects, in which any key may be absent or null.
+//! Getters for the keys of a config, with errors that name the key.
 
 use candle_core::{Result, bail};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// Typed getters that give `None` for an absent or null key, and an error for a wrong type.
+/// A key that is null reads as absent, and the letter case of a string means nothing.
 pub(crate) trait Fields {
     fn field(&self, key: &str) -> Option<&Value>;
 
+    fn has(&self, key: &str) -> bool {
+        self.field(key).is_some()
+    }
+
+    /// The name under which a setting is given: `alias` overrides `usual`, as in transformers.
+    fn key_or_alias<'a>(&self, usual: &'a str, alias: &'a str) -> &'a str {
+        if self.has(alias) { alias } else { usual }
+    }
+
+    /// The value as `convert` reads it, which gives `None` unless it is as `expected`.
     fn typed<T>(
         &self,
         key: &str,
@@ -20,21 +31,56 @@ pub(crate) trait Fields {
         }
     }
 
+    fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let Some(value) = self.field(key) else { return Ok(None) };
+        match T::deserialize(usual_spelling(value)) {
+            Ok(parsed) => Ok(Some(parsed)),
+            Err(error) => bail!("`{key}` is {value}: {error}"),
+        }
+    }
+
+    fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        match self.optional(key)? {
+            Some(value) => Ok(value),
+            None => bail!("`{key}` is missing or null; expected a value"),
+        }
+    }
+
     /// In lower case.
     fn text(&self, key: &str) -> Result<Option<String>> {
-        self.typed(key, "a string", |value| Some(value.as_str()?.trim().to_ascii_lowercase()))
+        self.optional(key)
     }
 
-    fn object(&self, key: &str) -> Result<Option<&Value>> {
-        self.typed(key, "an object", |value| value.is_object().then_some(()))?;
-        Ok(self.field(key))
+    /// False unless it is given.
+    fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.optional(key)?.unwrap_or(false))
     }
 
-    /// The entries of an object.
-    fn entries(&self, key: &str) -> Result<impl Iterator<Item = (&String, &Value)>> {
-        Ok(self.object(key)?.and_then(Value::as_object).into_iter().flatten())
+    /// A whole number from 1 to `most`.
+    fn size(&self, key: &str, most: usize) -> Result<usize> {
+        match self.required(key)? {
+            size if (1..=most).contains(&size) => Ok(size),
+            size => bail!("`{key}` is {size}; expected 1 to {most}"),
+        }
     }
 
+    fn optional_size(&self, key: &str, most: usize) -> Result<Option<usize>> {
+        self.has(key).then(|| self.size(key, most)).transpose()
+    }
+
+    /// A number above zero, also after rounding to F32.
+    fn positive(&self, key: &str) -> Result<f64> {
+        match self.required::<f64>(key)? {
+            number if number > 0. && (number as f32).is_normal() => Ok(number),
+            number => bail!("`{key}` is {number:e}; expected a positive F32 number"),
+        }
+    }
+
+    fn optional_positive(&self, key: &str) -> Result<Option<f64>> {
+        self.has(key).then(|| self.positive(key)).transpose()
+    }
+
+    /// A whole number of either sign, which quantization configs sometimes put in quotes.
     fn integer(&self, key: &str) -> Result<Option<i64>> {
         self.typed(key, "an integer", integer)
     }
@@ -55,11 +101,40 @@ pub(crate) trait Fields {
             }
         })
     }
+
+    fn object(&self, key: &str) -> Result<Option<&Value>> {
+        self.typed(key, "an object", |value| value.is_object().then_some(()))?;
+        Ok(self.field(key))
+    }
+
+    /// The entries of an object.
+    fn entries(&self, key: &str) -> Result<impl Iterator<Item = (&String, &Value)>> {
+        Ok(self.object(key)?.and_then(Value::as_object).into_iter().flatten())
+    }
 }
 
 impl Fields for Value {
     fn field(&self, key: &str) -> Option<&Value> {
         self.get(key).filter(|value| !value.is_null())
+    }
+}
+
+/// Adds the entries of `defaults` that `object` lacks. A key that is null hides its default.
+pub(crate) fn with_defaults(mut object: Value, defaults: Value) -> Value {
+    if let (Value::Object(given), Value::Object(defaults)) = (&mut object, defaults) {
+        for (key, value) in defaults {
+            given.entry(key).or_insert(value);
+        }
+    }
+    object
+}
+
+/// Names in lower case, and `256.0` as `256`.
+fn usual_spelling(value: &Value) -> Value {
+    match (value.as_str(), value.as_f64()) {
+        (Some(name), _) => name.trim().to_ascii_lowercase().into(),
+        (_, Some(number)) if number == f64::from(number as u32) => (number as u32).into(),
+        _ => value.clone(),
     }
 }
 

@@ -1,8 +1,8 @@
 //! The queries, keys and values of grouped-query attention.
 
-use super::config::GroupedSizes;
-use super::rope::Rotation;
+use super::rotation::Rotation;
 use crate::checkpoint::QuantConfig;
+use crate::models::architecture::{GroupedSizes, QkNorm};
 use crate::models::config::DecoderConfig;
 use crate::models::rms_norm;
 use crate::nn::QuantLinear;
@@ -23,11 +23,11 @@ pub(super) struct Grouped {
 impl Grouped {
     pub(super) fn load(
         model: &DecoderConfig,
-        GroupedSizes { kv_heads, width, normed }: GroupedSizes,
+        GroupedSizes { kv_heads, width, qk_norm }: GroupedSizes,
         quant: &QuantConfig,
         vb: &VarBuilder,
     ) -> Result<Self> {
-        let (heads, shard) = (model.attention.heads, model.shard());
+        let (heads, shard) = (model.architecture.attention.heads, model.shard());
         // With more ranks than key heads, neighbouring ranks hold copies of one.
         let kv_world = shard.world().min(kv_heads);
         let kv_shard = Shard::new(shard.rank() * kv_world / shard.world(), kv_world)?;
@@ -37,8 +37,13 @@ impl Grouped {
             ("v_proj", kv_heads * width, kv_shard),
         ];
         let qkv = QuantLinear::load_column_shard(model.hidden_size, &parts, quant, vb.clone())?;
-        parts.iter().try_for_each(|(name, ..)| model.attention.bias.check(&vb.pp(name)))?;
-        let norm = |name| normed.then(|| rms_norm(width, model.norm_eps, quant, vb.pp(name)));
+        parts.iter().try_for_each(|(name, ..)| {
+            model.architecture.attention.input_bias.check(&vb.pp(name))
+        })?;
+        let norm = |name| {
+            (qk_norm == QkNorm::PerHead)
+                .then(|| rms_norm(width, model.norm_eps, quant, vb.pp(name)))
+        };
         Ok(Self {
             qkv,
             q_norm: norm("q_norm").transpose()?,

@@ -1,9 +1,8 @@
 //! The queries, keys and values of DeepSeek's multi-head latent attention.
 
-use super::config::LatentSizes;
-use super::rope::Rotation;
+use super::rotation::Rotation;
 use crate::checkpoint::QuantConfig;
-use crate::models::bias::Bias;
+use crate::models::architecture::{Bias, LatentSizes};
 use crate::models::config::DecoderConfig;
 use crate::models::rms_norm;
 use crate::nn::QuantLinear;
@@ -34,13 +33,16 @@ impl Latent {
         vb: &VarBuilder,
     ) -> Result<Self> {
         let LatentSizes { q_rank, kv_rank, plain_width, rope_width, value_width } = sizes;
-        let (hidden, heads, shard) = (model.hidden_size, model.attention.heads, model.shard());
+        let (hidden, heads, shard) =
+            (model.hidden_size, model.architecture.attention.heads, model.shard());
         let linear = |name, inputs, outputs, shard, bias: Bias| -> Result<QuantLinear> {
             let parts = [(name, outputs, shard)];
             let layer = QuantLinear::load_column_shard(inputs, &parts, quant, vb.clone())?;
             bias.check(&vb.pp(name)).map(|()| layer)
         };
-        let down = |name, rank| linear(name, hidden, rank, Shard::WHOLE, model.attention.bias);
+        let down = |name, rank| {
+            linear(name, hidden, rank, Shard::WHOLE, model.architecture.attention.input_bias)
+        };
         let up = |name, rank, width| linear(name, rank, heads * width, shard, Bias::Never);
         let norm = |name, rank| rms_norm(rank, NORM_EPS, quant, vb.pp(name));
 

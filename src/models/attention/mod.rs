@@ -1,24 +1,22 @@
 //! The first half of a layer: grouped-query or latent attention, split over ranks by heads.
 
 mod causal;
-mod config;
 mod grouped;
 mod latent;
-mod rope;
+mod rotation;
 
 pub(super) use causal::History;
-pub(super) use config::AttentionConfig;
 
+use super::architecture::{AttentionConfig, Kind};
 use super::config::DecoderConfig;
 use crate::checkpoint::QuantConfig;
 use crate::nn::QuantLinear;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use causal::Mask;
-use config::Kind;
 use grouped::Grouped;
 use latent::Latent;
-use rope::Rotation;
+use rotation::Rotation;
 use std::ops::Range;
 
 /// What all layers share in one pass over some positions.
@@ -37,9 +35,14 @@ impl Pass {
     ) -> Result<Self> {
         let mask = |window| Mask::new(positions.len(), positions.end, window, dtype, device);
         Ok(Self {
-            rotation: config.rope.at(positions.clone(), dtype, device)?,
+            rotation: Rotation::new(&config.rope, positions.clone(), dtype, device)?,
             full: mask(None)?,
-            sliding: config.window.map(|window| mask(Some(window))).transpose()?,
+            sliding: config
+                .windows
+                .iter()
+                .find(|window| window.is_some())
+                .map(|&window| mask(window))
+                .transpose()?,
         })
     }
 }
@@ -66,7 +69,7 @@ impl Attention {
         quant: &QuantConfig,
         vb: VarBuilder,
     ) -> Result<Self> {
-        let (config, shard) = (&model.attention, model.shard());
+        let (config, shard) = (&model.architecture.attention, model.shard());
         check_ranks(config, shard.world())?;
         let (inputs, value_width) = match config.kind {
             Kind::Grouped(sizes) => {
@@ -79,8 +82,8 @@ impl Attention {
         let (width, vb) = (config.heads * value_width, vb.pp("o_proj"));
         let o_proj =
             QuantLinear::load_row_shard(width, model.hidden_size, shard, quant, vb.clone())?;
-        config.bias.check(&vb)?;
-        Ok(Self { inputs, o_proj, scale: config.scale, slides: config.slides[layer] })
+        config.output_bias.check(&vb)?;
+        Ok(Self { inputs, o_proj, scale: config.scale, slides: config.windows[layer].is_some() })
     }
 
     /// The output is this rank's part of a sum.

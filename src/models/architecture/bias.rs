@@ -1,9 +1,10 @@
 //! Biases that a config declares. A layer uses any that is stored and transformers only those, so
 //! the two must agree.
 
-use super::keys::Keys;
+use crate::checkpoint::Fields;
 use candle_core::{Result, bail};
 use candle_nn::VarBuilder;
+use serde_json::Value;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Bias {
@@ -14,12 +15,12 @@ pub(crate) enum Bias {
 }
 
 impl Bias {
-    pub(super) fn by_key(keys: &Keys, key: &'static str) -> Result<Self> {
-        Ok(Self::ByKey(key, keys.flag(key)?))
+    pub(crate) fn by_key(config: &Value, key: &'static str) -> Result<Self> {
+        Ok(Self::ByKey(key, config.flag(key)?))
     }
 
     /// `vb` is at a linear layer.
-    pub(super) fn check(self, vb: &VarBuilder) -> Result<()> {
+    pub(crate) fn check(self, vb: &VarBuilder) -> Result<()> {
         let layer = vb.prefix();
         match (self, vb.contains_tensor("bias")) {
             (Self::ByKey(key, true), false) => {

@@ -1,34 +1,25 @@
-//! Rotary position embeddings: plain, linear, YaRN and Llama 3's.
+//! The frequencies of rotary position embeddings: plain, linear, YaRN and Llama 3's.
 
-use crate::models::keys::Keys;
-use candle_core::{DType, Device, Result, Tensor, bail};
-use candle_nn::rotary_emb::{rope_i, rope_thd};
+use crate::checkpoint::{Fields, with_defaults};
+use candle_core::{Result, bail};
 use serde_json::{Map, Value, json};
 use std::f64::consts::TAU;
-use std::ops::Range;
 
 #[derive(Clone, Debug)]
-pub(super) struct Rope {
+pub(crate) struct Rope {
     /// Radians a position, for each pair of channels.
-    frequencies: Vec<f32>,
+    pub frequencies: Vec<f32>,
     /// Multiplies the cosines and sines.
-    amplitude: f32,
+    pub amplitude: f32,
     /// Pairs are neighbours, and not half a head apart.
-    interleaved: bool,
+    pub interleaved: bool,
     /// What DeepSeek multiplies its attention scores by.
     pub deepseek_score_factor: f64,
 }
 
-/// The rotation of the tokens of one pass.
-pub(super) struct Rotation {
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
-}
-
 impl Rope {
     /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`, for `width` channels.
-    pub(super) fn new(config: &Keys, width: usize, interleaved: bool) -> Result<Self> {
+    pub(crate) fn new(config: &Value, width: usize, interleaved: bool) -> Result<Self> {
         if !width.is_multiple_of(2) {
             bail!("the config rotates {width} channels of each head; expected an even number")
         }
@@ -73,39 +64,10 @@ impl Rope {
         let deepseek_score_factor = gain(all_dim.unwrap_or(0.)).powi(2);
         Ok(Self { frequencies, amplitude, interleaved, deepseek_score_factor })
     }
-
-    /// Made for each pass, so that a long context costs no table.
-    pub(super) fn at(
-        &self,
-        positions: Range<usize>,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Rotation> {
-        let table = |function: fn(f32) -> f32| {
-            let row = |position| self.frequencies.iter().map(move |f| position as f32 * f);
-            let values = positions.clone().flat_map(row).map(|x| function(x) * self.amplitude);
-            let shape = (positions.len(), self.frequencies.len());
-            Tensor::from_vec(values.collect(), shape, &Device::Cpu)?
-                .to_dtype(dtype)?
-                .to_device(device)
-        };
-        Ok(Rotation { cos: table(f32::cos)?, sin: table(f32::sin)?, interleaved: self.interleaved })
-    }
-}
-
-impl Rotation {
-    /// Rotates `x [tokens, heads, width]`.
-    pub(super) fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        if self.interleaved {
-            let by_head = x.transpose(0, 1)?.contiguous()?.unsqueeze(0)?;
-            return rope_i(&by_head, &self.cos, &self.sin)?.squeeze(0)?.transpose(0, 1);
-        }
-        rope_thd(&x.contiguous()?.unsqueeze(0)?, &self.cos, &self.sin)?.squeeze(0)
-    }
 }
 
 /// Both spellings as one object, with transformers' order of precedence.
-fn parameters(config: &Keys) -> Result<Keys> {
+fn parameters(config: &Value) -> Result<Value> {
     const TRAINED: &str = "original_max_position_embeddings";
     let object = |key| config.optional::<Map<String, Value>>(key).map(Option::unwrap_or_default);
     let older = object("rope_scaling")?;
@@ -117,29 +79,32 @@ fn parameters(config: &Keys) -> Result<Keys> {
     if let Some(length) = config.optional(TRAINED)? {
         given.insert(TRAINED.into(), length);
     }
-    let rope = Keys::new("rope_parameters", given.into())?.with_defaults(json!({
-        "type": "default",
-        "rope_theta": config.optional::<Value>("rope_theta")?,
-        "partial_rotary_factor": config.optional::<Value>("partial_rotary_factor")?,
-        TRAINED: config.optional::<Value>("max_position_embeddings")?,
-    }))?;
+    let rope = with_defaults(
+        given.into(),
+        json!({
+            "type": "default",
+            "rope_theta": config.optional::<Value>("rope_theta")?,
+            "partial_rotary_factor": config.optional::<Value>("partial_rotary_factor")?,
+            TRAINED: config.optional::<Value>("max_position_embeddings")?,
+        }),
+    );
     match rope.optional::<f64>("partial_rotary_factor")? {
         Some(share) if share != 1. => bail!("`partial_rotary_factor` is {share}; expected 1"),
         _ => Ok(rope),
     }
 }
 
-fn trained_length(rope: &Keys) -> Result<f64> {
+fn trained_length(rope: &Value) -> Result<f64> {
     rope.positive("original_max_position_embeddings")
 }
 
 /// transformers takes a zero for an absent key here.
-fn nonzero(rope: &Keys, key: &str) -> Result<Option<f64>> {
+fn nonzero(rope: &Value, key: &str) -> Result<Option<f64>> {
     Ok(rope.optional(key)?.filter(|&number: &f64| number != 0.))
 }
 
 /// The share is linear in the turns that a pair makes over the trained length.
-fn llama3_shares(rope: &Keys, frequencies: &[f64]) -> Result<Vec<f64>> {
+fn llama3_shares(rope: &Value, frequencies: &[f64]) -> Result<Vec<f64>> {
     let (low, high) = (rope.positive("low_freq_factor")?, rope.positive("high_freq_factor")?);
     if high < low {
         bail!("`high_freq_factor` is {high}; expected at least `low_freq_factor`, {low}")
@@ -151,7 +116,7 @@ fn llama3_shares(rope: &Keys, frequencies: &[f64]) -> Result<Vec<f64>> {
 
 /// The share is linear in the pair's index, between the pairs that make `beta_fast` and
 /// `beta_slow` turns over the trained length.
-fn yarn_shares(rope: &Keys, theta: f64, width: usize) -> Result<Vec<f64>> {
+fn yarn_shares(rope: &Value, theta: f64, width: usize) -> Result<Vec<f64>> {
     let length = trained_length(rope)?;
     let pair_with = |turns: f64| width as f64 / 2. * (length / (turns * TAU)).log(theta);
     let mut first = pair_with(nonzero(rope, "beta_fast")?.unwrap_or(32.));

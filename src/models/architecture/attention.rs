@@ -1,0 +1,144 @@
+//! The description of attention, and the config keys that most families spell alike.
+
+use super::{Bias, Rope, hidden_size, layer_count};
+use crate::checkpoint::Fields;
+use crate::format::limits::MAX_FEATURES;
+use candle_core::{Result, bail};
+use serde_json::Value;
+
+const MAX_HEADS: usize = 1 << 12;
+const MAX_HEAD_WIDTH: usize = 1 << 12;
+
+#[derive(Clone, Debug)]
+pub(crate) struct AttentionConfig {
+    pub heads: usize,
+    pub kind: Kind,
+    /// Of the projections that read the hidden state: q, k and v, or the two down projections.
+    pub input_bias: Bias,
+    /// Of `o_proj`.
+    pub output_bias: Bias,
+    /// Multiplies the scores.
+    pub scale: f64,
+    pub rope: Rope,
+    /// For each layer: token `i` sees token `j` only if `i - j` is below this.
+    pub windows: Vec<Option<usize>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Kind {
+    /// Grouped-query attention.
+    Grouped(GroupedSizes),
+    /// DeepSeek's multi-head latent attention.
+    Latent(LatentSizes),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GroupedSizes {
+    pub kv_heads: usize,
+    /// The channels of a head.
+    pub width: usize,
+    pub qk_norm: QkNorm,
+}
+
+/// The RMS norms `q_norm` and `k_norm`, which come before RoPE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum QkNorm {
+    None,
+    /// Each head alone, with weights `[width]`.
+    PerHead,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LatentSizes {
+    pub q_rank: Option<usize>,
+    pub kv_rank: usize,
+    /// The channels of a query or key that are not rotated, and those that are.
+    pub plain_width: usize,
+    pub rope_width: usize,
+    pub value_width: usize,
+}
+
+impl AttentionConfig {
+    /// Grouped-query attention with RoPE over whole heads, no bias and no window.
+    pub(crate) fn grouped(config: &Value, qk_norm: QkNorm) -> Result<Self> {
+        let heads = config.size("num_attention_heads", MAX_HEADS)?;
+        let kv_heads = config.optional_size("num_key_value_heads", heads)?.unwrap_or(heads);
+        if !heads.is_multiple_of(kv_heads) {
+            bail!("`num_key_value_heads` is {kv_heads}; expected a divisor of the {heads} heads")
+        }
+        let width = config
+            .optional_size("head_dim", MAX_HEAD_WIDTH)?
+            .unwrap_or(hidden_size(config)? / heads);
+        if !(1..=MAX_HEAD_WIDTH).contains(&width) {
+            bail!(
+                "`hidden_size` over `num_attention_heads` is {width}; expected 1 to {MAX_HEAD_WIDTH}"
+            )
+        }
+        let kind = Kind::Grouped(GroupedSizes { kv_heads, width, qk_norm });
+        Self::new(config, kind, Rope::new(config, width, false)?, 1. / (width as f64).sqrt())
+    }
+
+    /// Latent attention with no bias. RoPE pairs are neighbours if `interleaved`.
+    pub(crate) fn latent(config: &Value, interleaved: bool) -> Result<Self> {
+        let sizes = LatentSizes {
+            q_rank: config.optional_size("q_lora_rank", MAX_FEATURES)?,
+            kv_rank: config.size("kv_lora_rank", MAX_FEATURES)?,
+            plain_width: config.size("qk_nope_head_dim", MAX_HEAD_WIDTH)?,
+            rope_width: config.size("qk_rope_head_dim", MAX_HEAD_WIDTH)?,
+            value_width: config.size("v_head_dim", MAX_HEAD_WIDTH)?,
+        };
+        let rope = Rope::new(config, sizes.rope_width, interleaved)?;
+        let scale =
+            rope.deepseek_score_factor / ((sizes.plain_width + sizes.rope_width) as f64).sqrt();
+        Self::new(config, Kind::Latent(sizes), rope, scale)
+    }
+
+    fn new(config: &Value, kind: Kind, rope: Rope, scale: f64) -> Result<Self> {
+        Ok(Self {
+            heads: config.size("num_attention_heads", MAX_HEADS)?,
+            kind,
+            input_bias: Bias::Never,
+            output_bias: Bias::Never,
+            scale,
+            rope,
+            windows: vec![None; layer_count(config)?],
+        })
+    }
+
+    /// `attention_bias` decides for the input projections and for `o_proj`.
+    pub(crate) fn with_attention_bias(self, config: &Value) -> Result<Self> {
+        let bias = Bias::by_key(config, "attention_bias")?;
+        Ok(Self { input_bias: bias, output_bias: bias, ..self })
+    }
+
+    /// The same window, or none, in every layer.
+    pub(crate) fn with_window(self, window: Option<usize>) -> Self {
+        Self { windows: vec![window; self.windows.len()], ..self }
+    }
+
+    /// `window` in the layers that `layer_types` names or, without that key, that `slides` picks.
+    pub(crate) fn with_window_by_layer(
+        self,
+        config: &Value,
+        window: Option<usize>,
+        slides: impl Fn(usize) -> Result<bool>,
+    ) -> Result<Self> {
+        let (layers, types) = (self.windows.len(), config.optional::<Vec<String>>("layer_types")?);
+        if let Some(types) = types.as_ref().filter(|types| types.len() != layers) {
+            bail!(
+                "`layer_types` has {} entries; expected one for each of {layers} layers",
+                types.len()
+            )
+        }
+        let window_of = |layer: usize| match types.as_ref().map(|types| types[layer].as_str()) {
+            None if window.is_some() && slides(layer)? => Ok(window),
+            None | Some("full_attention") => Ok(None),
+            Some("sliding_attention") if window.is_some() => Ok(window),
+            Some(name) => bail!(
+                "`layer_types` has `{name}`; expected full_attention, or sliding_attention \
+                 together with a `sliding_window` that is in use"
+            ),
+        };
+        Ok(Self { windows: (0..layers).map(window_of).collect::<Result<_>>()?, ..self })
+    }
+}

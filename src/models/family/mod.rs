@@ -1,0 +1,98 @@
+//! The model types that the crate knows. Each file turns one family's config keys into a plain
+//! description, as transformers reads them. Nothing else asks which family a model is of.
+
+mod moe;
+
+use super::architecture::{Architecture, layer_count};
+use crate::checkpoint::{Fields, with_defaults};
+use crate::nn::MoeConfig;
+use candle_core::{Result, bail};
+use serde_json::{Value, json};
+
+macro_rules! families {
+    ($($name:ident,)*) => {
+        $(mod $name;)*
+        const FAMILIES: &[&Family] = &[$(&$name::FAMILY),*];
+    };
+}
+
+families! {
+    deepseek_v2,
+    deepseek_v3,
+    granitemoe,
+    llama,
+    mixtral,
+    qwen3,
+    qwen3_moe,
+}
+
+struct Family {
+    /// The values of `model_type`.
+    model_types: &'static [&'static str],
+    /// transformers' values for absent keys, where they differ from Llama's.
+    defaults: fn(config: &Value) -> Value,
+    /// The MoE block of a layer, or `None` if that layer has none.
+    moe: fn(config: &Value, layer: usize) -> Result<Option<MoeConfig>>,
+    /// The rest of the model, if the decoder can run it.
+    architecture: Option<fn(config: &Value) -> Result<Architecture>>,
+}
+
+/// A `config.json` whose family is known, with that family's defaults filled in.
+pub(super) struct ModelConfig {
+    pub keys: Value,
+    model_type: String,
+    family: &'static Family,
+}
+
+impl ModelConfig {
+    pub(super) fn new(config: Value) -> Result<Self> {
+        let keys = language_model_keys(config);
+        let model_type = keys.required::<String>("model_type")?;
+        let known = FAMILIES.iter().find(|family| family.model_types.contains(&&*model_type));
+        let Some(family) = known else {
+            bail!(
+                "model_type `{model_type}` is not supported; expected one of {}",
+                model_types(|_| true)
+            )
+        };
+        let defaults = with_defaults((family.defaults)(&keys), (llama::FAMILY.defaults)(&keys));
+        Ok(Self { keys: with_defaults(keys, defaults), model_type, family })
+    }
+
+    pub(super) fn moe(&self, layer: usize) -> Result<Option<MoeConfig>> {
+        let layers = layer_count(&self.keys)?;
+        if layer >= layers {
+            bail!("there is no layer {layer}; expected 0 to {}", layers - 1)
+        }
+        let moe = (self.family.moe)(&self.keys, layer)?;
+        moe.map(MoeConfig::completed).transpose()
+    }
+
+    pub(super) fn architecture(&self) -> Result<Architecture> {
+        match self.family.architecture {
+            Some(describe) => describe(&self.keys),
+            None => bail!(
+                "the decoder cannot run model_type `{}`, though its MoE blocks load; expected one of {}",
+                self.model_type,
+                model_types(|family| family.architecture.is_some())
+            ),
+        }
+    }
+}
+
+fn model_types(keep: fn(&Family) -> bool) -> String {
+    let kept = FAMILIES.iter().filter(|family| keep(family));
+    kept.flat_map(|family| family.model_types).copied().collect::<Vec<_>>().join(", ")
+}
+
+/// A multimodal wrapper has its language model in `text_config`, but may state the tie outside it.
+fn language_model_keys(mut config: Value) -> Value {
+    let text = &config["text_config"];
+    if !(text.has("model_type") || text.is_object() && !config.has("hidden_size")) {
+        return config;
+    }
+    let outer = json!({
+        "model_type": config["model_type"], "tie_word_embeddings": config["tie_word_embeddings"],
+    });
+    with_defaults(config["text_config"].take(), outer)
+}

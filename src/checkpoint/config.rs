@@ -9,7 +9,7 @@ use super::files::text::read_json;
 use super::layer::dense::read_dense;
 use super::tensors::Reader;
 use crate::error::about;
-use crate::format::Format;
+use crate::format::{Format, Recipe};
 use crate::weight::ActivationPolicy;
 use candle_core::{Result, Shape, Tensor, bail};
 use candle_nn::VarBuilder;
@@ -47,7 +47,7 @@ use tracing::subscriber::NoSubscriber;
 pub struct QuantConfig {
     pub(crate) scheme: Arc<Scheme>,
     pub(crate) folder: Arc<Folder>,
-    pub(crate) on_load: Option<Format>,
+    pub(crate) on_load: Option<Recipe>,
     pub(crate) policy: ActivationPolicy,
     /// Set while a layer loads, so that the layers inside it add to one log.
     pub(super) read_log: Option<Arc<ReadLog>>,
@@ -77,7 +77,12 @@ impl QuantConfig {
     ///
     /// An output layer usually wants its own setting: `None`, or [`Format::Fp8Channel`].
     pub fn with_quantize_on_load(self, format: impl Into<Option<Format>>) -> Self {
-        Self { on_load: format.into(), ..self }
+        self.with_recipe_on_load(format.into().map(Recipe::for_weights))
+    }
+
+    /// [`Self::with_quantize_on_load`] with a recipe other than [`Recipe::for_weights`].
+    pub fn with_recipe_on_load(self, recipe: impl Into<Option<Recipe>>) -> Self {
+        Self { on_load: recipe.into(), ..self }
     }
 
     /// Sets the activation policy.

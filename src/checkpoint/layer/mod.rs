@@ -3,6 +3,7 @@
 pub(super) mod dense;
 pub(super) mod embedding;
 pub(super) mod names;
+mod on_load;
 pub(super) mod quantized;
 pub(super) mod scales;
 pub(super) mod shape;
@@ -13,7 +14,6 @@ use super::tensors::{Reader, Role, Stored};
 use crate::error::about;
 use crate::format::Format;
 use crate::format::element::Element;
-use crate::ops;
 use crate::shard::Shard;
 use crate::tensor::Operand;
 use crate::weight::{InputScheme, Weight};
@@ -124,7 +124,7 @@ impl<'a> StoredLayer<'a> {
     /// What the weight is read as; `None` if that is unquantized.
     pub(crate) fn format(&self) -> Option<Format> {
         match &self.values {
-            Values::Plain(_) => self.reader.quant.on_load,
+            Values::Plain(_) => self.reader.quant.on_load.map(|recipe| recipe.format),
             Values::Quantized(weight) => Some(weight.format),
         }
     }
@@ -153,14 +153,8 @@ impl<'a> StoredLayer<'a> {
         };
         let rows = slice.part.start + slice.rows.start..slice.part.start + slice.rows.end;
         let plain = |stored, rows, cols| {
-            let values = self.shape.read(
-                stored,
-                slice.matrix,
-                (self.shape.rows, self.shape.cols),
-                rows,
-                cols,
-            )?;
-            if values.dtype() == DType::F64 { values.to_dtype(DType::F32) } else { Ok(values) }
+            let size = (self.shape.rows, self.shape.cols);
+            without_f64(self.shape.read(stored, slice.matrix, size, rows, cols)?)
         };
         let (values, input): (Operand, _) = match (&self.values, self.reader.quant.on_load) {
             (Values::Quantized(weight), _) => (
@@ -172,9 +166,11 @@ impl<'a> StoredLayer<'a> {
                 (narrowed(values, self.reader.dtype)?.into(), InputScheme::Unrounded)
             }
             // The whole part is quantized before it is cut, so that shards hold the same values.
-            (Values::Plain(stored), Some(format)) => {
+            (Values::Plain(stored), Some(recipe)) => {
                 let part = plain(stored, slice.part.clone(), 0..self.shape.cols)?;
-                let part = ops::quantize(&part, format).map_err(|error| about(&name, error))?;
+                let part = self
+                    .quantize(stored, slice.matrix, &part, recipe)
+                    .map_err(|error| about(&name, error))?;
                 let shape = WeightShape::matrix(slice.part.len(), self.shape.cols);
                 let share = Quantized::from_tensor(&stored.name, &part, shape)?.read(
                     0,
@@ -208,6 +204,10 @@ impl<'a> StoredLayer<'a> {
             InputScheme::Unrounded
         }))
     }
+}
+
+fn without_f64(values: Tensor) -> Result<Tensor> {
+    if values.dtype() == DType::F64 { values.to_dtype(DType::F32) } else { Ok(values) }
 }
 
 /// An F32 weight in the model's dtype, or in 16 bits where that loses nothing.

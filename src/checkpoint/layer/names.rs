@@ -61,6 +61,11 @@ pub(crate) fn has_scale(reader: &Reader<'_>, layer: &str) -> bool {
     locate(reader, layer).is_some_and(|(_, start)| any_scale(start))
 }
 
+/// The name of the weight of `layer`, if it is stored without a scale.
+pub(crate) fn plain_weight(reader: &Reader<'_>, layer: &str) -> Option<String> {
+    locate(reader, layer).filter(|_| !has_scale(reader, layer)).map(|(weight, _)| weight)
+}
+
 impl Reader<'_> {
     /// Whether there is a layer of this full name, be it of a kind that is refused.
     pub(crate) fn has_layer(&self, layer: &str) -> bool {

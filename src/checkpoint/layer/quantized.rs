@@ -72,7 +72,9 @@ impl<'a> Quantized<'a> {
                 scales.name
             ));
         }
-        if let Some(wanted) = reader.quant.on_load.filter(|&wanted| wanted != format) {
+        if let Some(wanted) =
+            reader.quant.on_load.map(|recipe| recipe.format).filter(|&wanted| wanted != format)
+        {
             reader.quant.warn(format_args!(
                 "{layer} is stored in {format}, and is not requantized to {wanted}"
             ));

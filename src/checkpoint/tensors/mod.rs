@@ -10,7 +10,8 @@ use crate::ops::with_bytes;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use safetensors::Dtype;
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use submatrix::{Request, Submatrix};
 
 /// A `VarBuilder` and what is known about its checkpoint. Tensors go by their full names.
@@ -20,6 +21,8 @@ pub(crate) struct Reader<'a> {
     /// The dtype that the caller wants plain weights in.
     pub(crate) dtype: DType,
     pub(super) log: Arc<ReadLog>,
+    /// The largest magnitude of each matrix of a tensor, once quantizing on load has needed it.
+    pub(super) magnitudes: Arc<Mutex<HashMap<String, Vec<f32>>>>,
     root: VarBuilder<'a>,
     prefix: String,
 }
@@ -41,7 +44,14 @@ impl<'a> Reader<'a> {
         let root = vb.root().set_device(Device::Cpu);
         let log = quant.read_log.clone().unwrap_or_default();
         let quant = QuantConfig { read_log: Some(log.clone()), ..quant.clone() };
-        Self { quant, log, dtype: vb.dtype(), root, prefix: vb.prefix() }
+        Self {
+            quant,
+            log,
+            magnitudes: Arc::default(),
+            dtype: vb.dtype(),
+            root,
+            prefix: vb.prefix(),
+        }
     }
 
     /// For routers, which are neither quantized on load nor narrowed to the model's dtype.
@@ -92,6 +102,11 @@ impl<'a> Reader<'a> {
         }
         self.mark_read(name);
         self.open_existing(name, role).map_err(|error| about(name, error))
+    }
+
+    /// Opens a stored tensor of values for another layer's sake, so that it still counts as unread.
+    pub(crate) fn peek(&self, name: &str) -> Result<Stored<'a>> {
+        self.open_existing(name, Role::Values).map_err(|error| about(name, error))
     }
 
     fn open_existing(&self, name: &str, role: Role) -> Result<Stored<'a>> {

@@ -22,6 +22,8 @@ pub(crate) struct AttentionConfig {
     pub rope: Rope,
     /// For each layer: token `i` sees token `j` only if `i - j` is below this.
     pub windows: Vec<Option<usize>>,
+    /// `sinks [heads]` holds one more score for each head's softmax, which has no value.
+    pub has_sinks: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +48,8 @@ pub(crate) enum QkNorm {
     None,
     /// Each head alone, with weights `[width]`.
     PerHead,
+    /// All heads of a token together, with weights `[heads * width]`.
+    AllHeads,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +65,19 @@ pub(crate) struct LatentSizes {
 impl AttentionConfig {
     /// Grouped-query attention with RoPE over whole heads, no bias and no window.
     pub(crate) fn grouped(config: &Value, qk_norm: QkNorm) -> Result<Self> {
+        Self::grouped_with(config, qk_norm, |width| Rope::new(config, width, false))
+    }
+
+    /// [`Self::grouped`] with RoPE over the first `partial_rotary_factor` of each head.
+    pub(crate) fn grouped_with_partial_rope(config: &Value, qk_norm: QkNorm) -> Result<Self> {
+        Self::grouped_with(config, qk_norm, |width| Rope::partial(config, width))
+    }
+
+    fn grouped_with(
+        config: &Value,
+        qk_norm: QkNorm,
+        rope: impl Fn(usize) -> Result<Rope>,
+    ) -> Result<Self> {
         let heads = config.size("num_attention_heads", MAX_HEADS)?;
         let kv_heads = config.optional_size("num_key_value_heads", heads)?.unwrap_or(heads);
         if !heads.is_multiple_of(kv_heads) {
@@ -75,7 +92,7 @@ impl AttentionConfig {
             )
         }
         let kind = Kind::Grouped(GroupedSizes { kv_heads, width, qk_norm });
-        Self::new(config, kind, Rope::new(config, width, false)?, 1. / (width as f64).sqrt())
+        Self::new(config, kind, rope(width)?, 1. / (width as f64).sqrt())
     }
 
     /// Latent attention with no bias. RoPE pairs are neighbours if `interleaved`.
@@ -102,6 +119,7 @@ impl AttentionConfig {
             scale,
             rope,
             windows: vec![None; layer_count(config)?],
+            has_sinks: false,
         })
     }
 

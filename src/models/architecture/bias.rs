@@ -10,6 +10,8 @@ use serde_json::Value;
 pub(crate) enum Bias {
     /// This layer has none in its family.
     Never,
+    /// This layer has one in its family.
+    Always,
     /// The config key that decides, and what it says.
     ByKey(&'static str, bool),
 }
@@ -30,7 +32,11 @@ impl Bias {
             (Self::Never, true) => {
                 bail!("{layer}.bias is stored; expected none in this model type")
             }
-            _ => Ok(()),
+            (Self::Always, false) => {
+                bail!("{layer}.bias is missing; expected one in this model type")
+            }
+            (Self::ByKey(_, true) | Self::Always, true)
+            | (Self::ByKey(_, false) | Self::Never, false) => Ok(()),
         }
     }
 }

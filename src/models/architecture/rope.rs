@@ -7,7 +7,7 @@ use std::f64::consts::TAU;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rope {
-    /// Radians a position, for each pair of channels.
+    /// Radians a position, for each pair of channels. Channels past these pairs are not rotated.
     pub frequencies: Vec<f32>,
     /// Multiplies the cosines and sines.
     pub amplitude: f32,
@@ -20,6 +20,22 @@ pub(crate) struct Rope {
 impl Rope {
     /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`, for `width` channels.
     pub(crate) fn new(config: &Value, width: usize, interleaved: bool) -> Result<Self> {
+        match rotated_share(config)? {
+            1. => Self::over(config, width, interleaved),
+            share => bail!("`partial_rotary_factor` is {share}; expected 1 for this model type"),
+        }
+    }
+
+    /// The same for the first `partial_rotary_factor` of a head of `width` channels.
+    pub(crate) fn partial(config: &Value, width: usize) -> Result<Self> {
+        let share = rotated_share(config)?;
+        match (width as f64 * share) as usize {
+            rotated if (1..=width).contains(&rotated) => Self::over(config, rotated, false),
+            _ => bail!("`partial_rotary_factor` is {share}; expected a share of {width} channels"),
+        }
+    }
+
+    fn over(config: &Value, width: usize, interleaved: bool) -> Result<Self> {
         if !width.is_multiple_of(2) {
             bail!("the config rotates {width} channels of each head; expected an even number")
         }
@@ -88,10 +104,11 @@ fn parameters(config: &Value) -> Result<Value> {
             TRAINED: config.optional::<Value>("max_position_embeddings")?,
         }),
     );
-    match rope.optional::<f64>("partial_rotary_factor")? {
-        Some(share) if share != 1. => bail!("`partial_rotary_factor` is {share}; expected 1"),
-        _ => Ok(rope),
-    }
+    Ok(rope)
+}
+
+fn rotated_share(config: &Value) -> Result<f64> {
+    Ok(parameters(config)?.optional("partial_rotary_factor")?.unwrap_or(1.))
 }
 
 fn trained_length(rope: &Value) -> Result<f64> {

@@ -25,11 +25,12 @@ impl Mask {
         queries: usize,
         keys: usize,
         window: Option<usize>,
+        has_sinks: bool,
         dtype: DType,
         device: &Device,
     ) -> Result<Self> {
         let window = window.unwrap_or(keys).min(keys);
-        let needs_bias = queries > 1 && !device.is_cpu();
+        let needs_bias = queries > 1 && (has_sinks || !device.is_cpu());
         let bias = needs_bias.then(|| bias(queries, keys, window, device)?.to_dtype(dtype));
         Ok(Self { window, bias: bias.transpose()? })
     }
@@ -40,7 +41,9 @@ impl Mask {
         let (rows, cols) = bias.dims2()?;
         let corner = bias.narrow(0, rows - queries, queries)?.narrow(1, cols - keys, keys)?;
         let by_head = scores.reshape(((), queries, keys))?;
-        by_head.broadcast_add(&corner.contiguous()?)?.reshape(scores.shape())
+        by_head
+            .broadcast_add(&corner.contiguous()?.to_dtype(scores.dtype())?)?
+            .reshape(scores.shape())
     }
 }
 
@@ -74,6 +77,7 @@ impl History {
         [q, k, v]: [&Tensor; 3],
         scale: f64,
         mask: &Mask,
+        sinks: Option<&Tensor>,
     ) -> Result<Tensor> {
         let (is_cpu, past) = (q.device().is_cpu(), self.tokens());
         if past == 0 {
@@ -84,17 +88,24 @@ impl History {
         let by_head = |x: &Tensor| x.transpose(0, 1)?.contiguous()?.to_dtype(dtype);
         let (k, v) = self.0.append(&by_head(k)?, &by_head(v)?)?;
         match (self.0.k_cache().all_data(), self.0.v_cache().all_data()) {
-            (Some(k), Some(v)) if is_cpu => {
+            (Some(k), Some(v)) if is_cpu && sinks.is_none() => {
                 let inputs = [&q.contiguous()?.to_dtype(dtype)?, k, v];
                 causal_attention(inputs, past, mask.window, scale as f32)?.to_dtype(q.dtype())
             }
-            _ => by_products([q, &k, &v], scale, mask),
+            _ => {
+                by_products([&q.to_dtype(dtype)?, &k, &v], scale, mask, sinks)?.to_dtype(q.dtype())
+            }
         }
     }
 }
 
 /// Attention out of candle's own ops. The queries are the last tokens of `k` and `v`.
-fn by_products([q, k, v]: [&Tensor; 3], scale: f64, mask: &Mask) -> Result<Tensor> {
+fn by_products(
+    [q, k, v]: [&Tensor; 3],
+    scale: f64,
+    mask: &Mask,
+    sinks: Option<&Tensor>,
+) -> Result<Tensor> {
     let ((tokens, heads, width), (kv_heads, keys, _)) = (q.dims3()?, k.dims3()?);
     let attend_block = |start: usize| {
         let (queries, position) = (QUERY_BLOCK.min(tokens - start), keys - tokens + start);
@@ -105,7 +116,16 @@ fn by_products([q, k, v]: [&Tensor; 3], scale: f64, mask: &Mask) -> Result<Tenso
         let q = (q.narrow(0, start, queries)? * scale)?;
         let q = q.transpose(0, 1)?.reshape((kv_heads, (), width))?;
         let scores = mask.apply(q.matmul(&k.narrow(1, first, seen)?.t()?)?, queries, seen)?;
-        let mixed = softmax_last_dim(&scores)?.matmul(&v.narrow(1, first, seen)?)?;
+        let weights = match sinks {
+            None => softmax_last_dim(&scores)?,
+            Some(sinks) => {
+                let sinks =
+                    sinks.to_dtype(scores.dtype())?.reshape((heads, 1))?.repeat((1, queries))?;
+                let all = Tensor::cat(&[scores, sinks.reshape((kv_heads, (), 1))?], 2)?;
+                softmax_last_dim(&all)?.narrow(2, 0, seen)?.contiguous()?
+            }
+        };
+        let mixed = weights.matmul(&v.narrow(1, first, seen)?)?;
         mixed.reshape((heads, queries, ()))?.transpose(0, 1)?.reshape((queries, ()))
     };
     let blocks = (0..tokens).step_by(QUERY_BLOCK).map(attend_block);
@@ -138,7 +158,7 @@ mod tests {
             let (k, v) = (wavy([2, keys + 3, 10], 0.9)?, wavy([2, keys + 3, 7], 1.1)?);
             let mask = Mask { window, bias: Some(bias(tokens, keys, window, &Device::Cpu)?) };
             let filled = [&q, &k.narrow(1, 0, keys)?, &v.narrow(1, 0, keys)?];
-            let expected = by_products(filled, scale, &mask)?;
+            let expected = by_products(filled, scale, &mask, None)?;
             for kernel in kernel_variants(&Device::Cpu)? {
                 let attend = || causal_attention([&q, &k, &v], past, window, scale as f32);
                 let distance = (with_kernel(kernel, attend)? - &expected)?.norm()?;

@@ -9,15 +9,19 @@ use crate::nn::QuantLinear;
 use crate::shard::Shard;
 use candle_core::{Result, Tensor};
 use candle_nn::{RmsNorm, VarBuilder};
+use std::ops::Range;
 
 #[derive(Clone, Debug)]
 pub(super) struct Grouped {
     qkv: QuantLinear,
     q_norm: Option<RmsNorm>,
     k_norm: Option<RmsNorm>,
-    /// The heads of this rank.
-    heads: usize,
-    kv_heads: usize,
+    /// The query, key and value heads that `qkv` gives.
+    projected: [usize; 3],
+    /// Of the projected query and key heads, those of this rank. A norm over all heads needs the
+    /// other ranks' too.
+    own: [Range<usize>; 2],
+    width: usize,
 }
 
 impl Grouped {
@@ -31,35 +35,59 @@ impl Grouped {
         // With more ranks than key heads, neighbouring ranks hold copies of one.
         let kv_world = shard.world().min(kv_heads);
         let kv_shard = Shard::new(shard.rank() * kv_world / shard.world(), kv_world)?;
+        let [q_read, k_read] =
+            if qk_norm == QkNorm::AllHeads { [Shard::WHOLE; 2] } else { [shard, kv_shard] };
         let parts = [
-            ("q_proj", heads * width, shard),
-            ("k_proj", kv_heads * width, kv_shard),
+            ("q_proj", heads * width, q_read),
+            ("k_proj", kv_heads * width, k_read),
             ("v_proj", kv_heads * width, kv_shard),
         ];
         let qkv = QuantLinear::load_column_shard(model.hidden_size, &parts, quant, vb.clone())?;
         parts.iter().try_for_each(|(name, ..)| {
             model.architecture.attention.input_bias.check(&vb.pp(name))
         })?;
-        let norm = |name| {
-            (qk_norm == QkNorm::PerHead)
-                .then(|| rms_norm(width, model.norm_eps, quant, vb.pp(name)))
+        let norm = |name, heads| match qk_norm {
+            QkNorm::None => Ok(None),
+            QkNorm::PerHead => rms_norm(width, model.norm_eps, quant, vb.pp(name)).map(Some),
+            QkNorm::AllHeads => {
+                rms_norm(heads * width, model.norm_eps, quant, vb.pp(name)).map(Some)
+            }
+        };
+        let own = |heads: usize, shard: Shard, read: Shard| {
+            if read == shard {
+                Ok(0..heads / shard.world())
+            } else {
+                shard.equal_part(heads, 1, "heads")
+            }
         };
         Ok(Self {
             qkv,
-            q_norm: norm("q_norm").transpose()?,
-            k_norm: norm("k_norm").transpose()?,
-            heads: heads / shard.world(),
-            kv_heads: kv_heads / kv_world,
+            q_norm: norm("q_norm", heads)?,
+            k_norm: norm("k_norm", kv_heads)?,
+            projected: parts.map(|(_, size, shard)| size / width / shard.world()),
+            own: [own(heads, shard, q_read)?, own(kv_heads, kv_shard, k_read)?],
+            width,
         })
     }
 
     /// Each result is `[tokens, heads, width]`.
     pub(super) fn forward(&self, x: &Tensor, rotation: &Rotation) -> Result<[Tensor; 3]> {
-        let Self { heads, kv_heads, .. } = *self;
-        let qkv = x.apply(&self.qkv)?.reshape((x.dim(0)?, heads + 2 * kv_heads, ()))?;
-        let q = qkv.narrow(1, 0, heads)?.contiguous()?.apply(&self.q_norm.as_ref())?;
-        let k = qkv.narrow(1, heads, kv_heads)?.contiguous()?.apply(&self.k_norm.as_ref())?;
-        Ok([rotation.apply(&q)?, rotation.apply(&k)?, qkv.narrow(1, heads + kv_heads, kv_heads)?])
+        let [heads, k_heads, v_heads] = self.projected;
+        let qkv = x.apply(&self.qkv)?.reshape((x.dim(0)?, (), self.width))?;
+        let prepare = |x: Tensor, norm: &Option<RmsNorm>, own: &Range<usize>| {
+            let normed = match norm {
+                Some(norm) => {
+                    x.reshape(((), norm.weight().elem_count()))?.apply(norm)?.reshape(x.shape())?
+                }
+                None => x,
+            };
+            rotation.apply(&normed.narrow(1, own.start, own.len())?)
+        };
+        Ok([
+            prepare(qkv.narrow(1, 0, heads)?, &self.q_norm, &self.own[0])?,
+            prepare(qkv.narrow(1, heads, k_heads)?, &self.k_norm, &self.own[1])?,
+            qkv.narrow(1, heads + k_heads, v_heads)?,
+        ])
     }
 
     pub(super) fn weight_bytes(&self) -> usize {

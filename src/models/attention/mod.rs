@@ -9,7 +9,7 @@ pub(super) use causal::History;
 
 use super::architecture::{AttentionConfig, Kind};
 use super::config::DecoderConfig;
-use crate::checkpoint::QuantConfig;
+use crate::checkpoint::{QuantConfig, Reader};
 use crate::nn::QuantLinear;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
@@ -33,7 +33,9 @@ impl Pass {
         dtype: DType,
         device: &Device,
     ) -> Result<Self> {
-        let mask = |window| Mask::new(positions.len(), positions.end, window, dtype, device);
+        let mask = |window| {
+            Mask::new(positions.len(), positions.end, window, config.has_sinks, dtype, device)
+        };
         Ok(Self {
             rotation: Rotation::new(&config.rope, positions.clone(), dtype, device)?,
             full: mask(None)?,
@@ -53,6 +55,8 @@ pub(super) struct Attention {
     o_proj: QuantLinear,
     scale: f64,
     slides: bool,
+    /// F32, one for each head of this rank.
+    sinks: Option<Tensor>,
 }
 
 /// Makes the queries, keys and values.
@@ -79,11 +83,24 @@ impl Attention {
                 (Inputs::Latent(Latent::load(model, sizes, quant, &vb)?.into()), sizes.value_width)
             }
         };
+        let sinks = || {
+            let (reader, own) =
+                (Reader::new(quant, &vb), shard.equal_part(config.heads, 1, "heads")?);
+            let all = reader.vector(&reader.path("sinks"), config.heads)?;
+            all.narrow(0, own.start, own.len())?.to_device(vb.device())
+        };
+        let sinks = config.has_sinks.then(sinks).transpose()?;
         let (width, vb) = (config.heads * value_width, vb.pp("o_proj"));
         let o_proj =
             QuantLinear::load_row_shard(width, model.hidden_size, shard, quant, vb.clone())?;
         config.output_bias.check(&vb)?;
-        Ok(Self { inputs, o_proj, scale: config.scale, slides: config.windows[layer].is_some() })
+        Ok(Self {
+            inputs,
+            o_proj,
+            scale: config.scale,
+            slides: config.windows[layer].is_some(),
+            sinks,
+        })
     }
 
     /// The output is this rank's part of a sum.
@@ -93,7 +110,7 @@ impl Attention {
             Inputs::Latent(inputs) => inputs.forward(x, &pass.rotation)?,
         };
         let mask = pass.sliding.as_ref().filter(|_| self.slides).unwrap_or(&pass.full);
-        history.attend([&q, &k, &v], self.scale, mask)?.apply(&self.o_proj)
+        history.attend([&q, &k, &v], self.scale, mask, self.sinks.as_ref())?.apply(&self.o_proj)
     }
 
     pub(super) fn weight_bytes(&self) -> usize {

@@ -33,6 +33,11 @@ impl Rotation {
 
     /// Rotates `x [tokens, heads, width]`.
     pub(super) fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        let (rotated, width) = (2 * self.cos.dim(1)?, x.dim(2)?);
+        if rotated < width {
+            let rest = x.narrow(2, rotated, width - rotated)?.contiguous()?;
+            return Tensor::cat(&[self.apply(&x.narrow(2, 0, rotated)?)?, rest], 2);
+        }
         if self.interleaved {
             let by_head = x.transpose(0, 1)?.contiguous()?.unsqueeze(0)?;
             return rope_i(&by_head, &self.cos, &self.sin)?.squeeze(0)?.transpose(0, 1);

@@ -1,5 +1,5 @@
-//! DeepSeek-V3 and R1: latent attention, sigmoid scores with a correction bias, groups of experts,
-//! and shared experts.
+//! DeepSeek-V3, R1 and Kimi K2: latent attention, sigmoid scores with a correction bias, groups of
+//! experts, and shared experts.
 
 use super::Family;
 use super::moe::{experts, grouped_top_k, is_leading_dense_layer, require_scoring, shared_width};
@@ -11,7 +11,7 @@ use candle_core::Result;
 use serde_json::{Value, json};
 
 pub(super) const FAMILY: Family = Family {
-    model_types: &["deepseek_v3"],
+    model_types: &["deepseek_v3", "kimi_k2", "kimi_k25"],
     defaults: |_| {
         json!({
             "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432,

@@ -19,9 +19,13 @@ macro_rules! families {
 families! {
     deepseek_v2,
     deepseek_v3,
+    glm4_moe,
     granitemoe,
     llama,
+    minimax_m2,
+    mistral,
     mixtral,
+    qwen2,
     qwen3,
     qwen3_moe,
 }

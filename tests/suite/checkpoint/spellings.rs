@@ -339,9 +339,10 @@ fn plain_weights_of_any_dtype_quantize_on_load() -> Result<()> {
                         .with_policy(ActivationPolicy::Checkpoint);
                     let layer = QuantLinear::load(COLS, ROWS, &quant, vb.pp(LAYER))?;
                     let values = match format {
-                        Some(format) => {
-                            ops::dequantize(&ops::quantize(&weight, format)?, DType::F32)?
-                        }
+                        Some(format) => ops::dequantize(
+                            &ops::quantize(&weight, Recipe::for_weights(format))?,
+                            DType::F32,
+                        )?,
                         None => weight.to_dtype(DType::F32)?,
                     };
                     let stored_bytes = weight.elem_count() * dtype.size_in_bytes();

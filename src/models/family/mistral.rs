@@ -1,0 +1,26 @@
+//! Mistral: Llama's layers with an optional sliding window.
+
+use super::Family;
+use crate::checkpoint::Fields;
+use crate::models::architecture::{Architecture, AttentionConfig, QkNorm};
+use candle_core::Result;
+use serde_json::{Value, json};
+
+pub(super) const FAMILY: Family = Family {
+    model_types: &["mistral"],
+    defaults: |_| {
+        json!({
+            "intermediate_size": 14336, "num_key_value_heads": 8,
+            "max_position_embeddings": 131072, "sliding_window": 4096,
+        })
+    },
+    moe: |_, _| Ok(None),
+    architecture: Some(architecture),
+};
+
+fn architecture(config: &Value) -> Result<Architecture> {
+    let window = config.optional_size("sliding_window", usize::MAX)?;
+    let attention = AttentionConfig::grouped(config, QkNorm::None)?;
+    // With `layer_types`, transformers runs the model as Ministral, whose layers differ.
+    Architecture::new(config, attention.with_window_by_layer(config, window, |_| Ok(true))?)
+}

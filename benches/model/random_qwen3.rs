@@ -83,7 +83,8 @@ fn write_weights(path: &Path, format: Format, device: &Device) -> Result<()> {
         ("mlp.experts.0.down_proj", HIDDEN, WIDTH, 1e-3),
     ] {
         let name = format!("model.layers.0.{name}");
-        tensors.extend(dialect::encode(&name, &random(rows, cols, size)?, format)?);
+        let weight = candle_fp8::ops::quantize(&random(rows, cols, size)?, format)?;
+        tensors.extend(dialect::tensors(&name, &weight)?);
     }
     Ok(candle_core::safetensors::save(&tensors, path)?)
 }

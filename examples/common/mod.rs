@@ -2,13 +2,16 @@
 #![allow(dead_code)]
 
 pub mod files;
+#[cfg(test)]
+pub mod fixture;
 pub mod hub;
 
-use anyhow::Result;
-use candle_core::{DType, Device};
+use anyhow::{Result, anyhow, ensure};
+use candle_core::{DType, Device, Tensor};
 use candle_fp8::models::{Decoder, DecoderConfig};
-use candle_fp8::{ActivationPolicy, Checkpoint, Format};
+use candle_fp8::{ActivationPolicy, Checkpoint, Format, Recipe, read_text};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use std::io::{self, Stdout};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use tokenizers::Tokenizer;
@@ -32,6 +35,9 @@ pub struct ModelArgs {
     /// Quantizes plain weights on load: none, fp8-tensor, fp8-channel, fp8-block, mxfp8, nvfp4 or mxfp4
     #[arg(long, value_name = "none|FORMAT")]
     pub quantize: Option<Quantize>,
+    /// Takes each FP4 scale from its block's largest magnitude, which is faster and less accurate
+    #[arg(long)]
+    pub no_scale_search: bool,
     /// Quantizes the output layer to fp8-channel on load
     #[arg(long)]
     pub quantize_head: bool,
@@ -74,7 +80,7 @@ impl ModelArgs {
     pub fn device(&self) -> Device {
         let device = if self.cpu { Ok(Device::Cpu) } else { Device::cuda_if_available(0) };
         device.unwrap_or_else(|error| {
-            eprintln!("No GPU, so the CPU runs: {error}");
+            note!("No GPU, so the CPU runs: {error}");
             Device::Cpu
         })
     }
@@ -105,15 +111,18 @@ impl ModelArgs {
         let default_format = default_format.filter(|_| !quant.is_quantized());
         let format = self.quantize.map_or(default_format, |Quantize(format)| format);
         if let Some(format) = format.filter(|_| quant.is_quantized()) {
-            eprintln!(
-                "The checkpoint is already quantized; only its plain layers become {format}."
-            );
+            note!("The checkpoint is already quantized; only its plain layers become {format}.");
         }
-        let quant = quant.with_quantize_on_load(format);
+        let quant =
+            quant.with_recipe_on_load(format.map(|format| recipe(format, self.no_scale_search)));
         let vb = checkpoint.var_builder(self.dtype(device), device);
         let bar = progress_bar(config.layers() as u64, "Loading {wide_bar} {pos}/{len} layers")?;
         Ok(Decoder::load_with_progress(config, &quant, vb, || bar.inc(1))?)
     }
+}
+
+pub fn recipe(format: Format, no_scale_search: bool) -> Recipe {
+    if no_scale_search { Recipe::new(format) } else { Recipe::for_weights(format) }
 }
 
 pub fn open(dir: &Path) -> Result<Checkpoint> {
@@ -129,11 +138,29 @@ pub fn shipped(name: &str) -> String {
 
 pub fn tokenizer(dir: &Path) -> Result<Tokenizer> {
     let path = dir.join("tokenizer.json");
-    Tokenizer::from_file(&path).map_err(|error| anyhow::anyhow!("{}: {error}", path.display()))
+    let about = |error| anyhow!("{}: {error}", path.display());
+    let mut tokenizer = Tokenizer::from_str(&read_text(&path)?).map_err(about)?;
+    // These are left over from training. Like transformers, do not let them change a prompt.
+    tokenizer.with_padding(None).with_truncation(None).map_err(about)?;
+    Ok(tokenizer)
 }
 
 pub fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
     Ok(tokenizer.encode(text, true).map_err(anyhow::Error::msg)?.get_ids().to_vec())
+}
+
+/// A text that was saved on Windows should have the same tokens.
+pub fn with_unix_lines(text: &str) -> String {
+    text.replace("\r\n", "\n")
+}
+
+pub fn ensure_finite(logits: &Tensor) -> Result<()> {
+    ensure!(
+        logits.flatten_all()?.to_vec1::<f32>()?.iter().all(|logit| logit.is_finite()),
+        "the logits hold NaN or infinity: the weights are damaged, or activations have overflowed, \
+         as they may with --dtype f16"
+    );
+    Ok(())
 }
 
 pub fn progress_bar(length: u64, template: &str) -> Result<ProgressBar> {
@@ -148,5 +175,20 @@ pub fn mebibytes(bytes: usize) -> f64 {
 /// Prints the crate's warnings, and the kernel path that it picks.
 pub fn show_log() {
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-    log.without_time().with_ansi(false).init();
+    log.without_time().with_ansi(false).log_internal_errors(false).init();
+}
+
+/// Runs an example with its arguments and stdout.
+pub fn main<A: clap::Parser>(run: impl FnOnce(A, &mut Stdout) -> Result<()>) -> Result<()> {
+    let args = A::parse();
+    show_log();
+    unless_stdout_closed(run(args, &mut io::stdout()))
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+pub fn unless_stdout_closed(result: Result<()>) -> Result<()> {
+    result.or_else(|error| match error.downcast_ref().map(io::Error::kind) {
+        Some(io::ErrorKind::BrokenPipe) => Ok(()),
+        _ => Err(error),
+    })
 }

@@ -1,29 +1,25 @@
 //! How a quantized layer and its config are spelt: DeepSeek's way for `fp8-block`, and
 //! compressed-tensors' way for the other formats.
 
-use anyhow::{Context, Result, bail, ensure};
-use candle_core::{D, DType, Tensor};
-use candle_fp8::{Format, ops};
+use anyhow::{Result, bail};
+use candle_core::Tensor;
+use candle_fp8::{Format, ScaledTensor};
 use serde_json::{Value, json};
 
-/// The tensors of the layer `name`, whose plain weight is `weight`.
-pub fn encode(name: &str, weight: &Tensor, format: Format) -> Result<Vec<(String, Tensor)>> {
-    let (columns, group) = (weight.dim(D::Minus1)?, group_size(format).unwrap_or(1));
-    ensure!(
-        columns.is_multiple_of(group),
-        "{name} has {columns} columns, and compressed-tensors needs a multiple of {group} for \
-         {format}; leave the layer out with --skip"
-    );
-    // A NaN would go into the file unseen, and be refused only when it is loaded.
-    let sum = (weight * 0.)?.sum_all()?.to_dtype(DType::F32)?.to_scalar::<f32>()?;
-    ensure!(sum == 0., "{name} holds NaN or infinite weights");
-    let weight = ops::quantize(weight, format).with_context(|| name.to_owned())?;
-    let (codes, scales) = match format {
+/// The tensors of the layer `name`.
+pub fn tensors(name: &str, weight: &ScaledTensor) -> Result<Vec<(String, Tensor)>> {
+    let (codes, scales) = match weight.format() {
         Format::Fp8Block { .. } => ("weight", "weight_scale_inv"),
         Format::Nvfp4 | Format::Mxfp4 => ("weight_packed", "weight_scale"),
         _ => ("weight", "weight_scale"),
     };
-    let mut tensors = vec![(codes, weight.codes().clone()), (scales, weight.scales().clone())];
+    // compressed-tensors keeps a single scale in a vector.
+    let scale_values = if weight.scales().rank() == 0 {
+        weight.scales().reshape(1)?
+    } else {
+        weight.scales().clone()
+    };
+    let mut tensors = vec![(codes, weight.codes().clone()), (scales, scale_values)];
     if let Some(global) = weight.global_scale() {
         // This is the one scale that divides.
         tensors.push(("weight_global_scale", global.recip()?.reshape(1)?));
@@ -31,7 +27,7 @@ pub fn encode(name: &str, weight: &Tensor, format: Format) -> Result<Vec<(String
     Ok(tensors.into_iter().map(|(key, tensor)| (format!("{name}.{key}"), tensor)).collect())
 }
 
-fn group_size(format: Format) -> Option<usize> {
+pub fn group_size(format: Format) -> Option<usize> {
     match format {
         Format::Mxfp8 | Format::Mxfp4 => Some(32),
         Format::Nvfp4 => Some(16),
@@ -51,6 +47,9 @@ pub fn config(format: Format, plain: &[String]) -> Result<Value> {
         })
     };
     let mx = |bits, dynamic| arguments(bits, "group", dynamic, Some("torch.uint8"));
+    let fp8 = |strategy| {
+        ("float-quantized", arguments(8, strategy, false, None), arguments(8, "token", true, None))
+    };
     let (name, weights, inputs) = match format {
         Format::Fp8Block { rows, cols } => {
             return Ok(json!({
@@ -58,17 +57,15 @@ pub fn config(format: Format, plain: &[String]) -> Result<Value> {
                 "weight_block_size": [rows, cols], "modules_to_not_convert": plain,
             }));
         }
-        Format::Fp8Channel => {
-            let tokens = arguments(8, "token", true, None);
-            ("float-quantized", arguments(8, "channel", false, None), tokens)
-        }
+        Format::Fp8Tensor => fp8("tensor"),
+        Format::Fp8Channel => fp8("channel"),
         Format::Mxfp8 => ("mxfp8-quantized", mx(8, false), mx(8, true)),
         Format::Mxfp4 => ("mxfp4-pack-quantized", mx(4, false), Value::Null),
         Format::Nvfp4 => {
             let weights = arguments(4, "tensor_group", false, Some("torch.float8_e4m3fn"));
             ("nvfp4-pack-quantized", weights, Value::Null)
         }
-        _ => bail!("cannot write {format}; expected fp8-block, fp8-channel, mxfp8, nvfp4 or mxfp4"),
+        _ => bail!("no dialect is known for {format}"),
     };
     Ok(json!({
         "quant_method": "compressed-tensors", "format": name, "quantization_status": "compressed",

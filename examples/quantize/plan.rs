@@ -1,62 +1,35 @@
-//! Decides, from names and shapes alone, what becomes of each tensor and which file it goes to.
+//! Decides, from names and shapes alone, which tensors are quantized and which file each goes to.
 
+use super::dialect::group_size;
+use super::source::Item;
 use anyhow::{Result, ensure};
-use candle_core::safetensors::MmapedSafetensors;
-use candle_core::{DType, Device, Tensor};
-use candle_fp8::Format;
+use candle_core::DType;
+use candle_fp8::{Format, merged_layers};
 use fancy_regex::Regex;
-use safetensors::tensor::TensorView;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 /// Each output file takes about this many bytes of the source, which bounds the memory in use.
 const FILE_BYTES: usize = 2 << 30;
 
-/// Routers, embeddings and output layers.
-const ALWAYS_PLAIN: &str = r"(^|[._])(gate|router|router\.layer|head)$|embed";
-
-/// How a stack of experts is named, and the projections that lie one above the other in it.
-/// Stacks are taken apart, so that each projection of each expert has scales of its own.
-const STACKS: [(&str, &[&str]); 4] = [
-    (".experts.gate_up_proj", &["gate_proj", "up_proj"]),
-    (".experts.down_proj", &["down_proj"]),
-    (".input_linear.weight", &["gate_proj", "up_proj"]),
-    (".output_linear.weight", &["down_proj"]),
+/// Layers that stay plain for their name, or for that of a module above them.
+const PLAIN: [&str; 4] = [
+    r"router|(^|\.)gate\.|(^|[._])(gate|gating)$",
+    r"embed|(^|[._])head$",
+    r"vision|visual|audio|projector",
+    // Servers hold this input of a prediction layer as a plain matrix.
+    r"\.eh_proj$",
 ];
 
-/// A tensor of the source, or a part of one, and its name in the output.
-pub struct Item<'a> {
-    pub name: String,
-    pub quantize: bool,
-    pub bytes: &'a [u8],
-    dtype: DType,
-    dims: Vec<usize>,
-}
+/// With the layers that servers merge, the usual projections, which are quantized whatever their shape.
+const PROJECTIONS: &str =
+    r"\.((o|out|down|qkv|gate_up|q_b|kv_b|fc\d_latent)_proj|w2|wo|(in|out)put_linear)$";
 
-impl Item<'_> {
-    /// The name of the layer, if this is the weight of one.
-    pub fn layer(&self) -> Option<&str> {
-        let is_stack = STACKS.iter().any(|(end, _)| self.name.ends_with(end));
-        self.name.strip_suffix(".weight").filter(|_| self.dims.len() == 2 || is_stack)
-    }
+/// A matrix with this many inputs for each output, or more, is taken for a gate.
+const GATE_ASPECT: usize = 8;
 
-    pub fn load(&self) -> Result<Tensor> {
-        Ok(Tensor::from_raw_buffer(self.bytes, self.dtype, &self.dims, &Device::Cpu)?)
-    }
-}
-
-/// Everything to write, in the order of its names.
-pub fn items<'a>(
-    source: &'a MmapedSafetensors,
-    hidden_size: Option<usize>,
-    format: Format,
-    skip: &[Regex],
-) -> Result<Vec<Item<'a>>> {
-    let mut items = Vec::new();
-    for (name, view) in source.tensors() {
-        items.extend(unstack(name, &view, hidden_size, format)?);
-    }
-    items.sort_by(|a, b| a.name.cmp(&b.name));
-
+/// Sets [`Item::quantize`].
+pub fn choose(items: &mut [Item], skip: &[Regex]) -> Result<()> {
     let matches = |pattern: &Regex, item: &Item| {
         item.layer().is_some_and(|layer| pattern.is_match(layer).unwrap_or(false))
     };
@@ -66,10 +39,16 @@ pub fn items<'a>(
             "--skip `{pattern}` matches no layer"
         );
     }
-    let always_plain = Regex::new(ALWAYS_PLAIN)?;
-    for item in &mut items {
-        let is_plain = skip.iter().chain([&always_plain]).any(|pattern| matches(pattern, item));
-        item.quantize = !is_plain && item.layer().is_some_and(|layer| layer.contains("layers."));
+    let (plain, projections) = (Regex::new(&PLAIN.join("|"))?, Regex::new(PROJECTIONS)?);
+    let expert_counts = expert_counts(items);
+    for item in items.iter_mut() {
+        let (Some(layer), &[.., outputs, inputs]) = (item.layer(), &*item.dims) else { continue };
+        // Families name their routers and gates freely. These decide much, and weigh little.
+        let is_projection = matches(&projections, item) || !merged_layers(layer).is_empty();
+        let is_gate =
+            !is_projection && (outputs * GATE_ASPECT <= inputs || expert_counts.contains(&outputs));
+        let is_plain = is_gate || skip.iter().chain([&plain]).any(|pattern| matches(pattern, item));
+        item.quantize = !is_plain && layer.contains("layers.");
         ensure!(
             !item.quantize || matches!(item.dtype, DType::BF16 | DType::F16 | DType::F32),
             "{} is {:?}; expected BF16, F16 or F32",
@@ -78,46 +57,45 @@ pub fn items<'a>(
         );
     }
     ensure!(items.iter().any(|item| item.quantize), "the model has no layer to quantize");
-    Ok(items)
+    Ok(())
 }
 
-fn unstack<'a>(
-    name: String,
-    view: &TensorView<'a>,
-    hidden: Option<usize>,
-    format: Format,
-) -> Result<Vec<Item<'a>>> {
-    let (dtype, bytes) = (DType::try_from(view.dtype())?, view.data());
-    let whole =
-        |name| vec![Item { name, quantize: false, bytes, dtype, dims: view.shape().into() }];
-    let stack = STACKS.iter().find_map(|&(end, parts)| Some((name.strip_suffix(end)?, parts)));
-    let (Some((owner, parts)), &[experts, rows, cols]) = (stack, view.shape()) else {
-        return Ok(whole(name));
-    };
-    let (hidden_axis, width) = if parts.len() == 2 { (cols, rows / 2) } else { (rows, cols) };
-    ensure!(
-        hidden == Some(hidden_axis) && rows.is_multiple_of(parts.len()) && !bytes.is_empty(),
-        "{name} has shape {:?}; expected [experts, outputs, inputs] that fit `hidden_size`",
-        view.shape()
-    );
-    // transformers knows Granite's experts only as stacks, and whole blocks fit in those.
-    let blocks_fit = matches!(format, Format::Fp8Block { rows, .. } if width.is_multiple_of(rows));
-    if blocks_fit && name.ends_with(".weight") {
-        return Ok(whole(name));
+/// Refuses a layer that the dialect of `format` cannot hold.
+pub fn check_columns(item: &Item, format: Format) -> Result<()> {
+    if let (Some(layer), [.., columns], Some(group)) =
+        (item.quantized_layer(), &*item.dims, group_size(format))
+    {
+        ensure!(
+            columns.is_multiple_of(group),
+            "{layer} has {columns} columns, and compressed-tensors needs a multiple of {group} for \
+             {format}; leave the layer out with --skip"
+        );
     }
-    let part = |(index, bytes)| {
-        let (expert, part): (usize, &str) = (index / parts.len(), parts[index % parts.len()]);
-        let name = format!("{owner}.experts.{expert}.{part}.weight");
-        Item { name, quantize: false, bytes, dtype, dims: vec![rows / parts.len(), cols] }
-    };
-    Ok(bytes.chunks(bytes.len() / experts / parts.len()).enumerate().map(part).collect())
+    Ok(())
+}
+
+/// The numbers of experts that the model's blocks have.
+fn expert_counts(items: &[Item]) -> HashSet<usize> {
+    let mut counts = HashMap::new();
+    for (block, index) in items.iter().filter_map(Item::expert) {
+        let count = counts.entry(block).or_default();
+        *count = usize::max(*count, index + 1);
+    }
+    counts.into_values().collect()
+}
+
+/// The layers that a reader must not expect to be quantized.
+pub fn plain_layers(items: &[Item]) -> Vec<String> {
+    let plain = items.iter().filter(|item| !item.quantize).filter_map(Item::layer);
+    // A tied head has no tensor, and is a layer all the same.
+    plain.filter(|&layer| layer != "lm_head").chain(["lm_head"]).map(String::from).collect()
 }
 
 /// The name of each output file, and its run of `items`.
 pub fn files(items: &[Item]) -> Vec<(String, Range<usize>)> {
     let (mut runs, mut start, mut bytes) = (Vec::new(), 0, 0);
     for (index, item) in items.iter().enumerate() {
-        bytes += item.bytes.len();
+        bytes += item.bytes();
         if bytes >= FILE_BYTES || index + 1 == items.len() {
             runs.push(start..index + 1);
             (start, bytes) = (index + 1, 0);

@@ -3,7 +3,8 @@
     python3 examples/quantize/read_back.py [BF16_MODEL_DIR [FORMAT]...]      (from the repository root)
 
 For each format it writes a checkpoint, expands it to F32 with compressed-tensors (transformers for fp8-block),
-and compares the logits of the result with those of quantizing on load. It needs torch and those two libraries.
+and compares the logits of the result with those of quantizing on load. Like vLLM and SGLang, it reads the NVFP4
+projections that they merge with one global scale. It needs torch and those two libraries.
 """
 
 import json
@@ -25,7 +26,8 @@ from torch import Tensor
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-FORMATS = ["fp8-block", "fp8-channel", "mxfp8", "nvfp4", "mxfp4"]
+FORMATS = ["fp8-tensor", "fp8-block", "fp8-channel", "mxfp8", "nvfp4", "mxfp4"]
+MERGED = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa")]
 BOUND = 1e-5  # the rounding of F32 sums; one wrong scale costs a thousand times that
 
 
@@ -63,6 +65,17 @@ def by_compressed_tensors(config: dict[str, Any], layer: dict[str, Tensor]) -> T
     return dequantize(codes, scales.float(), args=scheme.weights, global_scale=layer.get("weight_global_scale"))
 
 
+def merge_global_scales(layers: dict[str, dict[str, Tensor]]) -> None:
+    """The servers take the largest of a merged layer's global scales, or an expert's first, and rescale nothing."""
+    for parent in {name.rpartition(".")[0] for name in layers}:
+        for group in MERGED:
+            members = [layers.get(f"{parent}.{name}", {}) for name in group]
+            members = [layer for layer in members if "weight_global_scale" in layer]
+            scales = [layer["weight_global_scale"] for layer in members]
+            for layer in members:
+                layer["weight_global_scale"] = scales[0] if ".experts." in parent else max(scales, key=float)
+
+
 def expand(quantized: Path, out: Path) -> None:
     config = json.loads((quantized / "config.json").read_text())
     scheme = config.pop("quantization_config")
@@ -72,6 +85,7 @@ def expand(quantized: Path, out: Path) -> None:
         for name, tensor in load_file(file).items():
             layer_name, _, key = name.rpartition(".")
             layers[layer_name][key] = tensor
+    merge_global_scales(layers)
     tensors: dict[str, Tensor] = {}
     for name, layer in layers.items():
         if any(key.startswith("weight_scale") for key in layer):

@@ -1,8 +1,12 @@
+mod downloads;
+mod folders;
+mod layers;
+
 use super::{Args, common, run};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::models::{Decoder, DecoderConfig};
-use candle_fp8::{ActivationPolicy, Format};
+use candle_fp8::{ActivationPolicy, Recipe};
 use clap::Parser;
 use serde_json::json;
 use std::collections::HashMap;
@@ -11,18 +15,23 @@ use std::path::{Path, PathBuf};
 
 const QWEN3: &str = "tests/data/qwen3-bf16";
 
-fn quantize(model: impl AsRef<Path>, out: &Path, options: &str) -> Result<()> {
+/// Returns the warnings.
+fn quantize(model: impl AsRef<Path>, out: &Path, options: &str) -> Result<String> {
     let paths = [Path::new("--model"), model.as_ref(), Path::new("--out"), out];
     let words = ["quantize"].into_iter().chain(options.split(' ')).map(Path::new);
-    run(&Args::try_parse_from(words.chain(paths))?)
+    let mut warnings = String::new();
+    run(&Args::try_parse_from(words.chain(paths))?, &mut Vec::new(), |warning| {
+        warnings += &warning
+    })?;
+    Ok(warnings)
 }
 
-fn logits(dir: &Path, on_load: Option<Format>) -> Result<Tensor> {
+fn logits(dir: &Path, on_load: Option<Recipe>) -> Result<Tensor> {
     let checkpoint = common::open(dir)?;
     let quant = checkpoint.quant_config().with_policy(ActivationPolicy::Unquantized);
     let vb = checkpoint.var_builder(DType::F32, &Device::Cpu);
     let model =
-        Decoder::load(&DecoderConfig::from_dir(dir)?, &quant.with_quantize_on_load(on_load), vb)?;
+        Decoder::load(&DecoderConfig::from_dir(dir)?, &quant.with_recipe_on_load(on_load), vb)?;
     Ok(model.sequence()?.forward(&(3..27).collect::<Vec<_>>())?)
 }
 
@@ -40,6 +49,9 @@ fn write_folder(dir: &Path, config: &[u8], tensors: &HashMap<String, Tensor>) ->
 /// Qwen3's attention with Granite's stacked experts of `width`.
 fn granite(dir: &Path, width: usize) -> Result<PathBuf> {
     let mut all = tensors(QWEN3)?;
+    all.retain(|name, _| {
+        !["layers.1.", ".mlp.", "q_norm", "k_norm"].iter().any(|part| name.contains(part))
+    });
     let embedding = all.get("model.embed_tokens.weight").context("no embedding")?;
     let pool = (embedding.flatten_all()? * 0.2)?.repeat(20)?;
     for (name, dims) in [
@@ -71,10 +83,15 @@ fn what_is_written_gives_the_logits_of_quantizing_on_load() -> Result<()> {
         sources.push(granite(&scratch.path().join(format!("granite-{width}")), width)?);
     }
     for (index, source) in sources.iter().enumerate() {
-        for format in ["fp8-block", "fp8-channel", "mxfp8", "nvfp4", "mxfp4"] {
+        let formats = ["fp8-tensor", "fp8-block", "fp8-channel", "mxfp8", "nvfp4", "mxfp4"];
+        for format in formats.into_iter().chain(["nvfp4 --no-scale-search"]) {
             let out = scratch.path().join(format!("{index}-{format}"));
             quantize(source, &out, &format!("--format {format}"))?;
-            let expected = logits(source, Some(format.parse()?))?;
+            let recipe = match format.split_once(' ') {
+                Some((format, _)) => Recipe::new(format.parse()?),
+                None => Recipe::for_weights(format.parse()?),
+            };
+            let expected = logits(source, Some(recipe))?;
             let distance = (logits(&out, None)? - &expected)?.norm()?.to_scalar::<f32>()?;
             let error = distance / expected.norm()?.to_scalar::<f32>()?;
             ensure!(error < 1e-5, "{} in {format} is off by {error}", source.display());
@@ -114,7 +131,6 @@ fn a_refused_or_failed_run_leaves_nothing_behind() -> Result<()> {
     for (model, out, options, word) in [
         (Path::new(QWEN3), scratch.path(), "--format nvfp4", "overwritten"),
         (Path::new(QWEN3), &kept, "--format nvfp4", "overwritten"),
-        (Path::new(QWEN3), &fresh, "--format fp8-tensor", "cannot write"),
         (Path::new(QWEN3), &fresh, "--format nvfp4 --skip typo", "matches no layer"),
         (Path::new("tests/data/mixtral-fp8-static"), &fresh, "--format nvfp4", "already"),
         (&broken, &fresh, "--format nvfp4", "layers.1.self_attn.v_proj"),

@@ -1,0 +1,105 @@
+//! The output folder, which gets a whole checkpoint or nothing.
+
+use anyhow::{Context, Result, bail};
+use candle_core::Tensor;
+use fancy_regex::Regex;
+use serde_json::Value;
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use tempfile::TempDir;
+
+const CONFIG: &str = "config.json";
+
+/// Files go to a staging folder, which is deleted if the run fails.
+pub struct Output {
+    dir: PathBuf,
+    staging: TempDir,
+    /// A folder that exists is filled and never replaced: it may be a mount point, the target of a
+    /// link or a shell's working directory, and has an owner and a mode.
+    exists: bool,
+}
+
+impl Output {
+    /// Refuses anything but a new name or an empty folder.
+    pub fn check(dir: &Path) -> Result<()> {
+        let name = dir.display();
+        // Without the trailing slash, with which a link would be followed.
+        if dir.components().as_path().symlink_metadata().is_err() {
+            return Ok(());
+        }
+        let entries = dir
+            .read_dir()
+            .with_context(|| format!("{name} exists, and will not be overwritten"))?;
+        for entry in entries {
+            let held = entry?.file_name();
+            // A fresh ext4 volume has this one.
+            if held != "lost+found" {
+                bail!("{name} holds {}, and will not be overwritten", held.display())
+            }
+        }
+        Ok(())
+    }
+
+    pub fn create(dir: &Path) -> Result<Self> {
+        let (exists, dir) = (dir.is_dir(), std::path::absolute(dir)?);
+        let home = if exists { &dir } else { dir.parent().context("the output has no parent")? };
+        let staging = fs::create_dir_all(home)
+            .and_then(|()| tempfile::Builder::new().prefix("quantize-incomplete-").tempdir_in(home))
+            .with_context(|| format!("cannot write in {}", home.display()))?;
+        Ok(Self { dir, staging, exists })
+    }
+
+    /// Copies the content of `file`, a path within `source`, but not its mode.
+    pub fn copy(&self, source: &Path, file: &Path) -> Result<()> {
+        let (from, to) = (source.join(file), self.staging.path().join(file));
+        let copy = || {
+            to.parent().map_or(Ok(()), fs::create_dir_all)?;
+            std::io::copy(&mut File::open(&from)?, &mut File::create(&to)?)
+        };
+        copy().map(drop).with_context(|| format!("cannot copy {}", from.display()))
+    }
+
+    pub fn write_tensors(&self, file: &str, tensors: Vec<(String, Tensor)>) -> Result<()> {
+        let path = self.staging.path().join(file);
+        let metadata = HashMap::from([("format".into(), "pt".into())]);
+        // safetensors would leave the file readable by its owner alone.
+        let usual_permissions = File::create(&path)?.metadata()?.permissions();
+        safetensors::serialize_to_file(tensors, Some(metadata), &path).context(file.to_owned())?;
+        fs::set_permissions(&path, usual_permissions)?;
+        Ok(File::options().write(true).open(&path)?.sync_all()?)
+    }
+
+    pub fn write_json(&self, file: &str, value: &Value) -> Result<()> {
+        // Every version of transformers reads a bare `Infinity`, and only the later ones this.
+        let wrapped_float = Regex::new(r#"\{\s*"__float__": "(-?Infinity|NaN)"\s*\}"#)?;
+        let text = wrapped_float.replace_all(&format!("{value:#}\n"), "$1").into_owned();
+        fs::write(self.staging.path().join(file), text).context(file.to_owned())
+    }
+
+    /// Adds the config, and moves all into place. If that fails, the finished work is kept.
+    pub fn finish(self, config: &Value) -> Result<()> {
+        self.write_json(CONFIG, config)?;
+        let staging = self.staging.keep();
+        let moved = if self.exists {
+            move_files(&staging, &self.dir)
+        } else {
+            fs::rename(&staging, &self.dir).map_err(Into::into)
+        };
+        moved.with_context(|| {
+            format!("cannot fill {}; the files are in {}", self.dir.display(), staging.display())
+        })
+    }
+}
+
+/// The config goes last, so that nothing loads from the folder before it is whole.
+fn move_files(from: &Path, to: &Path) -> Result<()> {
+    let mut names =
+        from.read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
+    names.sort_by_key(|name| name == CONFIG);
+    if let Some(taken) = names.iter().find(|name| to.join(name).exists()) {
+        bail!("{} has appeared there meanwhile", taken.display())
+    }
+    names.iter().try_for_each(|name| fs::rename(from.join(name), to.join(name)))?;
+    Ok(fs::remove_dir(from)?)
+}

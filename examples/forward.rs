@@ -5,6 +5,7 @@ mod common;
 use anyhow::{Context, Result};
 use candle_core::Device;
 use clap::Parser;
+use std::io::Write;
 use std::path::PathBuf;
 
 /// Runs one forward pass. The default model is a small FP8 DeepSeek-V3 with random weights, and by
@@ -22,8 +23,10 @@ struct Args {
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    common::show_log();
+    common::main(|args, stdout| run(&args, stdout))
+}
+
+fn run(args: &Args, stdout: &mut impl Write) -> Result<()> {
     let dir = args.model.folder(&common::shipped("deepseek_v3-fp8-block"))?;
     let model = args.model.load(&dir, &args.model.config(&dir)?, None, &args.model.device())?;
     let logits = model.sequence()?.forward(&args.token_ids)?.to_device(&Device::Cpu)?;
@@ -31,15 +34,16 @@ fn main() -> Result<()> {
         let saved = logits.save_safetensors("logits", out);
         saved.with_context(|| format!("cannot write {}", out.display()))?;
     }
+    common::ensure_finite(&logits)?;
 
     let last = logits.get(args.token_ids.len() - 1)?;
     let probabilities = candle_nn::ops::softmax_last_dim(&last)?.to_vec1::<f32>()?;
     let mut ranked: Vec<(usize, f32)> = last.to_vec1()?.into_iter().enumerate().collect();
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-    println!("The top tokens of {} after {:?}:", dir.display(), args.token_ids);
-    println!("{:>8} {:>8} {:>12}", "token", "logit", "probability");
+    writeln!(stdout, "The top tokens of {} after {:?}:", dir.display(), args.token_ids)?;
+    writeln!(stdout, "{:>8} {:>8} {:>12}", "token", "logit", "probability")?;
     for (token, logit) in ranked.into_iter().take(5) {
-        println!("{token:>8} {logit:>8.3} {:>12.4}", probabilities[token]);
+        writeln!(stdout, "{token:>8} {logit:>8.3} {:>12.4}", probabilities[token])?;
     }
     Ok(())
 }

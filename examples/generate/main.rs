@@ -1,128 +1,138 @@
-//! Streams the text that follows a prompt.
+//! Streams the text that follows a prompt, or holds a conversation.
 
 #[path = "../common/mod.rs"]
 mod common;
+mod generator;
+mod stop;
+mod template;
+#[cfg(test)]
+mod tests;
 
 use anyhow::{Result, ensure};
 use candle_fp8::Format;
-use candle_transformers::generation::{LogitsProcessor, Sampling};
-use candle_transformers::utils::apply_repeat_penalty;
 use clap::Parser;
-use serde_json::Value;
-use std::io::Write;
-use std::path::Path;
+use common::note;
+use generator::{Generator, SamplingArgs};
+use std::io::{BufRead, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 use std::time::Instant;
+use template::{ChatTemplate, Message};
 
-/// Continues a prompt. The default model is Granite 3.1 1B-A400M, and a checkpoint that is not yet
-/// quantized becomes fp8-block on load
+/// Continues a prompt, or chats. The default model is Granite 3.1 1B-A400M, and a checkpoint that is
+/// not yet quantized becomes fp8-block on load
 #[derive(Parser)]
 struct Args {
     #[command(flatten)]
     model: common::ModelArgs,
-    /// The text to continue. No chat template is applied
-    #[arg(long, default_value = "The sky is blue because")]
-    prompt: String,
-    /// The most tokens to generate
-    #[arg(long, short = 'n', visible_alias = "sample-len", default_value_t = 100)]
-    max_tokens: usize,
-    /// 0 always takes the likeliest token
-    #[arg(long, default_value_t = 0.)]
-    temperature: f64,
-    /// Samples among this many of the likeliest tokens
+    /// The text to continue or, with --chat, the message to answer [default: "The sky is blue because"]
     #[arg(long)]
-    top_k: Option<usize>,
-    /// Samples among the likeliest tokens whose probabilities add up to this
+    prompt: Option<String>,
+    /// Reads the prompt from a file, or from stdin for `-`. One line break at its end is dropped
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    prompt_file: Option<PathBuf>,
+    /// Applies the model's chat template. With no prompt, it answers each line of stdin in turn
     #[arg(long)]
-    top_p: Option<f64>,
-    /// Weighs down the last 64 tokens; 1 leaves them alone
-    #[arg(long, default_value_t = 1.)]
-    repeat_penalty: f32,
-    /// Seeds the sampling
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-}
-
-impl Args {
-    fn sampler(&self) -> Result<LogitsProcessor> {
-        let Self { temperature, top_k, top_p, .. } = *self;
-        ensure!(temperature >= 0., "--temperature must be 0 or more");
-        ensure!(top_k != Some(0), "--top-k must be 1 or more");
-        ensure!(top_p.is_none_or(|p| p > 0. && p <= 1.), "--top-p must be above 0 and at most 1");
-        ensure!(self.repeat_penalty > 0., "--repeat-penalty must be above 0");
-        let sampling = match (top_k, top_p) {
-            (None, None) if temperature == 0. => Sampling::ArgMax,
-            _ if temperature == 0. => anyhow::bail!("--top-k and --top-p need a --temperature"),
-            (None, None) => Sampling::All { temperature },
-            (Some(k), None) => Sampling::TopK { k, temperature },
-            (None, Some(p)) => Sampling::TopP { p, temperature },
-            (Some(k), Some(p)) => Sampling::TopKThenTopP { k, p, temperature },
-        };
-        Ok(LogitsProcessor::from_sampling(self.seed, sampling))
-    }
-}
-
-/// `eos_token_id` is one id or a list, in either of two files.
-fn end_tokens(dir: &Path) -> Vec<u64> {
-    let read = |file| {
-        let text = std::fs::read_to_string(dir.join(file)).ok()?;
-        let config: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?;
-        let ids = config.get("eos_token_id")?;
-        Some(ids.as_array().cloned().unwrap_or_else(|| vec![ids.clone()]))
-    };
-    let ids = ["generation_config.json", "config.json"].into_iter().filter_map(read).flatten();
-    ids.filter_map(|id| id.as_u64()).collect()
+    chat: bool,
+    /// The system message of the chat
+    #[arg(long, requires = "chat", value_name = "TEXT")]
+    system: Option<String>,
+    /// The most tokens to generate [default: 100, or 1024 for each answer of a chat]
+    #[arg(long, short = 'n', visible_alias = "sample-len")]
+    max_tokens: Option<usize>,
+    /// Prints to stderr the token ids that the model continues
+    #[arg(long)]
+    show_token_ids: bool,
+    #[command(flatten)]
+    sampling: SamplingArgs,
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    common::show_log();
-    let mut sampler = args.sampler()?;
+    common::main(|args, stdout| run(&args, &mut std::io::stdin().lock(), stdout))
+}
+
+fn run(args: &Args, stdin: &mut impl BufRead, stdout: &mut impl Write) -> Result<()> {
+    let sampler = args.sampling.sampler()?;
+    let prompt = read_prompt(args, stdin)?;
     let dir = args.model.folder(common::GRANITE)?;
     let (config, tokenizer) = (args.model.config(&dir)?, common::tokenizer(&dir)?);
-    let (mut tokens, end_tokens) = (common::encode(&tokenizer, &args.prompt)?, end_tokens(&dir));
+    let template = args.chat.then(|| ChatTemplate::from_dir(&dir)).transpose()?;
+    let mut end_tokens = end_tokens(&dir)?;
+    // Some instruct models name the token that ends a turn only in the tokenizer's config.
+    end_tokens.extend(
+        template.as_ref().and_then(|template| tokenizer.token_to_id(template.eos_token()?)),
+    );
 
     let (start, device) = (Instant::now(), args.model.device());
     let model = args.model.load(&dir, &config, Some(Format::FP8_BLOCK), &device)?;
     let (size, seconds) = (common::mebibytes(model.weight_bytes()), start.elapsed().as_secs_f64());
-    eprintln!("Loaded {size:.0} MiB of weights on {:?} in {seconds:.1} s", device.location());
+    note!("Loaded {size:.0} MiB of weights on {:?} in {seconds:.1} s", device.location());
+    let mut generator = Generator::new(&model, &tokenizer, args, sampler, end_tokens)?;
 
-    let (start, prompt_length) = (Instant::now(), tokens.len());
-    let mut sequence = model.sequence()?;
-    let mut logits = sequence.forward_last(&tokens)?;
-    device.synchronize()?;
-    let prompt_rate = prompt_length as f64 / start.elapsed().as_secs_f64();
-
-    // The stream is given the prompt too, since a token's text can depend on those before it.
-    let (mut text, mut stdout) = (tokenizer.decode_stream(true), std::io::stdout());
-    let mut show = |token| -> Result<()> {
-        write!(stdout, "{}", text.step(token).map_err(anyhow::Error::msg)?.unwrap_or_default())?;
-        Ok(stdout.flush()?)
+    let Some(template) = template else {
+        let prompt = prompt.as_deref().unwrap_or("The sky is blue because");
+        return generator.complete(&common::encode(&tokenizer, prompt)?, stdout).map(drop);
     };
-    tokens.iter().copied().try_for_each(&mut show)?;
-
-    let start = Instant::now();
-    for left in (0..args.max_tokens).rev() {
-        if args.repeat_penalty != 1. {
-            let recent = &tokens[tokens.len().saturating_sub(64)..];
-            logits = apply_repeat_penalty(&logits, args.repeat_penalty, recent)?;
+    let mut messages =
+        Vec::from_iter(args.system.as_deref().map(|text| Message::new("system", text)));
+    let mut answer = |question: &str| -> Result<()> {
+        messages.push(Message::new("user", question));
+        let answer = generator.complete(&template.encode(&messages, &tokenizer)?, stdout)?;
+        messages.push(Message::answer(&answer));
+        Ok(())
+    };
+    match prompt {
+        Some(question) => answer(&question),
+        None => {
+            while let Some(question) = next_question(stdin)? {
+                answer(&question)?;
+            }
+            Ok(())
         }
-        let token = sampler.sample(&logits)?;
-        if end_tokens.contains(&token.into()) {
-            break;
-        }
-        tokens.push(token);
-        show(token)?;
-        if left == 0 || sequence.position() == config.context() {
-            break;
-        }
-        logits = sequence.forward_last(&[token])?;
     }
-    // The first new token comes from the prompt's pass.
-    let rate = (sequence.position() - prompt_length) as f64 / start.elapsed().as_secs_f64();
-    writeln!(std::io::stdout())?;
-    eprintln!(
-        "\nPrompt: {prompt_length} tokens, {prompt_rate:.1} tokens/s. Generated: {} tokens, {rate:.1} tokens/s.",
-        tokens.len() - prompt_length
-    );
-    Ok(())
+}
+
+fn read_prompt(args: &Args, stdin: &mut impl BufRead) -> Result<Option<String>> {
+    let text = match &args.prompt_file {
+        None => return Ok(args.prompt.clone()),
+        Some(path) if path == Path::new("-") => {
+            let mut bytes = Vec::new();
+            stdin.read_to_end(&mut bytes)?;
+            common::with_unix_lines(&decode(&bytes)?)
+        }
+        Some(path) => common::with_unix_lines(&candle_fp8::read_text(path)?),
+    };
+    Ok(Some(text.strip_suffix('\n').unwrap_or(&text).into()))
+}
+
+/// The next line that is not blank.
+fn next_question(stdin: &mut impl BufRead) -> Result<Option<String>> {
+    loop {
+        if std::io::stdin().is_terminal() {
+            write!(std::io::stderr(), "> ")?;
+        }
+        let Some(line) = stdin.split(b'\n').next() else { return Ok(None) };
+        let line = decode(&line?)?;
+        if !line.trim().is_empty() {
+            return Ok(Some(line.trim_end_matches('\r').into()));
+        }
+    }
+}
+
+fn decode(bytes: &[u8]) -> Result<String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(!is_malformed, "stdin is not valid text; expected UTF-8");
+    Ok(text.into())
+}
+
+/// `eos_token_id` is one id or a list, in either of two files.
+fn end_tokens(dir: &Path) -> Result<Vec<u32>> {
+    let mut ids = Vec::new();
+    for file in ["generation_config.json", "config.json"] {
+        let config = common::files::optional_json(&dir.join(file))?;
+        for value in [&config["eos_token_id"], &config["text_config"]["eos_token_id"]] {
+            let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            ids.extend(values.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+        }
+    }
+    Ok(ids)
 }

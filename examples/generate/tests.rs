@@ -1,0 +1,197 @@
+use super::generator::Generator;
+use super::stop::StopFilter;
+use super::template::{ChatTemplate, Message};
+use super::{Args, common, run};
+use anyhow::{Context, Result, ensure};
+use candle_core::Device;
+use clap::Parser;
+use serde_json::{Value, json};
+use std::fs;
+use std::io::Write;
+use tempfile::TempDir;
+
+const TEMPLATE: &str = "{% for message in messages %}{{ message.role[0] }}:{{ message.content }}|{% endfor %}\
+                        {% if add_generation_prompt %}a:{% endif %}";
+
+fn model(tokenizer_keys: Value) -> Result<TempDir> {
+    let dir = common::fixture::with_ascii_tokenizer("tests/data/qwen3-bf16", tokenizer_keys)?;
+    write(&dir, "tokenizer_config.json", &json!({ "chat_template": TEMPLATE }))?;
+    Ok(dir)
+}
+
+fn write(dir: &TempDir, file: &str, value: &Value) -> Result<()> {
+    Ok(fs::write(dir.path().join(file), value.to_string())?)
+}
+
+fn parse(dir: &TempDir, options: &[&str]) -> Result<Args> {
+    let fixed = ["generate", "--cpu", "--activations", "unquantized", "-n", "6", "--model"];
+    let dir = dir.path().to_str().context("the path is not text")?;
+    Ok(Args::try_parse_from([&fixed[..], &[dir], options].concat())?)
+}
+
+fn generate(dir: &TempDir, options: &[&str], mut stdin: &[u8]) -> Result<String> {
+    let mut stdout = Vec::new();
+    run(&parse(dir, options)?, &mut stdin, &mut stdout)?;
+    Ok(String::from_utf8(stdout)?)
+}
+
+/// The six characters that follow `prompt`.
+fn continuation(dir: &TempDir, prompt: &str) -> Result<String> {
+    let text = generate(dir, &["--prompt", prompt], b"")?;
+    let new = text.strip_prefix(prompt).and_then(|rest| rest.strip_suffix('\n'));
+    Ok(new
+        .filter(|new| new.len() == 6)
+        .with_context(|| format!("{text:?} after {prompt:?}"))?
+        .into())
+}
+
+#[test]
+fn the_tokenizers_truncation_and_padding_are_ignored() -> Result<()> {
+    let expected = continuation(&model(json!({}))?, "A long prompt")?;
+    let truncation =
+        json!({ "max_length": 4, "strategy": "LongestFirst", "stride": 0, "direction": "Right" });
+    let padding = json!({
+        "strategy": { "Fixed": 20 }, "direction": "Right", "pad_id": 35, "pad_type_id": 0, "pad_token": "#",
+    });
+    for keys in [json!({ "truncation": truncation }), json!({ "padding": padding })] {
+        ensure!(continuation(&model(keys)?, "A long prompt")? == expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn logits_that_are_not_finite_are_an_error() -> Result<()> {
+    let dir = model(json!({}))?;
+    let file = dir.path().join("model.safetensors");
+    let mut tensors = candle_core::safetensors::load(&file, &Device::Cpu)?;
+    // These weights are finite, and overflow F16 activations.
+    let norm = tensors.get_mut("model.norm.weight").context("no norm")?;
+    *norm = (norm.ones_like()? * 6e4)?;
+    candle_core::safetensors::save(&tensors, &file)?;
+    let error = generate(&dir, &["--dtype", "f16"], b"").err().context("no error")?;
+    ensure!(error.to_string().contains("NaN"), "{error}");
+    Ok(())
+}
+
+#[test]
+fn a_closed_stdout_ends_the_run_quietly() -> Result<()> {
+    let (dir, (reader, mut stdout)) = (model(json!({}))?, std::io::pipe()?);
+    drop(reader);
+    ensure!(stdout.write_all(b"x").is_err());
+    let result = run(&parse(&dir, &[])?, &mut &b""[..], &mut stdout);
+    ensure!(result.is_err());
+    common::unless_stdout_closed(result)
+}
+
+#[test]
+fn a_prompt_is_the_same_from_a_file_and_from_stdin() -> Result<()> {
+    let dir = model(json!({}))?;
+    let (expected, file) =
+        (generate(&dir, &["--prompt", "one\ntwo"], b"")?, dir.path().join("prompt"));
+    let utf16 = "\u{feff}one\r\ntwo\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [b"one\ntwo\n".to_vec(), "\u{feff}one\r\ntwo".into(), utf16] {
+        fs::write(&file, &bytes)?;
+        ensure!(generate(&dir, &["--prompt-file", &file.to_string_lossy()], b"")? == expected);
+        ensure!(generate(&dir, &["--prompt-file", "-"], &bytes)? == expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn text_ends_before_a_stop_string() -> Result<()> {
+    let stops = ["é!?".into(), "END".into()];
+    let mut filter = StopFilter::new(&stops);
+    for (piece, released) in [("aé", "a"), ("!", ""), ("E", "é!"), ("NEN", "EN"), ("D, more", "")]
+    {
+        ensure!(!filter.has_stopped() && filter.push(piece) == released, "at {piece}");
+    }
+    ensure!(filter.has_stopped() && filter.into_text() == "aé!EN");
+
+    let dir = model(json!({}))?;
+    let whole = continuation(&dir, "Hello")?;
+    let (kept, _) = whole.split_once(&whole[3..5]).context("no stop")?;
+    let stop = format!("--stop={}", &whole[3..5]);
+    ensure!(
+        generate(&dir, &["--prompt", "Hello", &stop, "--stop", "Hello"], b"")?
+            == format!("Hello{kept}\n")
+    );
+    // What only began like a stop string is printed in the end.
+    let stop = format!("--stop={}never", &whole[4..]);
+    ensure!(generate(&dir, &["--prompt", "Hello", &stop], b"")? == format!("Hello{whole}\n"));
+    Ok(())
+}
+
+#[test]
+fn each_answer_continues_the_whole_conversation() -> Result<()> {
+    let dir = model(json!({}))?;
+    let (mut prompt, mut expected) = ("s:Be brief|".to_owned(), String::new());
+    for question in ["Hi", "{{ 1 + 1 }}", "{% if"] {
+        prompt += &format!("u:{question}|a:");
+        let answer = continuation(&dir, &prompt)?;
+        prompt += &format!("{answer}|");
+        expected += &format!("{answer}\n");
+    }
+    let options = ["--chat", "--system", "Be brief"];
+    ensure!(generate(&dir, &options, b"Hi\r\n\n{{ 1 + 1 }}\n{% if")? == expected);
+    ensure!(
+        generate(&dir, &[&options[..], &["--prompt", "Hi"]].concat(), b"unread\n")?
+            == expected[..7]
+    );
+    Ok(())
+}
+
+#[test]
+fn the_cache_keeps_what_the_next_prompt_begins_with() -> Result<()> {
+    let dir = model(json!({}))?;
+    let (args, tokenizer) = (parse(&dir, &["--chat"])?, common::tokenizer(dir.path())?);
+    let model = args.model.load(dir.path(), &args.model.config(dir.path())?, None, &Device::Cpu)?;
+    let mut generator =
+        Generator::new(&model, &tokenizer, &args, args.sampling.sampler()?, Vec::new())?;
+    let answer = generator.complete(&[1, 2, 3], &mut Vec::new())?;
+    let next = [&[1, 2, 3], &*common::encode(&tokenizer, &answer)?, &[4]].concat();
+    // The last token of the answer was never fed.
+    ensure!(generator.rewind(&next)? == 3 + 5);
+    ensure!(generator.rewind(&[9; 20])? == 0);
+    Ok(())
+}
+
+#[test]
+fn templates_have_what_transformers_gives_them() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let render = || {
+        let answer = Message::answer(
+            "<|channel|>analysis<|message|>Hm<|end|><|channel|>final<|message|>x</think> Yes",
+        );
+        ChatTemplate::from_dir(dir.path())?.render(&[Message::new("user", " <a> "), answer])
+    };
+    ensure!(render().is_err_and(|error| error.to_string().contains("no chat template")));
+    let named = json!([{ "name": "tool_use", "template": "" }, { "name": "default", "template": "{{ bos_token }}" }]);
+    write(
+        &dir,
+        "tokenizer_config.json",
+        &json!({ "bos_token": { "content": "<s>" }, "chat_template": named }),
+    )?;
+    ensure!(render()? == "<s>");
+
+    let file = dir.path().join("chat_template.jinja");
+    for (template, expected) in [
+        (
+            "  {% if tools is none %}\r\n{{ messages[0].content.strip() }}\r\n  {% endif %}\r\n",
+            "<a>\n",
+        ),
+        ("{{ messages[-1]['content'].split('</think>')[-1].lstrip(' ') }}", "Yes"),
+        (
+            "{% for m in messages[::-1] %}{% generation %}{{ m.content[0] }}{% endgeneration %}{% break %}{% endfor %}",
+            "x",
+        ),
+        ("{% if tools is iterable %}tools{% elif messages is iterable %}none{% endif %}", "none"),
+        ("{{ strftime_now('%Y-%m-%d') | length }}", "10"),
+    ] {
+        fs::write(&file, template)?;
+        let found = render()?;
+        ensure!(found == expected, "{template} gave {found:?}");
+    }
+    fs::write(&file, "{{ raise_exception('Roles must alternate') }}")?;
+    ensure!(render().is_err_and(|error| format!("{error:#}").contains("Roles must alternate")));
+    Ok(())
+}

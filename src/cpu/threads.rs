@@ -1,14 +1,78 @@
-//! Parallel loops on candle's spinning pool, whose hand-off is far cheaper than rayon's.
+//! Parallel loops, on no more threads than the affinity mask and the CPU quota allow.
 
-use candle_core::utils::barrier_pool;
-use std::sync::Mutex;
+use candle_core::utils::{BarrierPool, barrier_pool, get_num_threads};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, Mutex};
 
 /// Below this many cycles or so, waking other threads costs more than it saves.
 const WORTH_SHARING: usize = 1 << 15;
 
+/// The threads that help the calling one.
+enum Pool {
+    /// candle's spinning pool, whose hand-off is the cheapest. It has a thread for each physical
+    /// core whatever the process may use, and each step waits for all of them.
+    Spinning(&'static BarrierPool),
+    /// For a process that may use fewer cores than that.
+    Sleeping(rayon::ThreadPool),
+    None,
+}
+
+static POOL: LazyLock<Pool> = LazyLock::new(|| {
+    // candle's own rule. Asking its pool for its size would start all of its threads.
+    let requested = std::env::var("CANDLE_NUM_THREADS").ok().and_then(|text| text.parse().ok());
+    let requested = requested.filter(|&threads| threads > 0).unwrap_or_else(get_num_threads);
+    match std::thread::available_parallelism().map(usize::from) {
+        Ok(allowed) if allowed < requested => {
+            tracing::info!(
+                "candle-fp8 uses {allowed} of {requested} threads, as the process may use no more \
+                 cores. Set CANDLE_NUM_THREADS={allowed} for candle's own ops to do the same"
+            );
+            Pool::sleeping(allowed)
+        }
+        _ => Pool::Spinning(barrier_pool()),
+    }
+});
+
+impl Pool {
+    /// `threads` counts the calling one.
+    fn sleeping(threads: usize) -> Self {
+        let builder = rayon::ThreadPoolBuilder::new().thread_name(|i| format!("candle-fp8-{i}"));
+        let pool = (threads > 1).then(|| builder.num_threads(threads - 1).build());
+        pool.and_then(Result::ok).map_or(Self::None, Self::Sleeping)
+    }
+
+    fn threads(&self) -> usize {
+        1 + match self {
+            Self::Spinning(pool) => pool.n_workers(),
+            Self::Sleeping(pool) => pool.current_num_threads(),
+            Self::None => 0,
+        }
+    }
+
+    /// Calls `run` on each index under `tasks`.
+    fn share(&self, tasks: usize, run: &(dyn Fn(usize) + Sync)) {
+        // Tiny tasks go in batches, so that the threads do not fight over the counter.
+        let batch = (tasks / (64 * self.threads())).max(1);
+        let next = AtomicUsize::new(0);
+        let work = || {
+            let starts = std::iter::repeat_with(|| next.fetch_add(batch, Ordering::Relaxed));
+            for start in starts.take_while(|&start| start < tasks) {
+                (start..tasks.min(start + batch)).for_each(run);
+            }
+        };
+        match self {
+            Self::Spinning(pool) if tasks > 1 => pool.execute(|_| work()),
+            Self::Sleeping(pool) if tasks > 1 => pool.in_place_scope(|scope| {
+                (1..self.threads().min(tasks)).for_each(|_| scope.spawn(|_| work()));
+                work();
+            }),
+            _ => work(),
+        }
+    }
+}
+
 pub(super) fn count() -> usize {
-    barrier_pool().n_workers() + 1
+    POOL.threads()
 }
 
 /// Calls `body` on every task. Threads take tasks as they become free, which balances uneven ones.
@@ -22,22 +86,29 @@ pub(super) fn for_each<T: Send>(
         return tasks.for_each(body);
     }
     let tasks: Vec<_> = tasks.map(|task| Mutex::new(Some(task))).collect();
-    share(tasks.len(), &|index| {
+    POOL.share(tasks.len(), &|index| {
         tasks[index].lock().into_iter().flat_map(|mut t| t.take()).for_each(&body)
     });
 }
 
-fn share(tasks: usize, run: &(dyn Fn(usize) + Sync)) {
-    if tasks == 1 {
-        return run(0);
-    }
-    // Tiny tasks go in batches, so that the threads do not fight over the counter.
-    let batch = (tasks / (64 * count())).max(1);
-    let next = AtomicUsize::new(0);
-    barrier_pool().execute(|_| {
-        let starts = std::iter::repeat_with(|| next.fetch_add(batch, Ordering::Relaxed));
-        for start in starts.take_while(|&start| start < tasks) {
-            (start..tasks.min(start + batch)).for_each(run);
+#[cfg(test)]
+mod tests {
+    use super::Pool;
+    use std::sync::{Barrier, Mutex};
+
+    #[test]
+    fn a_limited_pool_runs_each_task_once_on_all_of_its_threads() {
+        for threads in [1, 3] {
+            let (pool, done) = (Pool::sleeping(threads), Mutex::new(Vec::new()));
+            assert_eq!(pool.threads(), threads);
+            let all_arrive = Barrier::new(threads);
+            pool.share(4 * threads, &|task| {
+                all_arrive.wait();
+                done.lock().unwrap().push(task);
+            });
+            let mut done = done.into_inner().unwrap();
+            done.sort_unstable();
+            assert_eq!(done, Vec::from_iter(0..4 * threads));
         }
-    });
+    }
 }

@@ -13,3 +13,5 @@ mod mutation;
 mod ops;
 mod reference;
 mod shards;
+#[cfg(target_os = "linux")]
+mod threads;

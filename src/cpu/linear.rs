@@ -23,7 +23,7 @@ impl Linear {
         bias: Option<Vec<f32>>,
         rounding: InputRounding,
     ) -> Self {
-        let weights = Weights::pack(parts, parts.len() / count);
+        let weights = Weights::pack(parts, parts.len() / count, &rounding);
         let rows = weights.layout.rows;
         let padded =
             |bias: &[f32]| [bias, &[0.; LANES][..rows.next_multiple_of(LANES) - rows]].concat();

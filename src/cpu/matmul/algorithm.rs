@@ -1,6 +1,6 @@
 //! Picks the algorithm of a matmul from its token count and the error that the policy allows.
 
-use super::weights::{Encoding, Layout};
+use super::layout::{Encoding, Layout};
 use crate::cpu::kernel::Kernel;
 use crate::format::{ErrorAllowance, InputRounding};
 use std::ops::Range;
@@ -14,7 +14,7 @@ pub(super) enum Algorithm {
     GemvF32,
     /// The same with an E4M3 decoder that is faster and slightly inexact.
     GemvApproximate,
-    /// One token at a time, E2M1 times I8. An activation is the sum of `terms` scaled I8 values.
+    /// One token at a time, E2M1 times I8. An activation is a sum of `terms` or more scaled I8 values.
     GemvI8 { terms: usize },
     /// Register tiles in F32.
     GemmF32,
@@ -27,7 +27,6 @@ impl Algorithm {
         kernel: Kernel,
         layout: &Layout,
         rounding: &InputRounding,
-        is_gated: bool,
         tokens: usize,
     ) -> Self {
         // Up to these counts, decoding again for each token costs less than decoding into the cache.
@@ -36,9 +35,8 @@ impl Algorithm {
         // From here, faster products pay for turning weights into integers.
         const FEWEST_FOR_GEMM_I16: usize = 12;
 
-        let allows_fp8 = matches!(rounding, InputRounding::Within(ErrorAllowance::Fp8 { .. }));
-        // A gate times its up has long tails, which one byte a value rounds coarsely.
-        let terms = if allows_fp8 && !is_gated { 1 } else { 2 };
+        let allows_fp8 = allows_fp8(rounding);
+        let terms = if allows_fp8 { 1 } else { 2 };
         let may_round = matches!(rounding, InputRounding::Within(_));
         match layout.encoding {
             Encoding::E2M1 if may_round && tokens <= MOST_FOR_GEMV_I8 / terms => {
@@ -63,6 +61,16 @@ impl Algorithm {
     pub(super) fn tiles(self, tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
         split_evenly(tokens.clone(), if self.is_gemm() { TILE_TOKENS } else { 1 })
     }
+}
+
+fn allows_fp8(rounding: &InputRounding) -> bool {
+    matches!(rounding, InputRounding::Within(ErrorAllowance::Fp8 { .. }))
+}
+
+/// Whether an algorithm that rounds can be picked. All of those use the norms of the columns.
+pub(super) fn needs_norms(layout: &Layout, rounding: &InputRounding) -> bool {
+    allows_fp8(rounding)
+        || layout.encoding == Encoding::E2M1 && matches!(rounding, InputRounding::Within(_))
 }
 
 /// Splits `range` into as few runs of at most `most` as will do, as even as can be.

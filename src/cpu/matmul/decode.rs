@@ -1,6 +1,6 @@
 //! Decodes a cache line of packed weights or scales into F32 vectors.
 
-use super::weights::{Panel, Scales};
+use super::layout::{Layout, Panel, Scales};
 use crate::cpu::float::power_of_two;
 use crate::cpu::simd::{LANES, Line, Simd, prefetch};
 
@@ -25,7 +25,7 @@ pub(super) struct E2M1;
 /// Evaluates `$body` with `$code` as the [`Code`] of the encoding.
 macro_rules! with_code {
     ($kernel:expr, $encoding:expr, |$code:ident| $body:expr) => {{
-        use $crate::cpu::matmul::{decode, weights::Encoding};
+        use $crate::cpu::matmul::{decode, layout::Encoding};
         match ($encoding, $kernel.uses_subnormals) {
             (Encoding::F32, _) => with_code!(@as $code, decode::F32, $body),
             (Encoding::F16, _) => with_code!(@as $code, decode::F16, $body),
@@ -90,7 +90,8 @@ impl<const SUBNORMALS: bool> Code for E4M3<SUBNORMALS> {
 }
 
 /// [`E4M3`] with subnormals, in three steps where that takes four: half of the columns keep a
-/// neighbour's bits far down in their mantissa, which makes them up to 0.42% too large.
+/// neighbour's bits far down in their mantissa, which makes them up to 0.42% too large, and
+/// makes a zero up to 6.5e-5.
 pub(super) struct ApproximateE4M3;
 
 impl Code for ApproximateE4M3 {
@@ -175,4 +176,35 @@ pub(super) fn byte_scales<S: Simd>(simd: S, kind: Scales, words: S::Vector) -> S
     }
     // Code 0 is not zero but the largest subnormal power of two.
     simd.max(simd.mask(simd.shift_left(words, 23), 0xff << 23), simd.splat(1 << 22))
+}
+
+/// Fills `out` with columns `first..` of a panel, each times its block's scales and its multiplier.
+/// A multiplier of `C::REBIAS` gives the exact weights.
+#[inline(always)]
+pub(super) fn decode_columns<S: Simd, C: Code>(
+    simd: S,
+    layout: &Layout,
+    panel: &Panel,
+    first: usize,
+    mut multipliers: &[f32],
+    mut out: &mut [Line],
+) {
+    let mut line = first / C::COLS;
+    let mut block = line / layout.block_lines;
+    while !out.is_empty() {
+        let scales = block_scales(simd, layout.scales, panel, block);
+        block += 1;
+        let lines = (block * layout.block_lines - line).min(out.len() / C::COLS);
+        let (columns, rest) = out.split_at_mut(lines * C::COLS);
+        let columns = columns.chunks_exact_mut(C::COLS).zip(multipliers.chunks_exact(C::COLS));
+        for (codes, (columns, multipliers)) in panel.codes[line..].iter().zip(columns) {
+            let words = simd.load(codes);
+            for col in 0..C::COLS {
+                let column =
+                    simd.mul(C::column(simd, words, col), simd.splat_f32(multipliers[col]));
+                columns[col] = simd.to_line(simd.mul(column, scales));
+            }
+        }
+        (line, out, multipliers) = (line + lines, rest, &multipliers[lines * C::COLS..]);
+    }
 }

@@ -2,11 +2,11 @@
 //! a microkernel then multiplies them by six tokens at a time, with its sums in registers.
 
 use super::algorithm::{Algorithm, TILE_TOKENS};
-use super::decode::{Code, block_scales, with_code};
-use super::encode::{TILE_K, TILE_K_WORDS, integer_multiplier};
+use super::decode::{Code, decode_columns, with_code};
+use super::encode::{TILE_K_WORDS, integer_scale};
 use super::input::PackedInput;
+use super::layout::TILE_K;
 use super::tile::{Sums, TILE_PANELS, WeightTile};
-use super::weights::Panel;
 use crate::cpu::float::ROUNDING_MAGIC;
 use crate::cpu::scratch::Scratch;
 use crate::cpu::simd::{LANES, Line, Simd, prefetch_l2};
@@ -41,13 +41,20 @@ pub(super) fn multiply(
     };
     let mut scratch = Scratch::new(size_of::<[Decoded; TILE_PANELS]>() / size_of::<f32>());
     let decoded: &mut [Decoded; TILE_PANELS] = from_bytes_mut(cast_slice_mut(&mut scratch));
+    let rebias = with_code!(kernel, layout.encoding, |C| C::REBIAS);
+    let mut multipliers = [rebias; TILE_K];
     let k_tile_lines = TILE_K / layout.encoding.per_word();
     let lines_a_tile = k_tile_lines.div_ceil(tiles.len());
     for (k_tile, first) in (0..layout.packed_cols()).step_by(TILE_K).enumerate() {
         let cols = TILE_K.min(layout.packed_cols() - first);
+        if let Some(norms) = weights.norms.filter(|_| is_integer) {
+            let norms = &norms.relative.as_chunks().0[k_tile];
+            with_simd!(kernel, |_| divide_by_norms(rebias, norms, &mut multipliers));
+        }
         for (panel, decoded) in weights.panels.iter().zip(&mut *decoded).take(weights.len) {
             with_code!(kernel, layout.encoding, |C| with_simd!(kernel, |simd| {
-                decode::<_, C>(simd, weights, panel, first, &mut decoded.lines[..cols]);
+                let columns = &mut decoded.lines[..cols];
+                decode_columns::<_, C>(simd, layout, panel, first, &multipliers, columns);
             }));
             if is_integer {
                 with_simd!(kernel, |simd| to_integers(simd, decoded, cols));
@@ -75,34 +82,12 @@ pub(super) fn multiply(
     }
 }
 
-/// Columns `first..` of a panel, with their block scales applied.
+/// The activations were multiplied by the norms. All columns then count alike in the output, so an
+/// integer grid that is fine for the largest values is fine for all.
 #[inline(always)]
-fn decode<S: Simd, C: Code>(
-    simd: S,
-    weights: &WeightTile,
-    panel: &Panel,
-    first: usize,
-    mut out: &mut [Line],
-) {
-    let layout = weights.layout;
-    let mut line = first / C::COLS;
-    let mut block = line / layout.block_lines;
-    while !out.is_empty() {
-        let scales = block_scales(simd, layout.scales, panel, block);
-        block += 1;
-        let lines = (block * layout.block_lines - line).min(out.len() / C::COLS);
-        let (columns, rest) = out.split_at_mut(lines * C::COLS);
-        for (codes, columns) in panel.codes[line..].iter().zip(columns.chunks_exact_mut(C::COLS)) {
-            let words = simd.load(codes);
-            for (col, column) in columns.iter_mut().enumerate() {
-                *column =
-                    simd.to_line(simd.mul(
-                        simd.mul(C::column(simd, words, col), simd.splat_f32(C::REBIAS)),
-                        scales,
-                    ));
-            }
-        }
-        (line, out) = (line + lines, rest);
+fn divide_by_norms(rebias: f32, norms: &[f32; TILE_K], multipliers: &mut [f32; TILE_K]) {
+    for (multiplier, &norm) in multipliers.iter_mut().zip(norms) {
+        *multiplier = if norm > 0. { rebias / norm } else { 0. };
     }
 }
 
@@ -115,11 +100,12 @@ fn to_integers<S: Simd>(simd: S, decoded: &mut Decoded, cols: usize) {
     for line in &*lines {
         amax = simd.max(amax, simd.mask(simd.load(line), 0x7fff_ffff));
     }
-    let mut multipliers: [f32; LANES] = cast(simd.to_line(amax));
-    for multiplier in &mut multipliers {
-        *multiplier = integer_multiplier(LARGEST_WEIGHT, *multiplier);
+    let amax: [f32; LANES] = cast(simd.to_line(amax));
+    let [mut multipliers, mut scales] = [[0.; LANES]; 2];
+    for lane in 0..LANES {
+        (multipliers[lane], scales[lane]) = integer_scale(LARGEST_WEIGHT, amax[lane]);
     }
-    decoded.scales = simd.to_line(simd.mul(amax, simd.splat_f32(1. / LARGEST_WEIGHT)));
+    decoded.scales = cast(scales);
 
     let (multipliers, rounder) = (simd.load(&cast(multipliers)), simd.splat_f32(ROUNDING_MAGIC));
     for pair in 0..lines.len() / 2 {

@@ -2,16 +2,17 @@
 
 use super::algorithm::Algorithm;
 use super::decode::{ApproximateE4M3, Code, E2M1, block_scales, byte_scales, with_code};
-use super::encode::Term;
+use super::input::Token;
+use super::layout::{Panel, Scales};
+use super::terms::{Residual, TERM_COLS, Term};
 use super::tile::{Sums, TILE_PANELS, WeightTile};
-use super::weights::{Panel, Scales};
 use crate::cpu::simd::{Line, Simd, prefetch};
 use bytemuck::cast_slice;
 
 /// The prefetch distance in cache lines. The hardware prefetcher stops at each page boundary.
 const PREFETCH_LINES: usize = 24;
 
-pub(super) fn multiply(weights: &WeightTile, token: &[u32], algorithm: Algorithm) -> Sums {
+pub(super) fn multiply(weights: &WeightTile, token: Token, algorithm: Algorithm) -> Sums {
     let (kernel, layout) = (weights.kernel, weights.layout);
     match algorithm {
         Algorithm::GemvI8 { terms: 1 } => {
@@ -20,11 +21,11 @@ pub(super) fn multiply(weights: &WeightTile, token: &[u32], algorithm: Algorithm
         Algorithm::GemvI8 { .. } => {
             with_simd!(kernel, |simd| gemv_i8::<_, 2>(simd, weights, token))
         }
-        Algorithm::GemvApproximate => {
+        Algorithm::GemvApproximate if weights.norms.is_some_and(|n| n.allow_approximate) => {
             with_simd!(kernel, |simd| gemv_f32::<_, ApproximateE4M3>(simd, weights, token))
         }
         Algorithm::GemmF32 | Algorithm::GemmI16 => unreachable!("`gemm` runs {algorithm:?}"),
-        Algorithm::GemvF32 => {
+        Algorithm::GemvF32 | Algorithm::GemvApproximate => {
             with_code!(kernel, layout.encoding, |C| with_simd!(kernel, |simd| gemv_f32::<_, C>(
                 simd, weights, token
             )))
@@ -33,9 +34,9 @@ pub(super) fn multiply(weights: &WeightTile, token: &[u32], algorithm: Algorithm
 }
 
 #[inline(always)]
-fn gemv_f32<S: Simd, C: Code>(simd: S, weights: &WeightTile, token: &[u32]) -> Sums {
+fn gemv_f32<S: Simd, C: Code>(simd: S, weights: &WeightTile, token: Token) -> Sums {
     let layout = weights.layout;
-    let (values, scale) = token.split_at(layout.packed_cols());
+    let (values, scale) = token.words.split_at(layout.packed_cols());
     let mut codes: [&[Line]; TILE_PANELS] = [&[]; TILE_PANELS];
     for (codes, panel) in codes.iter_mut().zip(&weights.panels) {
         *codes = &panel.codes[..layout.lines];
@@ -83,12 +84,33 @@ fn add_block<S: Simd>(
 }
 
 #[inline(always)]
-fn gemv_i8<S: Simd, const TERMS: usize>(simd: S, weights: &WeightTile, token: &[u32]) -> Sums {
-    let groups = cast_slice::<u32, Term>(token).as_chunks::<TERMS>().0;
-    match weights.layout.scales {
+fn gemv_i8<S: Simd, const TERMS: usize>(simd: S, weights: &WeightTile, token: Token) -> Sums {
+    let groups = cast_slice::<u32, Term>(token.words).as_chunks::<TERMS>().0;
+    let mut totals = match weights.layout.scales {
         Scales::E5M3 => gemv_i8_blocks::<S, TERMS, 1>(simd, weights, Scales::E5M3, groups),
         Scales::E8M0 => gemv_i8_blocks::<S, TERMS, 2>(simd, weights, Scales::E8M0, groups),
         Scales::None | Scales::Shared | Scales::F32 => unreachable!("FP4 has one-byte scales"),
+    };
+    add_residuals(simd, weights, token.residuals, &mut totals);
+    totals
+}
+
+/// The main loop has just read these weights, so they come from the cache.
+#[inline(always)]
+fn add_residuals<S: Simd>(
+    simd: S,
+    weights: &WeightTile,
+    residuals: &[Residual],
+    totals: &mut Sums,
+) {
+    let layout = weights.layout;
+    for Residual { group, term } in residuals {
+        let block = if layout.block_cols == TERM_COLS { *group } else { group / 2 };
+        for (panel, total) in weights.panels.iter().zip(&mut *totals) {
+            let scale = block_scales(simd, layout.scales, panel, block);
+            let (lines, terms) = (&panel.codes.as_chunks().0[*group], std::array::from_ref(term));
+            *total = simd.to_line(add_group(simd, lines, terms, scale, simd.load(total)));
+        }
     }
 }
 

@@ -2,8 +2,10 @@
 
 use super::algorithm::Algorithm;
 use super::decode::{Code, with_code};
-use super::encode::{self, TERM_COLS, TILE_K, TILE_K_WORDS, Term};
-use super::weights::Layout;
+use super::encode::{self, TILE_K_WORDS};
+use super::layout::{Layout, TILE_K};
+use super::terms::{Residual, TERM_COLS, Term, quantize_i8};
+use super::weights::Weights;
 use crate::cpu::kernel::Kernel;
 use crate::cpu::matrices::Matrices;
 use crate::cpu::quantize::{Scaler, largest_magnitude};
@@ -59,6 +61,22 @@ impl Source<'_> {
 pub(super) struct PackedInput {
     words: Scratch,
     token_words: usize,
+    extras: Vec<Extras>,
+}
+
+/// What a token has apart from its words.
+#[derive(Default)]
+struct Extras {
+    /// The power of two that it was divided by.
+    scale: f32,
+    residuals: Vec<Residual>,
+}
+
+/// The input of a GEMV.
+#[derive(Clone, Copy)]
+pub(super) struct Token<'a> {
+    pub words: &'a [u32],
+    pub residuals: &'a [Residual],
 }
 
 impl PackedInput {
@@ -66,11 +84,12 @@ impl PackedInput {
     pub(super) fn new(
         kernel: Kernel,
         algorithm: Algorithm,
-        layout: &Layout,
+        weights: &Weights,
         source: Source,
         rounding: &InputRounding,
         groups: &[Group],
     ) -> Self {
+        let layout = &weights.layout;
         let cols = layout.packed_cols();
         let token_words = match algorithm {
             Algorithm::GemvF32 | Algorithm::GemvApproximate => cols + 1,
@@ -81,16 +100,21 @@ impl PackedInput {
         let tokens = groups.last().map_or(0, |group| group.tokens.end);
         let mut words = Scratch::new(tokens * token_words);
         let mut rest = cast_slice_mut::<f32, u32>(&mut words);
+        let mut extras: Vec<_> = (0..tokens).map(|_| Extras::default()).collect();
+        let mut other_extras = &mut *extras;
         let mut tasks = Vec::new();
         for group in groups {
             let scaler = scaler(kernel, source, layout.cols, rounding, group);
             for tile in algorithm.tiles(&group.tokens) {
                 let words = rest.split_off_mut(..tile.len() * token_words).unwrap_or_default();
-                tasks.push((tile, scaler, words));
+                let extras = other_extras.split_off_mut(..tile.len()).unwrap_or_default();
+                tasks.push((group.matrix, tile, scaler, words, extras));
             }
         }
         let rebias = with_code!(kernel, layout.encoding, |C| C::REBIAS);
-        threads::for_each(tasks.into_iter(), tokens * layout.cols, |(tile, scaler, words)| {
+        threads::for_each(tasks.into_iter(), tokens * layout.cols, |task| {
+            let (matrix, tile, scaler, words, extras) = task;
+            let norms = || &weights.norms[matrix].relative;
             let row = &mut *Scratch::new(cols.next_multiple_of(TILE_K));
             with_simd!(kernel, |_| {
                 for (lane, token) in tile.clone().enumerate() {
@@ -99,17 +123,23 @@ impl PackedInput {
                         scaler.round(&mut row[..layout.cols]);
                     }
                     pad(layout, row);
+                    extras[lane].scale = encode::limit_range(row);
                     match algorithm {
                         Algorithm::GemvF32 | Algorithm::GemvApproximate => {
                             encode::prescaled_f32(&row[..cols], rebias, words)
                         }
-                        Algorithm::GemvI8 { terms } => encode::quantize_i8(row, terms, words),
+                        Algorithm::GemvI8 { terms } => {
+                            extras[lane].residuals = quantize_i8(row, norms(), terms, words);
+                        }
                         Algorithm::GemmF32 => {
                             for (values, words) in k_tiles::<TILE_K>(row, words, lane, tile.len()) {
                                 *words = *cast_ref(values);
                             }
                         }
                         Algorithm::GemmI16 => {
+                            for (value, norm) in row.iter_mut().zip(norms()) {
+                                *value *= norm;
+                            }
                             for (values, words) in k_tiles(row, words, lane, tile.len()) {
                                 encode::quantize_i16(values, words);
                             }
@@ -118,7 +148,16 @@ impl PackedInput {
                 }
             });
         });
-        Self { words, token_words }
+        Self { words, token_words, extras }
+    }
+
+    pub(super) fn token(&self, token: usize) -> Token<'_> {
+        Token { words: self.tile(&(token..token + 1)), residuals: &self.extras[token].residuals }
+    }
+
+    /// What a token's sums are to be multiplied by.
+    pub(super) fn scale(&self, token: usize) -> f32 {
+        self.extras[token].scale
     }
 
     pub(super) fn tile(&self, tokens: &Range<usize>) -> &[u32] {

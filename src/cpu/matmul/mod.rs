@@ -9,7 +9,10 @@ mod encode;
 mod gemm;
 mod gemv;
 mod input;
+mod layout;
+mod norms;
 mod output;
+mod terms;
 mod tile;
 mod weights;
 
@@ -43,10 +46,9 @@ impl Matmul<'_> {
     /// Fills `out` with a row for each token. `groups` cover the tokens in order.
     pub(super) fn run(&self, source: Source, groups: &[Group], out: &mut [f32]) {
         let layout = &self.weights.layout;
-        let is_gated = matches!(source, Source::Activated(..));
-        let algorithm =
-            Algorithm::new(self.kernel, layout, self.rounding, is_gated, self.group_size);
-        let input = PackedInput::new(self.kernel, algorithm, layout, source, self.rounding, groups);
+        let algorithm = Algorithm::new(self.kernel, layout, self.rounding, self.group_size);
+        let input =
+            PackedInput::new(self.kernel, algorithm, self.weights, source, self.rounding, groups);
         let cycles = out.len() * layout.cols / 8;
         let out = Output::new(out, layout.rows);
         if algorithm.is_gemm() {
@@ -77,10 +79,10 @@ impl Matmul<'_> {
                     group.matrix,
                     (first..panels.end).step_by(stride),
                 );
-                for token in algorithm.tiles(&group.tokens) {
-                    let sums = gemv::multiply(&weights, input.tile(&token), algorithm);
+                for token in group.tokens.clone() {
+                    let sums = gemv::multiply(&weights, input.token(token), algorithm);
                     // SAFETY: no other task has these panels of this group.
-                    unsafe { self.store(&weights, group, token.start, &[sums], out) };
+                    unsafe { self.store(&weights, group, input, token, &[sums], out) };
                 }
             }
         });
@@ -122,12 +124,12 @@ impl Matmul<'_> {
                 let sums = bytemuck::cast_slice_mut(&mut sums);
                 gemm::multiply(&weights, input, tiles, algorithm, sums);
                 // SAFETY: no other task has these panels for these tokens.
-                unsafe { self.store(&weights, group, tiles[0].start, sums, out) };
+                unsafe { self.store(&weights, group, input, tiles[0].start, sums, out) };
             }
         });
     }
 
-    /// Applies the row scales and the bias to the sums of tokens `first..`.
+    /// Applies the scales of rows and tokens, and the bias, to the sums of tokens `first..`.
     ///
     /// # Safety
     /// No other thread may store these panels for these tokens.
@@ -135,17 +137,19 @@ impl Matmul<'_> {
         &self,
         weights: &WeightTile,
         group: &Group,
+        input: &PackedInput,
         first: usize,
         sums: &[Sums],
         out: &Output,
     ) {
         let bias = self.bias.map(|bias| &bias[group.matrix * self.weights.layout.panels()..]);
         with_simd!(self.kernel, |simd| for (token, sums) in (first..).zip(sums) {
+            let token_scale = simd.splat_f32(input.scale(token));
             for (p, sums) in sums[..weights.len].iter().enumerate() {
                 let index = weights.indices[p];
                 let bias = simd.load(cast_ref(bias.map_or(&[0.; LANES], |bias| &bias[index])));
-                let row_scales = simd.load(weights.panels[p].row_scales);
-                let values = simd.to_line(simd.mul_add(simd.load(sums), row_scales, bias));
+                let scales = simd.mul(simd.load(weights.panels[p].row_scales), token_scale);
+                let values = simd.to_line(simd.mul_add(simd.load(sums), scales, bias));
                 // SAFETY: the caller has these outputs to itself.
                 unsafe { out.write(token, index * LANES, cast(values)) };
             }

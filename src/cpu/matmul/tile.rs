@@ -1,6 +1,8 @@
 //! The 64 rows of a weight that one call of a kernel multiplies.
 
-use super::weights::{Layout, Panel, Weights};
+use super::layout::{Layout, Panel};
+use super::norms::ColumnNorms;
+use super::weights::Weights;
 use crate::cpu::kernel::Kernel;
 use crate::cpu::simd::{Line, prefetch};
 
@@ -14,6 +16,7 @@ pub(super) type Sums = [Line; TILE_PANELS];
 pub(super) struct WeightTile<'a> {
     pub kernel: Kernel,
     pub layout: &'a Layout,
+    pub norms: Option<&'a ColumnNorms>,
     pub panels: [Panel<'a>; TILE_PANELS],
     pub len: usize,
     /// Where each panel is in its matrix.
@@ -35,6 +38,13 @@ impl<'a> WeightTile<'a> {
         let panels = indices.map(|index| weights.panel(matrix, index));
         // Row scales lie apart from the codes, so the epilogue would miss the cache for them.
         panels.iter().for_each(|panel| prefetch(panel.row_scales, 0));
-        Self { kernel, layout: &weights.layout, panels, len, indices }
+        Self {
+            kernel,
+            layout: &weights.layout,
+            norms: weights.norms.get(matrix),
+            panels,
+            len,
+            indices,
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The layers, built from tensors, under every activation policy and kernel variant.
 
 mod coverage;
+mod extremes;
 mod linear;
 mod masked;
 pub mod model;

@@ -4,7 +4,7 @@ use super::audit::ReadLog;
 use super::dialect;
 use super::dialect::scheme::Scheme;
 use super::files::folder::{Folder, is_listed};
-use super::files::json::Fields;
+use super::files::json::{Fields, with_defaults};
 use super::files::text::read_json;
 use super::layer::dense::read_dense;
 use super::tensors::Reader;
@@ -14,7 +14,7 @@ use crate::weight::ActivationPolicy;
 use candle_core::{Result, Shape, Tensor, bail};
 use candle_nn::VarBuilder;
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::fmt;
 use std::io::Write;
 use std::path::Path;
@@ -186,8 +186,12 @@ fn find_scheme(dir: &Path) -> Result<Scheme> {
         let path = dir.join(file);
         if is_listed(&path) {
             has_config = true;
-            if let Some(config) = locate(&read_json(&path)?) {
-                return dialect::parse(config).map_err(|error| about(path.display(), error));
+            let file = read_json(&path)?;
+            if let Some(config) = locate(&file) {
+                // DeepSeek-V4 has this key outside its quantization config.
+                let outside = json!({"expert_dtype": file["expert_dtype"]});
+                return dialect::parse(&with_defaults(config.clone(), outside))
+                    .map_err(|error| about(path.display(), error));
             }
         }
     }

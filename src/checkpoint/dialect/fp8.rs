@@ -1,5 +1,6 @@
-//! `quant_method: fp8` and its relatives, which give one rule for all layers.
+//! `quant_method: fp8` and its relatives.
 
+use super::modelopt;
 use super::scheme::{FP8_BY_SHAPE, Input, Rule};
 use crate::checkpoint::files::json::{Fields, number};
 use crate::format::{Format, Recipe, ScaleRounding};
@@ -9,9 +10,6 @@ use serde_json::Value;
 /// DeepSeek, Qwen, AutoFP8, and Mistral in Hugging Face's layout.
 pub(crate) fn fp8(config: &Value) -> Result<Vec<Rule>> {
     require_e4m3(config, "fmt")?;
-    if let Some(dtype) = config.text("expert_dtype")?.filter(|dtype| dtype != "fp8") {
-        bail!("`expert_dtype` {dtype} is not supported; expected fp8")
-    }
     let rounding = match config.text("scale_fmt")?.as_deref() {
         None | Some("float") => ScaleRounding::Standard,
         Some("ue8m0") => ScaleRounding::RoundUp,
@@ -22,7 +20,18 @@ pub(crate) fn fp8(config: &Value) -> Result<Vec<Rule>> {
         Some((rows, cols)) => vec![Format::Fp8Block { rows, cols }],
         None => FP8_BY_SHAPE.to_vec(),
     };
-    rules(&formats, rounding, config.text("activation_scheme")?.as_deref())
+    let mut rules = rules(&formats, rounding, config.text("activation_scheme")?.as_deref())?;
+    match config.text("expert_dtype")?.as_deref() {
+        None | Some("fp8") => {}
+        // DeepSeek-V4's FP4 experts take the same FP8 activations as its other layers.
+        Some("fp4") => {
+            rules.push(Rule::new(Format::Mxfp4, Input::dynamic_like(formats[0], rounding)))
+        }
+        Some(other) => bail!("`expert_dtype` {other} is not supported; expected fp8 or fp4"),
+    }
+    // ModelOpt keeps this config when it requantizes some layers of an FP8 model.
+    rules.extend(modelopt::layer_rules(config)?);
+    Ok(rules)
 }
 
 /// MiniMax.

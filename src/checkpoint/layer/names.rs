@@ -8,18 +8,23 @@ use candle_core::{DType, Result, bail};
 const SCALES: [&str; 5] =
     ["weight_scale", "weight_scale_inv", "scale", "scale_inv", "qscale_weight"];
 const GLOBAL_SCALES: [&str; 2] = ["weight_scale_2", "weight_global_scale"];
-const INPUT_SCALES: [&str; 5] =
-    ["input_scale", "input_global_scale", "activation_scale", "act_scale", "qscale_act"];
-const ZERO_POINTS: [&str; 2] = ["weight_zero_point", "input_zero_point"];
-const UNSUPPORTED: [(&str, &str); 8] = [
+const INPUT_SCALES: [&str; 6] = [
+    "input_scale",
+    "input_global_scale",
+    "activation_scale",
+    "act_scale",
+    "qscale_act",
+    "input_scale_2",
+];
+const ZERO_POINTS: [&str; 3] = ["weight_zero_point", "input_zero_point", "weight_zp"];
+const UNSUPPORTED: [(&str, &str); 7] = [
     ("qweight", "GPTQ and AWQ weights are"),
     ("weight_g_idx", "reordered groups are"),
     ("pre_quant_scale", "AWQ's input smoothing is"),
     ("svdquant_lora_a", "SVDQuant is"),
-    ("scales", "integer weights and gpt-oss's MXFP4 are"),
+    ("scales", "integer weights are"),
     ("weight.absmax", "bitsandbytes weights are"),
     ("bitmask", "sparse weights are"),
-    ("input_scale_2", "Quark's NVFP4 is"),
 ];
 
 /// The full names of the tensors that a layer has.
@@ -41,13 +46,16 @@ pub(crate) fn names_a_scale(tensor: &str) -> bool {
 }
 
 /// A layer is a module, with `LAYER.weight` and `LAYER.weight_scale`, or a bare parameter, with
-/// `LAYER` and `LAYER_weight_scale`. Gives the weight's name and the start of the others.
+/// `LAYER` and `LAYER_weight_scale`, or `LAYER_blocks` and `LAYER_scales`.
+/// Gives the weight's name and the start of the others.
 fn locate_all(reader: &Reader<'_>, layer: &str) -> impl Iterator<Item = (String, String)> {
     let module = if layer.is_empty() { String::new() } else { format!("{layer}.") };
     ["weight_packed", "weight"]
         .map(|name| (format!("{module}{name}"), module.clone()))
         .into_iter()
-        .chain([(layer.to_owned(), format!("{layer}_"))])
+        .chain(
+            [layer.to_owned(), format!("{layer}_blocks")].map(|name| (name, format!("{layer}_"))),
+        )
         .filter(|(weight, _)| reader.stores(weight))
 }
 
@@ -56,9 +64,14 @@ fn locate(reader: &Reader<'_>, layer: &str) -> Option<(String, String)> {
 }
 
 pub(crate) fn has_scale(reader: &Reader<'_>, layer: &str) -> bool {
-    let any_scale =
-        |start: String| SCALES.iter().any(|scale| reader.contains(&format!("{start}{scale}")));
-    locate(reader, layer).is_some_and(|(_, start)| any_scale(start))
+    locate(reader, layer).is_some_and(|(weight, start)| {
+        scale_names(&weight, &start).iter().any(|scale| reader.contains(&format!("{start}{scale}")))
+    })
+}
+
+/// Only beside gpt-oss's `blocks` does `scales` belong to a float format.
+fn scale_names(weight: &str, start: &str) -> &'static [&'static str] {
+    if weight.strip_prefix(start) == Some("blocks") { &["scales"] } else { &SCALES }
 }
 
 /// The name of the weight of `layer`, if it is stored without a scale.
@@ -83,8 +96,10 @@ impl LayerNames {
                 "{layer}: the VarBuilder claims to hold every name; expected one over stored tensors"
             )
         }
+        let scales =
+            located.as_ref().map_or(&SCALES[..], |(weight, _)| scale_names(weight, &start));
         for (suffix, what) in UNSUPPORTED {
-            if reader.contains(&format!("{start}{suffix}")) {
+            if !scales.contains(&suffix) && reader.contains(&format!("{start}{suffix}")) {
                 bail!(
                     "{start}{suffix}: {what} not supported; expected FP8, MXFP8, NVFP4 or MXFP4 tensors"
                 )
@@ -97,7 +112,7 @@ impl LayerNames {
             bail!("both {weight} and {second} are stored; expected one of them")
         }
         refuse_zero_points(reader, &start)?;
-        refuse_unknown_scales(reader, &start)?;
+        refuse_unknown_scales(reader, &start, scales)?;
         let one_of = |suffixes: &[&str]| {
             let names = suffixes.iter().map(|suffix| format!("{start}{suffix}"));
             match &names.filter(|name| reader.contains(name)).collect::<Vec<_>>()[..] {
@@ -109,7 +124,7 @@ impl LayerNames {
         };
         Ok(Self {
             weight,
-            scale: one_of(&SCALES)?,
+            scale: one_of(scales)?,
             global_scale: one_of(&GLOBAL_SCALES)?,
             input_scale: one_of(&INPUT_SCALES)?,
             bias: one_of(&["bias"])?,
@@ -117,7 +132,14 @@ impl LayerNames {
     }
 
     pub(crate) fn is_packed(&self) -> bool {
-        self.weight.ends_with("weight_packed") || self.global_scale.is_some()
+        self.weight.ends_with("weight_packed")
+            || self.has_block_axis()
+            || self.global_scale.is_some()
+    }
+
+    /// gpt-oss stores the 16 bytes of each block along an axis of their own.
+    pub(crate) fn has_block_axis(&self) -> bool {
+        self.weight.ends_with("_blocks")
     }
 }
 
@@ -135,8 +157,8 @@ fn refuse_zero_points(reader: &Reader<'_>, start: &str) -> Result<()> {
 }
 
 /// A scale that nobody applies changes what the weight means. Only the headers can list them.
-fn refuse_unknown_scales(reader: &Reader<'_>, start: &str) -> Result<()> {
-    let known = [&SCALES[..], &GLOBAL_SCALES, &INPUT_SCALES].concat();
+fn refuse_unknown_scales(reader: &Reader<'_>, start: &str, scales: &[&str]) -> Result<()> {
+    let known = [scales, &GLOBAL_SCALES, &INPUT_SCALES].concat();
     for suffix in reader.quant.folder.names_from(start).map(|name| &name[start.len()..]) {
         let is_scale = suffix.contains("scale") && !suffix.contains('.');
         if is_scale && !known.contains(&suffix) && !is_harmless(suffix) {

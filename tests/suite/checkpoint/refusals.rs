@@ -24,18 +24,29 @@ fn unsupported_configs() -> Result<()> {
     let weights = |args| groups_config(json!({"g": {"weights": args}}));
     let compressed = |key: &str, value| json!({"quant_method": "compressed-tensors", key: value});
     let fp8 = |key: &str, value| json!({"quant_method": "fp8", key: value});
+    let quark =
+        |weight| json!({"quant_method": "quark", "global_quant_config": {"weight": weight}});
     let table = [
         (json!({"quant_method": "gptq", "bits": 4}), "gptq"),
         (json!({"quant_method": "AWQ"}), "awq"),
         (json!({"quant_method": "quark"}), "quark"),
-        (json!({"quant_method": "mxfp4"}), "`mxfp4`"),
+        (quark(json!({"dtype": "int4", "qscheme": "per_group"})), "int4"),
+        (quark(json!({"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 1})), "ch_axis"),
+        (
+            json!({"quant_method": "quark", "export": {"weight_format": "fake_quantized"}}),
+            "fake_quantized",
+        ),
+        (json!({"quant_method": "quark", "algo_config": [{"r4": true}]}), "rotations"),
+        (json!({"quant_method": "auto-round", "bits": 4, "data_type": "int"}), "int in 4 bits"),
+        (json!({"quant_method": "auto-round", "bits": 8, "data_type": "fp8_e5m2"}), "e5m2"),
+        (json!({"quant_method": "auto-round", "rotation_config": {"block_size": 32}}), "rotations"),
         (json!({"load_in_4bit": true}), "bitsandbytes"),
         (json!({"group_size": 64}), "quant_method"),
         (json!("fp8"), "expected an object"),
         (fp8("fmt", json!("e5m2")), "e5m2"),
         (fp8("fmt", json!("e4m3fnuz")), "e4m3fnuz"),
         (fp8("scale_fmt", json!("ue4m3")), "ue4m3"),
-        (fp8("expert_dtype", json!("fp4")), "expert_dtype"),
+        (fp8("expert_dtype", json!("int4")), "expert_dtype"),
         (fp8("activation_scheme", json!("sometimes")), "sometimes"),
         (fp8("weight_block_size", json!([128, 0])), "weight_block_size"),
         (fp8("weight_block_size", json!([128])), "weight_block_size"),

@@ -101,6 +101,10 @@ impl QuantConfig {
         let log = ReadLog { is_strict: true, ..ReadLog::default() };
         Self { read_log: Some(Arc::new(log)), ..self.clone() }
     }
+
+    pub(crate) fn is_strict(&self) -> bool {
+        self.read_log.as_ref().is_some_and(|log| log.is_strict)
+    }
 }
 
 impl Reader<'_> {

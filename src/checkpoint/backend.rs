@@ -12,6 +12,7 @@ use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use memmap2::Mmap;
+use safetensors::Dtype;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -162,6 +163,9 @@ impl SimpleBackend for Backend {
         let stored = candle_dtype(header.dtype).map_err(|error| about(name, error))?;
         let reader = Reader::new(&self.0.quant, &self.0.var_builder(dtype, &Device::Cpu));
         let wants_values = matches!(dtype, DType::BF16 | DType::F16 | DType::F32 | DType::F64);
+        if header.dtype == Dtype::I8 && dtype != DType::U8 && !has_scale(&reader, layer_of(name)) {
+            bail!("{name}: the dtype is I8 and there is no scale; expected I8 only for packed FP4")
+        }
         let is_codes = match stored {
             // A stack of experts may be a bare parameter, whose name does not end in `weight`.
             DType::F8E4M3 => !names_a_scale(name),

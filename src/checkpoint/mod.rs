@@ -22,7 +22,7 @@ pub use files::text::{read_json, read_text};
 pub(crate) use layer::StoredLayer;
 pub(crate) use layer::embedding::EmbeddingTable;
 pub(crate) use layer::shape::WeightShape;
-pub(crate) use mlp::ExpertNames;
+pub(crate) use mlp::{ExpertNames, MlpLayout};
 pub use packed::PackedExperts;
 pub(crate) use packed::{experts_first, nvfp4_stack};
 pub(crate) use tensors::Reader;

@@ -26,6 +26,7 @@ mod config;
 mod decoder;
 mod family;
 mod feed_forward;
+mod moe_config;
 mod prefixes;
 mod sequence;
 

@@ -1,14 +1,11 @@
-//! The description of a MoE layer, and the weights that it makes a rank read.
+//! The description of a MoE layer.
 
-use crate::checkpoint::{ExpertNames, Loaded, Reader, WeightShape};
+use crate::checkpoint::{ExpertNames, QuantConfig, Reader};
 use crate::error::about;
 use crate::format::{MlpActivation, Routing};
 use crate::shard::Shard;
-use crate::weight::MlpWeights;
-use candle_core::{Result, bail};
-use candle_nn::Activation;
-
-const SHARED_EXPERTS: &str = "shared_experts.";
+use candle_core::Result;
+use candle_nn::{Activation, VarBuilder};
 
 /// How ranks share a MoE layer. Either way the output is a partial sum, shared experts included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,11 +17,15 @@ pub enum MoeSplit {
     Experts(Shard),
 }
 
-/// The sizes and rules of a MoE layer. The tensor names of Mixtral, Qwen, DeepSeek and Granite,
-/// per expert or stacked, are found without being told.
+/// The sizes and rules of a MoE layer.
+///
+/// [`Self::from_dir`] reads them from a model's `config.json`. For a family that it does not know,
+/// set them by hand. Tensor names are relative to the layer, and those of Mixtral, Qwen, DeepSeek
+/// and Granite, per expert or stacked, are found without being told.
 ///
 /// ```
-/// use candle_fp8::{MoeConfig, Routing, Scoring};
+/// use candle_fp8::{MlpActivation, MoeConfig, Routing, Scoring};
+/// use candle_nn::Activation;
 ///
 /// let mixtral = MoeConfig::new(4096, 14336, 8, Routing::top_k(2).with_renormalize(true));
 ///
@@ -35,23 +36,58 @@ pub enum MoeSplit {
 ///     .with_scaling_factor(2.5);
 /// let deepseek_v3 =
 ///     MoeConfig::new(7168, 2048, 256, routing).with_shared_width(2048).with_correction_bias(true);
+///
+/// let swiglu = MlpActivation::new(Activation::Silu).with_alpha(1.702).with_limit(7.).with_up_offset(1.);
+/// let gpt_oss = MoeConfig::new(2880, 2880, 32, Routing::top_k(4).with_renormalize(true))
+///     .with_activation(swiglu)
+///     .with_interleaved_gate_up(true)
+///     .with_expert_bias(true);
 /// ```
 #[derive(Clone, Debug)]
 pub struct MoeConfig {
     pub(super) hidden_size: usize,
-    expert_width: usize,
+    pub(super) expert_width: usize,
     pub(super) experts: usize,
     pub(super) routing: Routing,
     pub(super) activation: MlpActivation,
-    shared_width: usize,
-    pub(super) needs_correction_bias: bool,
-    split: MoeSplit,
+    pub(super) is_gated: bool,
+    pub(super) is_interleaved: bool,
+    pub(super) biases: Biases,
+    pub(super) correction_bias: CorrectionBias,
+    pub(super) shared_width: usize,
+    pub(super) shared_name: Option<String>,
+    pub(super) shared_gate_name: Option<String>,
+    /// The latent size, and the names of the projections into and out of it.
+    pub(super) latent: Option<(usize, [String; 2])>,
+    pub(super) split: MoeSplit,
     pub(super) router_name: Option<String>,
-    expert_names: Option<ExpertNames>,
+    pub(super) expert_names: Option<ExpertNames>,
+    /// It comes from the model's own config, so the layer has nothing that it leaves out.
+    pub(super) is_complete: bool,
+}
+
+/// Whether linear layers must have a bias, or must not. `None` takes those that are stored.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Biases {
+    pub router: Option<bool>,
+    pub experts: Option<bool>,
+    /// Of the shared experts and the latent projections.
+    pub shared: Option<bool>,
+}
+
+/// The bias that moves the choice of experts.
+#[derive(Clone, Debug)]
+pub(super) enum CorrectionBias {
+    IfStored,
+    /// Under this name, or else under the usual one.
+    Required(Option<String>),
+    /// It moves nothing, but with any bias a group of experts scores the sum of its best two.
+    Zeros,
+    None,
 }
 
 impl MoeConfig {
-    /// SiLU experts, no shared expert, and no split.
+    /// Gated SiLU experts, no shared expert, and no split.
     pub fn new(hidden_size: usize, expert_width: usize, experts: usize, routing: Routing) -> Self {
         Self {
             hidden_size,
@@ -59,11 +95,18 @@ impl MoeConfig {
             experts,
             routing,
             activation: Activation::Silu.into(),
+            is_gated: true,
+            is_interleaved: false,
+            biases: Biases::default(),
+            correction_bias: CorrectionBias::IfStored,
             shared_width: 0,
-            needs_correction_bias: false,
+            shared_name: None,
+            shared_gate_name: None,
+            latent: None,
             split: MoeSplit::Width(Shard::WHOLE),
             router_name: None,
             expert_names: None,
+            is_complete: false,
         }
     }
 
@@ -73,14 +116,59 @@ impl MoeConfig {
         Self { activation: activation.into(), ..self }
     }
 
-    /// Sets the total width of `shared_experts`; 0 for none.
+    /// With `false`, routed and shared experts are `down(activation(up x))`, as in Nemotron.
+    pub fn with_gate_projection(self, is_gated: bool) -> Self {
+        Self { is_gated, ..self }
+    }
+
+    /// Says that in a routed expert's `gate_up_proj`, even rows are the gate and odd rows are up,
+    /// as in gpt-oss. By default the gate is the first half.
+    pub fn with_interleaved_gate_up(self, is_interleaved: bool) -> Self {
+        Self { is_interleaved, ..self }
+    }
+
+    /// Says whether each projection of each routed expert has a bias; the tensors must agree. By
+    /// default the biases of separate experts are used if stored, and those of a stack are refused.
+    pub fn with_expert_bias(self, has_bias: bool) -> Self {
+        Self { biases: Biases { experts: Some(has_bias), ..self.biases }, ..self }
+    }
+
+    /// Runs the routed experts on `size` channels, between the linear layers `before` and `after`.
+    /// The router and the shared experts still see the whole token.
+    pub fn with_latent_projections(self, size: usize, before: &str, after: &str) -> Self {
+        Self { latent: Some((size, [before, after].map(String::from))), ..self }
+    }
+
+    /// Sets the total width of the shared experts; 0 for none.
     pub fn with_shared_width(self, width: usize) -> Self {
         Self { shared_width: width, ..self }
     }
 
+    /// Names the shared experts, if they are not `shared_experts`.
+    pub fn with_shared_name(self, name: &str) -> Self {
+        Self { shared_name: Some(name.into()), ..self }
+    }
+
+    /// Multiplies the shared experts' output by the sigmoid of the linear layer `name`, which has
+    /// one output. Qwen calls it `shared_expert_gate`.
+    pub fn with_shared_gate(self, name: &str) -> Self {
+        Self { shared_gate_name: Some(name.into()), ..self }
+    }
+
     /// Makes a missing `e_score_correction_bias` an error. A stored one is always used.
     pub fn with_correction_bias(self, required: bool) -> Self {
-        Self { needs_correction_bias: required, ..self }
+        let correction_bias = match self.correction_bias {
+            named @ CorrectionBias::Required(Some(_)) if required => named,
+            _ if required => CorrectionBias::Required(None),
+            _ => CorrectionBias::IfStored,
+        };
+        Self { correction_bias, ..self }
+    }
+
+    /// Takes the correction bias from the tensor `name`, such as `expert_bias`. If that is the
+    /// router's own `bias`, it is not added to the logits.
+    pub fn with_correction_bias_name(self, name: &str) -> Self {
+        Self { correction_bias: CorrectionBias::Required(Some(name.into())), ..self }
     }
 
     /// Sets the share of this rank.
@@ -96,73 +184,82 @@ impl MoeConfig {
     /// Names the experts' layers, as in `experts.{}.w1`, where `{}` is an expert's index.
     ///
     /// A name without `{}` is a 3-D stack of all experts. Where `gate` and `up` are the same, the
-    /// gate is the first half of its rows.
+    /// tensor holds both. Experts without a gate projection ignore `gate`.
     pub fn with_expert_names(self, gate: &str, up: &str, down: &str) -> Self {
         Self { expert_names: Some([gate, up, down].map(String::from)), ..self }
     }
 
-    /// Checks a config that a model's own `config.json` gave.
+    /// The width of a token.
+    pub fn hidden_size(&self) -> usize {
+        self.hidden_size
+    }
+
+    /// The width of one routed expert, over all ranks.
+    pub fn expert_width(&self) -> usize {
+        self.expert_width
+    }
+
+    /// The number of routed experts, over all ranks.
+    pub fn experts(&self) -> usize {
+        self.experts
+    }
+
+    /// How a token picks its experts.
+    pub fn routing(&self) -> Routing {
+        self.routing
+    }
+
+    pub(crate) fn with_router_bias(self, has_bias: bool) -> Self {
+        Self { biases: Biases { router: Some(has_bias), ..self.biases }, ..self }
+    }
+
+    pub(crate) fn with_shared_bias(self, has_bias: bool) -> Self {
+        Self { biases: Biases { shared: Some(has_bias), ..self.biases }, ..self }
+    }
+
+    /// Scores a group of experts by the sum of its best two, though there is no correction bias.
+    pub(crate) fn with_groups_scored_by_two(self) -> Self {
+        Self { correction_bias: CorrectionBias::Zeros, ..self }
+    }
+
+    /// For a config that a family has described in full: what it does not mention is not there.
     pub(crate) fn completed(self) -> Result<Self> {
         self.routing.validate(self.experts)?;
-        Ok(self)
-    }
-
-    pub(super) fn validate(&self, reader: &Reader<'_>) -> Result<()> {
-        self.routing.validate(self.experts).map_err(|error| about(reader.path(""), error))
-    }
-
-    /// This rank's routed experts, and the index of the first.
-    pub(super) fn read_experts(&self, reader: &Reader<'_>) -> Result<(Vec<MlpWeights>, usize)> {
-        self.validate(reader)?;
-        let (of_experts, of_width) = match self.split {
-            MoeSplit::Width(shard) => (Shard::WHOLE, shard),
-            MoeSplit::Experts(shard) => (shard, Shard::WHOLE),
+        let Biases { router, experts, shared } = self.biases;
+        let [router, experts, shared] = [router, experts, shared].map(|bias| bias.or(Some(false)));
+        let correction_bias = match self.correction_bias {
+            CorrectionBias::IfStored => CorrectionBias::None,
+            other => other,
         };
-        let held = of_experts
-            .balanced_part(self.experts, 1, "experts")
-            .map_err(|error| about(reader.path(""), error))?;
-        let shape = WeightShape::matrix(self.expert_width, self.hidden_size);
-        let experts = reader.read_experts(
-            self.expert_names.as_ref(),
-            (held.clone(), self.experts),
-            shape,
-            of_width,
-        )?;
-        reader.audit(&reader.path(""), Loaded::Experts)?;
-        Ok((experts, held.start))
+        Ok(Self {
+            biases: Biases { router, experts, shared },
+            correction_bias,
+            is_complete: true,
+            ..self
+        })
     }
 
-    /// This rank's share of the shared experts.
-    pub(super) fn read_shared(&self, reader: &Reader<'_>) -> Result<Option<MlpWeights>> {
-        if self.shared_width == 0 {
-            if reader.has_mlp(SHARED_EXPERTS) {
-                bail!(
-                    "{}: shared experts are stored; expected their width in the config",
-                    reader.path("shared_experts")
-                )
-            }
-            return Ok(None);
-        }
-        let shard = match self.split {
-            // Dealing experts works for any number of ranks, so the shared ones must not stand in
-            // its way: unless they divide into blocks of every format, the first rank takes them.
-            MoeSplit::Experts(shard)
-                if shard.equal_part(self.shared_width, 32, "columns").is_err() =>
-            {
-                if shard.rank() > 0 {
-                    reader.leave_to_other_ranks(&reader.path("shared_experts"));
-                    return Ok(None);
-                }
-                Shard::WHOLE
-            }
-            MoeSplit::Experts(shard) | MoeSplit::Width(shard) => shard,
-        };
-        reader
-            .read_mlp(
-                SHARED_EXPERTS,
-                WeightShape::matrix(self.shared_width, self.hidden_size),
-                shard,
-            )
-            .map(Some)
+    /// The name that is `given`, or else the first of the `usual` ones that is stored. A family's
+    /// own name may give way too, since transformers can save its models under the usual ones.
+    pub(super) fn stored_name<'a>(
+        &self,
+        given: Option<&'a str>,
+        usual: &[&'a str],
+        is_stored: impl Fn(&str) -> bool,
+    ) -> &'a str {
+        let fallbacks = if given.is_none() || self.is_complete { usual } else { &[] };
+        let stored = given.iter().chain(fallbacks).find(|name| is_stored(name));
+        stored.copied().or(given).unwrap_or(usual[0])
+    }
+
+    /// Opens the layer at `vb`.
+    pub(super) fn reader<'a>(
+        &self,
+        quant: &QuantConfig,
+        vb: &VarBuilder<'a>,
+    ) -> Result<Reader<'a>> {
+        self.routing.validate(self.experts).map_err(|error| about(vb.prefix(), error))?;
+        let starts_strict = self.is_complete && !quant.is_strict();
+        Ok(Reader::new(&if starts_strict { quant.strict() } else { quant.clone() }, vb))
     }
 }

@@ -3,7 +3,7 @@
 use super::dense_experts::DenseExperts;
 use super::moe_weights::RoutedWeights;
 use super::{MoeConfig, QuantLinear, pack};
-use crate::checkpoint::{QuantConfig, Reader};
+use crate::checkpoint::QuantConfig;
 use crate::error::about;
 use crate::format::{Dispatch, Format, MlpActivation};
 use crate::ops::{self, Routes, SharedExpert, check, partial_sum_dtype};
@@ -92,7 +92,7 @@ impl Experts {
     /// `config` has any. The router and the shared experts are not read.
     pub fn load(config: &MoeConfig, quant: &QuantConfig, vb: VarBuilder) -> Result<Self> {
         let (weights, name) =
-            (RoutedWeights::load(config, &Reader::new(quant, &vb))?, &vb.prefix());
+            (RoutedWeights::load(config, &config.reader(quant, &vb)?)?, &vb.prefix());
         let (activation, policy) = (config.activation, quant.policy);
         let settings =
             Settings { mode: Mode::Sparse, activation, policy, device: vb.device(), name };

@@ -3,6 +3,7 @@
 use super::pack;
 use crate::checkpoint::{QuantConfig, Reader, StoredLayer, WeightShape};
 use crate::error::about;
+use crate::format::Format;
 use crate::format::limits::MAX_FEATURES;
 use crate::ops::{Projection, check};
 use crate::shard::Shard;
@@ -42,6 +43,7 @@ pub struct LinearLayer<const FP8_ONLY: bool> {
     pub(super) out_dim: usize,
     pub(super) device: Device,
     has_bias: bool,
+    format: Option<Format>,
     name: Arc<str>,
     span: tracing::Span,
 }
@@ -81,6 +83,7 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
             out_dim,
             device: device.clone(),
             has_bias: parts.iter().any(|part| part.bias.is_some()),
+            format: parts[0].values.format(),
             span: tracing::trace_span!("linear", layer = &*name),
             name,
         })
@@ -192,6 +195,21 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
             );
         }
         Tensor::cat(&outputs, D::Minus1)
+    }
+
+    /// The width of an input, or of this rank's share of it.
+    pub fn in_dim(&self) -> usize {
+        self.in_dim
+    }
+
+    /// The width of an output, or of this rank's share of it.
+    pub fn out_dim(&self) -> usize {
+        self.out_dim
+    }
+
+    /// The format of the weight, or of a fused layer's first part; `None` if it is not quantized.
+    pub fn format(&self) -> Option<Format> {
+        self.format
     }
 
     /// Whether the layer has a bias. All ranks of a sharded layer give the same answer.

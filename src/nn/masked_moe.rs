@@ -1,7 +1,8 @@
 //! The MoE layer of expert-parallel serving, whose tokens arrive sorted by expert.
 
+use super::moe_weights::read_experts;
 use super::{MoeConfig, pack};
-use crate::checkpoint::{PackedExperts, QuantConfig, Reader, experts_first, nvfp4_stack};
+use crate::checkpoint::{PackedExperts, QuantConfig, experts_first, nvfp4_stack};
 use crate::error::about;
 use crate::format::{MlpActivation, ScaleLayout};
 use crate::ops::{Mlp, Overlap, check};
@@ -73,7 +74,7 @@ impl MaskedMoe {
     /// Loads this rank's routed experts of the MoE layer at `vb`, without router or shared experts.
     /// Latent projections are the caller's too: they come before and after the dispatch.
     pub fn load(config: &MoeConfig, quant: &QuantConfig, vb: VarBuilder) -> Result<Self> {
-        let (experts, _) = config.read_experts(&Reader::new(quant, &vb))?;
+        let (experts, _) = read_experts(config, &config.reader(quant, &vb)?)?;
         Self::new(&experts, config.activation, quant.policy, vb.device())
             .map_err(|error| about(vb.prefix(), error))
     }

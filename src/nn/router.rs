@@ -1,10 +1,10 @@
 //! The router that sparse and dense MoE layers share.
 
+use super::config::CorrectionBias;
 use super::{MoeConfig, QuantLinear};
 use crate::checkpoint::{Loaded, QuantConfig, Reader, StoredLayer, WeightShape};
 use crate::format::Routing;
 use crate::ops;
-use crate::shard::Shard;
 use crate::weight::ActivationPolicy;
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
@@ -64,28 +64,38 @@ impl Router {
 
     /// Loads the router of the MoE layer at `vb`, at full precision whatever the dtype of `vb`.
     pub fn load(config: &MoeConfig, quant: &QuantConfig, vb: VarBuilder) -> Result<Self> {
-        let reader = Reader::new(quant, &vb).exact();
-        config.validate(&reader)?;
-        let stored_name =
-            || ROUTER_NAMES.into_iter().find(|name| reader.has_layer(&reader.path(name)));
-        let name = config.router_name.as_deref().or_else(stored_name).unwrap_or(ROUTER_NAMES[0]);
+        let reader = config.reader(quant, &vb)?.exact();
+        let has_layer = |name: &str| reader.has_layer(&reader.path(name));
+        let name = config.stored_name(config.router_name.as_deref(), &ROUTER_NAMES, has_layer);
         let shape = WeightShape::matrix(config.experts, config.hidden_size);
-        let weight = StoredLayer::open(&reader, &reader.path(name), shape)?
-            .read_outputs(0..config.experts, Shard::WHOLE)?;
+        let stored = StoredLayer::open(&reader, &reader.path(name), shape)?;
+        let mut weight = stored.read_whole()?;
+
+        let bias_name = correction_bias_name(config, &reader, name);
+        if bias_name == Some(format!("{name}.bias")) {
+            weight.bias = None;
+        } else {
+            stored.require_bias(config.biases.router)?;
+        }
+        let bias = match (bias_name, &config.correction_bias) {
+            (Some(name), _) => Some(reader.vector(&reader.path(&name), config.experts)?),
+            (None, CorrectionBias::Zeros) => {
+                Some(Tensor::zeros(config.experts, DType::F32, &Device::Cpu)?)
+            }
+            (None, _) => None,
+        };
+        reader.audit(&reader.path(""), Loaded::Router)?;
+
         // A small error in the logits changes the choice of experts, so speed does not justify any.
         let policy = match quant.policy {
             ActivationPolicy::Auto => ActivationPolicy::Unquantized,
             policy => policy,
         };
-        let gate = QuantLinear::new(weight, None, policy, vb.device())?;
-
-        let places =
-            [reader.path(&format!("{name}.{CORRECTION_BIAS}")), reader.path(CORRECTION_BIAS)];
-        let required = config.needs_correction_bias.then_some(&places[0]);
-        let bias = places.iter().find(|name| reader.contains(name)).or(required);
-        let bias = bias.map(|name| reader.vector(name, config.experts)).transpose()?;
-        reader.audit(&reader.path(""), Loaded::Router)?;
-        Self::new(gate, config.routing, bias.as_ref())
+        Self::new(
+            QuantLinear::new(weight, None, policy, vb.device())?,
+            config.routing,
+            bias.as_ref(),
+        )
     }
 
     /// The rule by which it chooses.
@@ -123,6 +133,23 @@ impl Router {
         }
         Ok(())
     }
+}
+
+/// The tensor to take the correction bias from, relative to the MoE layer.
+fn correction_bias_name(config: &MoeConfig, reader: &Reader<'_>, router: &str) -> Option<String> {
+    let is_stored = |name: &str| reader.contains(&reader.path(name));
+    let (inside, ernie) =
+        (format!("{router}.{CORRECTION_BIAS}"), format!("{router}.moe_statics.{CORRECTION_BIAS}"));
+    let name = match &config.correction_bias {
+        CorrectionBias::IfStored => {
+            [&inside, CORRECTION_BIAS].into_iter().find(|name| is_stored(name))?
+        }
+        CorrectionBias::Required(given) => {
+            config.stored_name(given.as_deref(), &[&inside, CORRECTION_BIAS, &ernie], is_stored)
+        }
+        CorrectionBias::Zeros | CorrectionBias::None => return None,
+    };
+    Some(name.into())
 }
 
 impl Module for Router {

@@ -92,6 +92,16 @@ impl Weight {
         Ok(Self { bias: Some(bias.to_device(&Device::Cpu)?), ..self })
     }
 
+    /// The values, or the codes and their scales.
+    pub fn values(&self) -> &Operand {
+        &self.values
+    }
+
+    /// The bias `[N]`, if there is one.
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.bias.as_ref()
+    }
+
     /// The global scale of an input that is calibrated for NVFP4.
     pub(crate) fn nvfp4_input_scale(&self) -> Option<f32> {
         match self.input {

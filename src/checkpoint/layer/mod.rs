@@ -8,9 +8,9 @@ pub(super) mod quantized;
 pub(super) mod scales;
 pub(super) mod shape;
 
-use super::Loaded;
 use super::dialect::scheme::Input;
 use super::tensors::{Reader, Role, Stored};
+use super::{Loaded, QuantConfig};
 use crate::error::about;
 use crate::format::Format;
 use crate::format::element::Element;
@@ -18,11 +18,28 @@ use crate::shard::Shard;
 use crate::tensor::Operand;
 use crate::weight::{InputScheme, Weight};
 use candle_core::{DType, Result, Tensor, bail};
+use candle_nn::VarBuilder;
 use names::LayerNames;
 use quantized::Quantized;
 use scales::TensorScales;
 use shape::WeightShape;
 use std::ops::Range;
+
+impl Weight {
+    /// Reads the weight `[out_dim, in_dim]` and the bias of the linear layer at `vb`, on the CPU.
+    ///
+    /// It is checked, and quantized on load, as for [`QuantLinear::load`](crate::QuantLinear::load),
+    /// but it is not packed for a kernel. Use it to split, merge or inspect a weight first.
+    pub fn load(
+        in_dim: usize,
+        out_dim: usize,
+        quant: &QuantConfig,
+        vb: VarBuilder,
+    ) -> Result<Self> {
+        let (reader, shape) = (Reader::new(quant, &vb), WeightShape::matrix(out_dim, in_dim));
+        StoredLayer::open_linear(&reader, &vb.prefix(), shape)?.read_whole()
+    }
+}
 
 /// What to read of a stored layer.
 #[derive(Clone, Debug)]
@@ -51,7 +68,11 @@ impl<'a> FoundLayer<'a> {
             (None, false) => Role::Values,
             (_, is_packed) => Role::Codes { elements, is_packed },
         };
-        Ok(Self { name: name.into(), values: reader.open(&names.weight, role)?, names })
+        let mut values = reader.open(&names.weight, role)?;
+        if let (true, [leading @ .., blocks, 16]) = (names.has_block_axis(), &values.dims[..]) {
+            values.dims = [leading, &[blocks * 16]].concat();
+        }
+        Ok(Self { name: name.into(), values, names })
     }
 
     pub(crate) fn resolve(
@@ -83,12 +104,11 @@ impl<'a> FoundLayer<'a> {
             }
             _ => None,
         };
-        let bias = match (&names.bias, shape.matrices) {
-            (Some(bias), Some(_)) => {
-                bail!("{bias}: stacked experts with a bias are not supported; expected none")
-            }
-            (bias, _) => bias.as_ref().map(|bias| reader.vector(bias, shape.rows)).transpose()?,
-        };
+        let bias = names.bias.map(|bias| reader.open(&bias, Role::Values)).transpose()?;
+        if let Some(bias) = &bias {
+            bias.require_dims(&Vec::from_iter(shape.matrices.into_iter().chain([shape.rows])))?;
+            bias.require_float()?;
+        }
         Ok(StoredLayer { reader: reader.clone(), name, shape, values, input, input_scale, bias })
     }
 }
@@ -105,7 +125,7 @@ pub(crate) struct StoredLayer<'a> {
     values: Values<'a>,
     input: Input,
     input_scale: Option<TensorScales>,
-    bias: Option<Tensor>,
+    bias: Option<Stored<'a>>,
 }
 
 impl<'a> StoredLayer<'a> {
@@ -127,6 +147,23 @@ impl<'a> StoredLayer<'a> {
             Values::Plain(_) => self.reader.quant.on_load.map(|recipe| recipe.format),
             Values::Quantized(weight) => Some(weight.format),
         }
+    }
+
+    /// Compares with what a config says, if it says anything.
+    pub(crate) fn require_bias(&self, expected: Option<bool>) -> Result<()> {
+        match (&self.bias, expected) {
+            (Some(bias), Some(false)) => {
+                bail!("{} is stored; expected no bias, as the config has none", bias.name)
+            }
+            (None, Some(true)) => {
+                bail!("{}.bias is missing; expected it, as the config has biases", self.name)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn read_whole(&self) -> Result<Weight> {
+        self.read_outputs(0..self.shape.rows, Shard::WHOLE)
     }
 
     /// A share of the rows of `part`.
@@ -181,7 +218,12 @@ impl<'a> StoredLayer<'a> {
             }
         };
         let bias = self.bias.as_ref().map(|bias| {
-            let bias = bias.narrow(0, rows.start, rows.len())?;
+            let (column, size) =
+                (WeightShape { is_transposed: false, ..self.shape }, (self.shape.rows, 1));
+            let bias = column
+                .read(bias, slice.matrix, size, rows.clone(), 0..1)?
+                .squeeze(1)?
+                .to_dtype(DType::F32)?;
             // Of the partial sums over shares of the columns, only the first holds the bias.
             if slice.cols.start == 0 { Ok(bias) } else { bias.zeros_like() }
         });

@@ -120,6 +120,20 @@ pub(crate) fn slice_grid(
     (rows, cols): (&Range<usize>, &Range<usize>),
 ) -> Result<(Format, Tensor)> {
     let block = format.block();
+    if shape.is_interleaved && block.0 > 1 {
+        if !block.0.is_multiple_of(2) {
+            bail!(
+                "{}: interleaved rows in blocks of {}; expected an even number",
+                scales.name,
+                block.0
+            )
+        }
+        // Each block holds rows of both halves, so both have the whole grid, with lower blocks.
+        let half = WeightShape { rows: shape.rows / 2, is_interleaved: false, ..shape };
+        let (format, start) =
+            (Format::Fp8Block { rows: block.0 / 2, cols: block.1 }, rows.start % half.rows);
+        return slice_grid(format, scales, half, matrix, (&(start..start + rows.len()), cols));
+    }
     let covering =
         |range: &Range<usize>, block: usize| range.start / block..range.end.div_ceil(block);
     let (grid_rows, grid_cols) = (covering(rows, block.0), covering(cols, block.1));

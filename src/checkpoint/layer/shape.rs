@@ -15,11 +15,13 @@ pub(crate) struct WeightShape {
     pub cols: usize,
     /// Stored as `[.., cols, rows]`.
     pub is_transposed: bool,
+    /// The rows of the first and of the second half alternate. A read stays within one half.
+    pub is_interleaved: bool,
 }
 
 impl WeightShape {
     pub(crate) fn matrix(rows: usize, cols: usize) -> Self {
-        Self { matrices: None, rows, cols, is_transposed: false }
+        Self { matrices: None, rows, cols, is_transposed: false, is_interleaved: false }
     }
 
     pub(crate) fn validate(self) -> Result<()> {
@@ -46,7 +48,7 @@ impl WeightShape {
         values.require_dims(&self.stored_dims((self.rows, self.cols / per_element)))
     }
 
-    /// A rectangle of one matrix of such a tensor, upright.
+    /// A rectangle of one matrix of such a tensor, as if it were stored plainly.
     pub(crate) fn read(
         self,
         stored: &Stored<'_>,
@@ -55,6 +57,18 @@ impl WeightShape {
         rows: Range<usize>,
         cols: Range<usize>,
     ) -> Result<Tensor> {
+        if self.is_interleaved {
+            let (half, start) = (rows.start / (size.0 / 2), rows.start % (size.0 / 2));
+            let stored_rows = 2 * start..2 * (start + rows.len());
+            let both = Self { is_interleaved: false, ..self }.read(
+                stored,
+                matrix,
+                size,
+                stored_rows,
+                cols,
+            )?;
+            return both.reshape((rows.len(), 2, ()))?.get_on_dim(1, half)?.contiguous();
+        }
         if self.is_transposed {
             return stored
                 .read(Submatrix::new(matrix, (size.1, size.0), cols, rows))?

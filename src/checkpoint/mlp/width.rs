@@ -86,7 +86,7 @@ mod tests {
         let quant = QuantConfig::default().with_quantize_on_load(format);
         let read = |rank| {
             let (shape, shard) = (WeightShape::matrix(width, 128), Shard::new(rank, world)?);
-            let mlp = Reader::new(&quant, &vb).read_mlp("", shape, shard)?;
+            let mlp = Reader::new(&quant, &vb).read_whole_mlp(shape, shard)?;
             let weights = [mlp.gate.as_ref().unwrap(), &mlp.up, &mlp.down];
             let [gate, up, down] = weights.map(|weight| weight.values.format().unwrap());
             assert_eq!((gate, up), (down, down));

@@ -7,12 +7,15 @@ use super::audit::ReadLog;
 use super::config::QuantConfig;
 use crate::error::about;
 use crate::ops::with_bytes;
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use safetensors::Dtype;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use submatrix::{Request, Submatrix};
+
+const NEEDS_OWN_BACKEND: &str =
+    "a stock VarBuilder cannot read the dtype I8; expected the one from `Checkpoint::var_builder`";
 
 /// A `VarBuilder` and what is known about its checkpoint. Tensors go by their full names.
 #[derive(Clone)]
@@ -88,12 +91,14 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// A whole tensor in F32, which must have the shape `[size]`.
+    /// A whole tensor in F32, as `[size]`. It may be stored as `[1, size]`.
     pub(crate) fn vector(&self, name: &str, size: usize) -> Result<Tensor> {
         let stored = self.open(name, Role::Values)?;
-        stored.require_dims(&[size])?;
+        if stored.dims != [1, size] {
+            stored.require_dims(&[size])?;
+        }
         stored.require_float()?;
-        stored.whole()?.to_dtype(DType::F32)
+        stored.whole()?.to_dtype(DType::F32)?.flatten_all()
     }
 
     pub(crate) fn open(&self, name: &str, role: Role) -> Result<Stored<'a>> {
@@ -112,13 +117,24 @@ impl<'a> Reader<'a> {
     fn open_existing(&self, name: &str, role: Role) -> Result<Stored<'a>> {
         let get =
             |name: &str, dtype| self.root.get_unchecked_dtype(name, dtype)?.to_device(&Device::Cpu);
+        let header = self.quant.folder.headers.get(name);
+        if let Some(header) = header.filter(|header| header.dtype == Dtype::I8) {
+            if !matches!(role, Role::Codes { elements, .. } if elements == 2 * header.bytes.len()) {
+                bail!(
+                    "the dtype is I8 and the shape {:?}; expected I8 only for packed FP4",
+                    header.dims
+                )
+            }
+            if !self.is_mapped(name) {
+                bail!("{NEEDS_OWN_BACKEND}")
+            }
+        }
         if self.is_mapped(name) {
             let header = get(&Request::Header.name(name), DType::U8)?;
             let (dims, dtype) = (header.dims().to_vec(), header.dtype());
             let data = Data::Mapped(self.root.clone());
             return Ok(Stored { name: name.into(), dims, dtype, is_inferred: false, data });
         }
-        let header = self.quant.folder.headers.get(name);
         let known = header.map(|header| candle_dtype(header.dtype)).transpose()?;
         // A stock `VarBuilder` serves whichever copy is in its last file.
         if let (Some(header), Some(dtype)) = (header, known)
@@ -130,7 +146,11 @@ impl<'a> Reader<'a> {
                 Tensor::from_raw_buffer(&bytes, dtype, &header.dims, &Device::Cpu)?,
             );
         }
-        let get = |dtype| get(name, dtype);
+        let explain = |error: Error| match error {
+            Error::UnsupportedSafeTensorDtype(Dtype::I8) => Error::msg(NEEDS_OWN_BACKEND),
+            error => error,
+        };
+        let get = |dtype| get(name, dtype).map_err(explain);
         let tensor = match (known, role) {
             (Some(dtype), _) => get(dtype)?,
             (None, Role::Values) => infer_dtype::values(&get, self.quant.is_quantized())?,
@@ -144,9 +164,10 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Refuses the dtypes that candle cannot read, by name.
+/// Refuses the dtypes that candle cannot read, by name. I8 holds packed FP4, so it counts as U8.
 pub(crate) fn candle_dtype(dtype: Dtype) -> Result<DType> {
     match DType::try_from(dtype) {
+        _ if dtype == Dtype::I8 => Ok(DType::U8),
         Ok(DType::F4 | DType::F6E2M3 | DType::F6E3M2) | Err(_) => {
             bail!(
                 "the dtype {dtype:?} is not supported; expected E4M3, FP4 packed in U8, BF16, F16 or F32"

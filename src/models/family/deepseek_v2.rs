@@ -39,7 +39,8 @@ fn moe(config: &Value, layer: usize) -> Result<Option<MoeConfig>> {
     };
     let count = config.key_or_alias("n_routed_experts", "num_experts");
     let moe = experts(config, count, "moe_intermediate_size", routing)?;
-    Ok(Some(moe.with_shared_width(shared_width(config, "n_shared_experts")?)))
+    let moe = moe.with_shared_width(shared_width(config, "n_shared_experts")?);
+    Ok(Some(moe.with_shared_bias(config.flag("mlp_bias")?)))
 }
 
 fn architecture(config: &Value) -> Result<Architecture> {

@@ -4,7 +4,7 @@
 use super::Family;
 use super::moe::{experts, grouped_top_k, is_leading_dense_layer, require_scoring, shared_width};
 use crate::checkpoint::Fields;
-use crate::format::Scoring;
+use crate::format::{Routing, Scoring};
 use crate::models::architecture::{Architecture, AttentionConfig};
 use crate::nn::MoeConfig;
 use candle_core::Result;
@@ -34,14 +34,16 @@ pub(super) fn moe(config: &Value, layer: usize) -> Result<Option<MoeConfig>> {
 
 /// The MoE block, which many later families have taken over.
 pub(super) fn block(config: &Value) -> Result<MoeConfig> {
-    require_scoring(config, "sigmoid")?;
-    let routing = grouped_top_k(config)?
-        .with_scoring(Scoring::Sigmoid)
-        .with_renormalize(config.flag("norm_topk_prob")?);
     let count = config.key_or_alias("n_routed_experts", "num_local_experts");
-    Ok(experts(config, count, "moe_intermediate_size", routing)?
+    Ok(experts(config, count, "moe_intermediate_size", routing(config)?)?
         .with_shared_width(shared_width(config, "n_shared_experts")?)
         .with_correction_bias(true))
+}
+
+pub(super) fn routing(config: &Value) -> Result<Routing> {
+    require_scoring(config, "sigmoid")?;
+    let routing = grouped_top_k(config)?.with_scoring(Scoring::Sigmoid);
+    Ok(routing.with_renormalize(config.flag("norm_topk_prob")?))
 }
 
 fn architecture(config: &Value) -> Result<Architecture> {

@@ -143,15 +143,19 @@ fn shared_experts_of_no_width_count_as_none() -> Result<()> {
 }
 
 #[test]
-fn experts_with_a_bias_fall_back_with_a_warning() -> Result<()> {
+fn the_stored_bias_of_an_expert_is_used() -> Result<()> {
     let (bias, x) = (randn(HIDDEN, 0)?, Tensor::zeros((1, HIDDEN), DType::F32, &Device::Cpu)?);
     let fixture = bf16_fixture()?.with(format!("{MOE}.experts.1.down_proj.bias"), &bias);
     fixture.for_each_way(POLICY, &Device::Cpu, |quant, vb| {
-        let moe =
-            ensure_warns(&["DenseMoe"], || Ok(SparseMoe::load(&config(), quant, vb.pp(MOE))?))?;
+        let moe = ensure_warns(&[], || Ok(SparseMoe::load(&config(), quant, vb.pp(MOE))?))?;
+        let (rows, counts) =
+            (x.broadcast_left(EXPERTS)?, Tensor::new(&[1u32; EXPERTS], &Device::Cpu)?);
+        let masked =
+            MaskedMoe::load(&config(), quant, vb.pp(MOE))?.forward(&rows, &counts, DType::F32)?;
+        ensure_close(&masked.get(1)?, &bias.unsqueeze(0)?, 1e-6)?;
         ensure_refused(
-            MaskedMoe::load(&config(), quant, vb.pp(MOE)),
-            &["experts.1.down_proj has a bias"],
+            SparseMoe::load(&config().with_expert_bias(true), quant, vb.pp(MOE)),
+            &["experts.0.gate_proj.bias is missing"],
         )?;
         ensure_close(&x.apply(&moe)?, &(bias.unsqueeze(0)? / 3.)?, 1e-6)
     })

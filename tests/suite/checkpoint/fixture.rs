@@ -88,6 +88,21 @@ impl Fixture {
         Self::new(config).with_layer(LAYER, matrix, names)
     }
 
+    /// The tensors of a folder that has one safetensors file, with no config.
+    pub fn read(dir: &Path) -> Result<Self> {
+        let bytes = std::fs::read(dir.join("model.safetensors"))?;
+        let raw = |view: TensorView| Raw {
+            dtype: view.dtype(),
+            dims: view.shape().into(),
+            bytes: view.data().into(),
+        };
+        let tensors = safetensors::SafeTensors::deserialize(&bytes)?.tensors().into_iter();
+        Ok(Self {
+            config: Value::Null,
+            tensors: tensors.map(|(name, view)| (name, raw(view))).collect(),
+        })
+    }
+
     pub fn with(mut self, name: impl ToString, tensor: &Tensor) -> Self {
         let raw = Raw {
             dtype: tensor.dtype().into(),

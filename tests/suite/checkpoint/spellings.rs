@@ -9,10 +9,11 @@ use crate::layers::model::{
     tokens,
 };
 use crate::support::{Cases, ensure_close, randn};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::{
-    ActivationPolicy, Format, Fp8Linear, QuantLinear, Recipe, ScaleRounding, ScaledTensor, ops,
+    ActivationPolicy, Format, Fp8Linear, Operand, QuantLinear, Recipe, ScaleRounding, ScaledTensor,
+    Weight, ops,
 };
 use safetensors::Dtype;
 use serde_json::{Value, json};
@@ -443,4 +444,91 @@ fn compressed_tensors_saved_uncompressed_is_rounded_with_its_scales() -> Result<
         });
     }
     cases.finish()
+}
+
+#[test]
+fn quark() -> Result<()> {
+    let scheme = |weight: &Value, input: &Value| json!({"weight": weight, "input_tensors": input});
+    let config = |global: Value| json!({"quant_method": "quark", "global_quant_config": global});
+    let fp8 = |scheme: &str, is_dynamic: bool| json!({"dtype": "fp8_e4m3", "qscheme": scheme, "is_dynamic": is_dynamic});
+    let groups = |dtype: &str, size: usize, scales: &str| json!({"dtype": dtype, "qscheme": "per_group", "group_size": size, "scale_format": scales, "is_dynamic": true});
+    let (per_tensor, mxfp4) = (fp8("per_tensor", false), groups("fp4", 32, "e8m0"));
+    let mut mixed = config(scheme(&mxfp4, &mxfp4));
+    mixed["layer_quant_config"] = json!({"*.proj": scheme(&mxfp4, &Value::Null)});
+    let table = vec![
+        (config(scheme(&per_tensor, &per_tensor)), STATIC),
+        (config(scheme(&fp8("per_channel", false), &fp8("per_channel", true))), CHANNEL),
+        (config(scheme(&fp8("per_block", false), &groups("fp8_e4m3", 128, "float32"))), BLOCK),
+        (config(scheme(&mxfp4, &mxfp4)), MXFP4),
+        (mixed, weights_only(MXFP4)),
+    ];
+    check_configs(Names::ModelOpt, table)?;
+
+    let of_scales = json!({"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_scale_quant": true});
+    let nvfp4 = json!([groups("fp4", 16, "float32"), of_scales]);
+    let matrix = Matrix::random(NVFP4, ROWS, COLS, 1)?;
+    Fixture::of_layer(config(scheme(&nvfp4, &nvfp4)), &matrix, Names::ModelOpt)?
+        .renamed("input_scale", "input_scale_2")
+        .ensure_loads_as(&matrix, &Device::Cpu)
+}
+
+#[test]
+fn auto_round() -> Result<()> {
+    let config = |bits: usize, [weights, input]: [&str; 2], sizes: Value, is_dynamic: bool| {
+        json!({
+            "quant_method": "auto-round", "bits": bits, "data_type": weights, "group_size": sizes[0],
+            "act_bits": bits, "act_data_type": input, "act_group_size": sizes[1], "act_dynamic": is_dynamic,
+        })
+    };
+    let mxfp4 = config(4, ["mx_fp", "mx_fp"], json!([32, 32]), true);
+    let mut mixed = mxfp4.clone();
+    mixed["extra_config"] = json!({LAYER: {"bits": 8, "act_bits": 16}, "lm_head": {"bits": 16}});
+    let nvfp4 = config(4, ["nv_fp", "nv_fp4_with_static_gs"], json!([16, 16]), true);
+    let table = vec![
+        (config(8, ["fp", "fp"], json!([0, 0]), false), STATIC),
+        (config(8, ["fp", "fp"], json!([-1, -1]), true), CHANNEL),
+        (config(8, ["fp", "fp"], json!([[128, 128], 128]), true), BLOCK),
+        (config(8, ["mx_fp", "mx_fp_rceil"], json!([32, 32]), true), MXFP8),
+        (mxfp4, rounding(MXFP4, ScaleRounding::Floor)),
+        (mixed, weights_only(MXFP8)),
+        (nvfp4, rounding(NVFP4, ScaleRounding::CompressedTensors)),
+    ];
+    check_configs(Names::CompressedTensors, table)
+}
+
+#[test]
+fn fp4_experts_in_an_fp8_config() -> Result<()> {
+    let (mut deepseek, mut requantized) = (fp8_block_config(), fp8_block_config());
+    deepseek["expert_dtype"] = "fp4".into();
+    requantized["quantized_layers"] = json!({LAYER: {"quant_algo": "W4A16_NVFP4"}});
+    let table = vec![
+        (deepseek.clone(), with_input(MXFP4, BLOCK.2)),
+        (deepseek, BLOCK),
+        (requantized.clone(), weights_only(NVFP4)),
+        (requantized, BLOCK),
+    ];
+    check_configs(Names::ModelOpt, table)
+}
+
+#[test]
+fn a_weight_loads_without_a_layer_and_by_any_recipe() -> Result<()> {
+    let (values, bias) = (randn((ROWS, COLS), 0)?, randn(ROWS, 1)?);
+    let recipe = Recipe::new(Format::Mxfp4).with_rounding(ScaleRounding::Floor);
+    let expected = ops::dequantize(&ops::quantize(&values, recipe)?, DType::F32)?;
+    let fixture = Fixture::new(json!(null))
+        .with(format!("{LAYER}.weight"), &values)
+        .with(format!("{LAYER}.bias"), &bias);
+    fixture.for_each_way(ActivationPolicy::Unquantized, &Device::Cpu, |quant, vb| {
+        let weight =
+            Weight::load(COLS, ROWS, &quant.clone().with_recipe_on_load(recipe), vb.pp(LAYER))?;
+        let Operand::Scaled(found) = weight.values() else { anyhow::bail!("it is not quantized") };
+        ensure_close(&ops::dequantize(found, DType::F32)?, &expected, 1e-7)?;
+        ensure_close(weight.bias().context("no bias")?, &bias, 1e-7)?;
+
+        let layer = QuantLinear::new(weight, None, ActivationPolicy::Auto, &Device::Cpu)?;
+        ensure!(
+            (layer.in_dim(), layer.out_dim(), layer.format()) == (COLS, ROWS, Some(Format::Mxfp4))
+        );
+        Ok(())
+    })
 }

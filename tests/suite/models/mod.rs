@@ -1,5 +1,6 @@
 //! Whole models against transformers' logits. `--nocapture` prints the errors.
 
+mod blocks;
 mod layouts;
 mod logits;
 mod refusals;
@@ -81,9 +82,14 @@ impl Folder {
 
 /// Runs `body` on the shipped checkpoints, and on those in `CANDLE_FP8_CHECKPOINTS`.
 pub fn for_each_folder(body: impl Fn(&Folder) -> Result<()>) -> Result<()> {
-    let more = std::env::var_os("CANDLE_FP8_CHECKPOINTS").filter(|root| !root.is_empty());
+    for_each_dir(SHIPPED, "CANDLE_FP8_CHECKPOINTS", |dir| body(&Folder::open(dir)?))
+}
+
+/// Runs `body` on the folders in `shipped`, and in the folder that `variable` names.
+fn for_each_dir(shipped: &str, variable: &str, body: impl Fn(&Path) -> Result<()>) -> Result<()> {
+    let more = std::env::var_os(variable).filter(|root| !root.is_empty());
     let mut dirs = BTreeMap::new();
-    for root in [PathBuf::from(SHIPPED)].into_iter().chain(more.map(PathBuf::from)) {
+    for root in [PathBuf::from(shipped)].into_iter().chain(more.map(PathBuf::from)) {
         let entries = root.read_dir().with_context(|| root.display().to_string())?;
         let mut entries = entries.collect::<Result<Vec<_>, _>>()?;
         entries.retain(|entry| entry.path().join("expected").is_dir());
@@ -92,7 +98,7 @@ pub fn for_each_folder(body: impl Fn(&Folder) -> Result<()>) -> Result<()> {
     }
     let mut cases = Cases::default();
     for dir in dirs.values() {
-        cases.check(dir.display(), || body(&Folder::open(dir)?));
+        cases.check(dir.display(), || body(dir));
     }
     cases.finish()
 }

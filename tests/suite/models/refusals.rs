@@ -29,7 +29,14 @@ fn edited(folder: &Folder, changes: Value) -> Result<DecoderConfig> {
 fn impossible_and_unknown_configs_are_refused_by_name() -> Result<()> {
     let mut cases = Cases::default();
     for (name, changes, word) in [
-        (MIXTRAL, json!({"model_type": "gpt_oss"}), "gpt_oss"),
+        (MIXTRAL, json!({"model_type": "jamba"}), "jamba"),
+        (MIXTRAL, json!({"model_type": "qwen3_next"}), "cannot run model_type `qwen3_next`"),
+        (
+            "glm4_moe-bf16",
+            json!({"rope_parameters": {"partial_rotary_factor": 2}}),
+            "partial_rotary_factor",
+        ),
+        ("qwen2_moe-bf16", json!({"qkv_bias": false}), "q_proj.bias"),
         (MIXTRAL, json!({"model_type": null}), "model_type"),
         (MIXTRAL, json!({"rope_scaling": {"type": "longrope"}}), "longrope"),
         (MIXTRAL, json!({"rope_parameters": {"rope_type": "mrope"}}), "mrope"),
@@ -96,6 +103,11 @@ fn other_spellings_of_a_config_give_the_same_logits() -> Result<()> {
         (MIXTRAL, json!({"sliding_window": 24, "max_position_embeddings": u64::MAX})),
         (MIXTRAL, json!({"tie_word_embeddings": true, "logits_scaling": 8})),
         (MIXTRAL, json!({"model_type": "Mixtral", "hidden_act": " SiLU", "hidden_size": 256.0})),
+        (DEEPSEEK, json!({"model_type": "kimi_k2"})),
+        ("minimax_m2-bf16", json!({"rope_parameters": null, "partial_rotary_factor": 0.25})),
+        ("gpt_oss-mxfp4", json!({"layer_types": null})),
+        ("qwen2_moe-bf16", json!({"layer_types": null})),
+        ("qwen2-bf16", json!({"layer_types": null})),
         (QWEN3, json!({"rope_scaling": null, "rope_parameters": yarn})),
         (
             QWEN3,

@@ -1,0 +1,397 @@
+//! The MoE block of each family against transformers' output.
+
+use super::for_each_dir;
+use crate::checkpoint::fixture::{Fixture, WAYS, Way, ensure_warns};
+use crate::support::{Cases, ensure_close, ensure_refused};
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use candle_fp8::ActivationPolicy::{Auto, Unquantized};
+use candle_fp8::models::DecoderConfig;
+use candle_fp8::{
+    DenseMoe, Format, MlpActivation, MoeConfig, MoeSplit, QuantConfig, Routing, ScaledTensor,
+    Scoring, Shard, SparseMoe, ops,
+};
+use candle_nn::{Activation, VarBuilder};
+use serde_json::{Value, json};
+use std::path::{Path, PathBuf};
+
+const SHIPPED: &str = "tests/data/blocks";
+const LAYER: usize = 1;
+const BOUND: f64 = 1e-4;
+/// Its tensors are I8, which only the crate's own backend reads.
+const DEEPSEEK_V4: &str = "deepseek_v4";
+
+on_every_device!(
+    both_layers_match_transformers,
+    a_batch_in_bf16_stays_close,
+    ranks_add_up,
+    quantized_experts_match_their_values
+);
+
+struct Block {
+    dir: PathBuf,
+    prefix: String,
+    x: Tensor,
+    y: Tensor,
+}
+
+impl Block {
+    fn open(dir: &Path) -> Result<Self> {
+        let bytes = std::fs::read(dir.join("expected/io.safetensors"))?;
+        let (_, header) = safetensors::SafeTensors::read_metadata(&bytes)?;
+        let prefix = header.metadata().as_ref().and_then(|notes| notes.get("prefix"));
+        let io = candle_core::safetensors::load_buffer(&bytes, &Device::Cpu)?;
+        let (x, y) = (io["x"].clone(), io["y"].clone());
+        Ok(Self { dir: dir.into(), prefix: prefix.context("no prefix")?.clone(), x, y })
+    }
+
+    fn shipped(name: &str) -> Result<Self> {
+        Self::open(&Path::new(SHIPPED).join(name))
+    }
+
+    fn is(&self, name: &str) -> bool {
+        self.dir.ends_with(name)
+    }
+
+    fn config(&self) -> Result<MoeConfig> {
+        Ok(MoeConfig::from_dir(&self.dir, LAYER)?)
+    }
+
+    /// In F32 with unrounded activations, at the block.
+    fn source(
+        &self,
+        way: Way,
+        dir: &Path,
+        device: &Device,
+    ) -> Result<(QuantConfig, VarBuilder<'static>)> {
+        let (quant, vb) = way.open(dir, DType::F32, device)?;
+        Ok((quant.with_policy(Unquantized), vb.pp(&self.prefix)))
+    }
+
+    /// The output of the sparse layer, with the tensors in `dir`. Loading must not warn.
+    fn run(&self, config: &MoeConfig, dir: &Path, device: &Device) -> Result<Tensor> {
+        let (quant, vb) = self.source(Way::OwnBackend, dir, device)?;
+        let moe = ensure_warns(&[], || Ok(SparseMoe::load(config, &quant, vb)?))?;
+        Ok(self.x.to_device(device)?.apply(&moe)?)
+    }
+
+    fn run_copy(&self, tensors: &Fixture, device: &Device) -> Result<Tensor> {
+        self.run(&self.config()?, tensors.write()?.path(), device)
+    }
+}
+
+fn for_each_block(body: impl Fn(&Block) -> Result<()>) -> Result<()> {
+    for_each_dir(SHIPPED, "CANDLE_FP8_BLOCKS", |dir| body(&Block::open(dir)?))
+}
+
+fn both_layers_match_transformers(device: &Device) -> Result<()> {
+    for_each_block(|block| {
+        let (config, x) = (block.config()?, block.x.to_device(device)?);
+        for &way in if block.is(DEEPSEEK_V4) { &WAYS[..1] } else { &WAYS } {
+            let (quant, vb) = block.source(way, &block.dir, device)?;
+            let sparse = ensure_warns(&[], || Ok(SparseMoe::load(&config, &quant, vb.clone())?))?;
+            ensure!(sparse.experts().is_grouped(), "the experts are not grouped");
+            ensure_close(&x.apply(&sparse)?, &block.y, BOUND)?;
+            ensure_close(&x.narrow(0, 0, 1)?.apply(&sparse)?, &block.y.narrow(0, 0, 1)?, BOUND)?;
+            ensure_close(&x.apply(&DenseMoe::load(&config, &quant, vb)?)?, &block.y, BOUND)?;
+        }
+        Ok(())
+    })
+}
+
+fn a_batch_in_bf16_stays_close(device: &Device) -> Result<()> {
+    for_each_block(|block| {
+        let (quant, vb) = block.source(Way::OwnBackend, &block.dir, device)?;
+        let moe = SparseMoe::load(&block.config()?, &quant.with_policy(Auto), vb)?;
+        let x = block.x.repeat((6, 1))?.to_dtype(DType::BF16)?.to_device(device)?;
+        // DeepSeek-V4's scheme allows FP8 activations in both products, and the others only BF16.
+        let bound = if block.is(DEEPSEEK_V4) { 0.06 } else { 0.01 };
+        ensure_close(&x.apply(&moe)?, &block.y.repeat((6, 1))?, bound)
+    })
+}
+
+fn ranks_add_up(device: &Device) -> Result<()> {
+    let splits: [(fn(Shard) -> MoeSplit, usize); 2] =
+        [(MoeSplit::Experts, 3), (MoeSplit::Width, 2)];
+    for_each_block(|block| {
+        // These experts are one MXFP4 block wide.
+        let has_width_to_share = !(block.is("gpt_oss") || block.is(DEEPSEEK_V4));
+        for &(split, world) in &splits[..1 + usize::from(has_width_to_share)] {
+            let part = |rank| {
+                block.run(
+                    &block.config()?.with_split(split(Shard::new(rank, world)?)),
+                    &block.dir,
+                    device,
+                )
+            };
+            let parts = (0..world).map(part).collect::<Result<Vec<_>>>()?;
+            ensure_close(&Tensor::stack(&parts, 0)?.sum(0)?, &block.y, BOUND)?;
+        }
+        Ok(())
+    })
+}
+
+/// With gpt-oss's experts as transformers saves them unquantized: transposed stacks of values.
+fn without_mxfp4(mut tensors: Fixture) -> Result<Fixture> {
+    let stacks = Vec::from_iter(
+        tensors.tensors.keys().filter_map(|name| name.strip_suffix("_blocks")).map(String::from),
+    );
+    for stack in stacks {
+        let [blocks, scales] = ["blocks", "scales"].map(|part| format!("{stack}_{part}"));
+        let codes = tensors.tensor(&blocks)?.flatten_from(2)?;
+        let values = ScaledTensor::new(Format::Mxfp4, codes, tensors.tensor(&scales)?, None)?;
+        let values = ops::dequantize(&values, DType::F32)?.t()?.contiguous()?;
+        tensors = tensors.without(&blocks).without(&scales).with(stack, &values);
+    }
+    Ok(tensors)
+}
+
+/// The experts are quantized where they lie, be that in a transposed or interleaved stack.
+fn quantized_experts_match_their_values(device: &Device) -> Result<()> {
+    let formats = [
+        (
+            Format::Fp8Block { rows: 16, cols: 16 },
+            json!({"quant_method": "fp8", "weight_block_size": [16, 16]}),
+        ),
+        (Format::Nvfp4, json!({"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"})),
+    ];
+    for_each_block(|block| {
+        if block.is(DEEPSEEK_V4) {
+            return Ok(());
+        }
+        let plain = without_mxfp4(Fixture::read(&block.dir)?)?;
+        ensure_close(&block.run_copy(&plain, device)?, &block.y, BOUND)?;
+        let is_transposed = block.is("gpt_oss") || block.is("llama4_text");
+        let turn = |tensor: &Tensor| {
+            if is_transposed { tensor.t()?.contiguous() } else { Ok(tensor.clone()) }
+        };
+        for (format, config) in &formats {
+            let (mut codes, mut values) =
+                (Fixture { config: config.clone(), ..plain.clone() }, plain.clone());
+            for name in plain
+                .tensors
+                .keys()
+                .filter(|name| name.contains(".experts.") && !name.ends_with("bias"))
+            {
+                let weight = ops::quantize(&turn(&plain.tensor(name)?)?, *format)?;
+                values = values.with(name, &turn(&ops::dequantize(&weight, DType::F32)?)?);
+                let scale = if name.ends_with(".weight") {
+                    format!("{name}_scale")
+                } else {
+                    format!("{name}_weight_scale")
+                };
+                codes =
+                    codes.with(name, &turn(weight.codes())?).with(&scale, &turn(weight.scales())?);
+                if let Some(global) = weight.global_scale() {
+                    codes = codes.with(format!("{scale}_2"), global);
+                }
+            }
+            let (found, expected) =
+                (block.run_copy(&codes, device)?, block.run_copy(&values, device)?);
+            ensure_close(&found, &expected, BOUND).with_context(|| format.to_string())?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_config_by_hand_can_say_all_that_a_family_does() -> Result<()> {
+    let (top_3, sized) = (Routing::top_k(3), |routing| MoeConfig::new(32, 32, 6, routing));
+    let scaled = top_3.with_renormalize(true).with_scaling_factor(1.5);
+    let clamped = MlpActivation::new(Activation::Silu).with_limit(1.5);
+    let table = [
+        (
+            "qwen2_moe",
+            sized(top_3)
+                .with_shared_width(64)
+                .with_shared_name("shared_expert")
+                .with_shared_gate("shared_expert_gate"),
+        ),
+        (
+            "gpt_oss",
+            sized(top_3.with_renormalize(true))
+                .with_activation(clamped.with_alpha(1.702).with_up_offset(1.))
+                .with_interleaved_gate_up(true)
+                .with_expert_bias(true),
+        ),
+        (
+            DEEPSEEK_V4,
+            sized(scaled.with_scoring(Scoring::SqrtSoftplus))
+                .with_activation(clamped)
+                .with_shared_width(32)
+                .with_correction_bias_name("gate.bias"),
+        ),
+        (
+            "nemotron_h-latent",
+            sized(scaled.with_scoring(Scoring::Sigmoid).with_groups(3, 2))
+                .with_activation(Activation::Relu2)
+                .with_gate_projection(false)
+                .with_shared_width(64)
+                .with_latent_projections(64, "fc1_latent_proj", "fc2_latent_proj"),
+        ),
+    ];
+    let mut cases = Cases::default();
+    for (name, config) in table {
+        cases.check(name, || {
+            let block = Block::shipped(name)?;
+            ensure_close(&block.run(&config, &block.dir, &Device::Cpu)?, &block.y, BOUND)
+        });
+    }
+    cases.finish()
+}
+
+#[test]
+fn a_plain_config_never_drops_part_of_a_block_in_silence() -> Result<()> {
+    let mut cases = Cases::default();
+    for (name, is_refused, tensor) in [
+        ("qwen2_moe", false, "shared_expert.down_proj"),
+        ("qwen3_next", false, "shared_expert_gate"),
+        ("llama4_text", false, "shared_expert.down_proj"),
+        ("lfm2_moe", true, "expert_bias"),
+        ("hy_v3", true, "gate"),
+        ("ernie4_5_moe", true, "moe_statics"),
+        ("gpt_oss", true, "gate_up_proj_bias"),
+    ] {
+        cases.check(name, || {
+            let block = Block::shipped(name)?;
+            let (quant, vb) = block.source(Way::StockWithHeaders, &block.dir, &Device::Cpu)?;
+            let load =
+                || SparseMoe::load(&MoeConfig::new(32, 32, 6, Routing::top_k(3)), &quant, vb);
+            if is_refused {
+                ensure_refused(load(), &[tensor])
+            } else {
+                ensure_warns(&[tensor], || Ok(load().map(drop)?))
+            }
+        });
+    }
+    cases.finish()
+}
+
+#[test]
+fn a_family_loads_under_the_names_that_transformers_has_in_memory() -> Result<()> {
+    let mut cases = Cases::default();
+    for (name, renames) in [
+        (
+            "hy_v3",
+            &[
+                ("router.gate", "gate"),
+                ("expert_bias", "e_score_correction_bias"),
+                ("shared_mlp", "shared_experts"),
+            ][..],
+        ),
+        ("ernie4_5_moe", &[("moe_statics", "gate.moe_statics")]),
+        (DEEPSEEK_V4, &[("gate.bias", "gate.e_score_correction_bias")]),
+    ] {
+        cases.check(name, || {
+            let block = Block::shipped(name)?;
+            let renamed = renames
+                .iter()
+                .fold(Fixture::read(&block.dir)?, |tensors, (from, to)| tensors.renamed(from, to));
+            ensure_close(&block.run_copy(&renamed, &Device::Cpu)?, &block.y, BOUND)
+        });
+    }
+    cases.finish()
+}
+
+#[test]
+fn a_block_that_contradicts_its_family_is_refused() -> Result<()> {
+    let mut cases = Cases::default();
+    for (name, extra, missing) in [
+        ("qwen2_moe", "adapter.weight", "shared_expert_gate.weight"),
+        ("mistral4", "gate.e_score_correction_bias", "shared_experts.up_proj.weight"),
+        ("glm4_moe", "gate.bias", "gate.e_score_correction_bias"),
+        ("gpt_oss", "experts.norm.weight", "router.bias"),
+        ("nemotron_h", "experts.0.gate_proj.weight", "experts.5.up_proj.weight"),
+    ] {
+        cases.check(name, || {
+            let block = Block::shipped(name)?;
+            let (clean, ones) =
+                (Fixture::read(&block.dir)?, Tensor::ones(6, DType::F32, &Device::Cpu)?);
+            let run = |tensors: Fixture| {
+                block.run_copy(&tensors, &Device::Cpu).map_err(candle_core::Error::msg)
+            };
+            ensure_refused(
+                run(clean.clone().with(format!("{}.{extra}", block.prefix), &ones)),
+                &[extra],
+            )?;
+            ensure_refused(run(clean.without(missing)), &[missing])
+        });
+    }
+    cases.finish()
+}
+
+#[test]
+fn a_stock_var_builder_is_told_that_i8_needs_a_checkpoints() -> Result<()> {
+    let block = Block::shipped(DEEPSEEK_V4)?;
+    WAYS[1..].iter().try_for_each(|&way| {
+        let (quant, vb) = block.source(way, &block.dir, &Device::Cpu)?;
+        ensure_refused(
+            SparseMoe::load(&block.config()?, &quant, vb),
+            &["w1.weight", "I8", "Checkpoint"],
+        )
+    })
+}
+
+#[test]
+fn from_dir_knows_which_layers_have_experts() -> Result<()> {
+    let (dir, mut cases) = (tempfile::tempdir()?, Cases::default());
+    let of = |model_type: &str, mut keys: Value| {
+        keys["model_type"] = model_type.into();
+        keys
+    };
+    for (config, sparse, other, word) in [
+        (of("deepseek_v32", json!({})), 3, 2, "dense"),
+        (of("glm_moe_dsa", json!({"mlp_layer_types": ["sparse", "dense"]})), 0, 1, "dense"),
+        (of(DEEPSEEK_V4, json!({"num_hash_layers": 1})), 1, 0, "token id"),
+        (of("llama4", json!({"text_config": {"interleave_moe_layer_step": 2}})), 1, 2, "dense"),
+        (of("kimi_k25", json!({"text_config": {"model_type": "kimi_k2"}})), 3, 61, "no layer 61"),
+        (of("nemotron_h", json!({"hybrid_override_pattern": "M*E"})), 2, 1, "dense"),
+        (of("ernie4_5_moe", json!({"moe_layer_end_index": 4})), 4, 5, "dense"),
+        (
+            of("minimax_m3_vl_text", json!({"moe_layer_freq": [0, 1], "hidden_act": "swigluoai"})),
+            1,
+            0,
+            "dense",
+        ),
+        (of("qwen3_next", json!({"mlp_only_layers": [7]})), 6, 7, "dense"),
+        (of("lfm2_moe", json!({})), 2, 1, "dense"),
+        (of("hy_v3", json!({})), 1, 0, "dense"),
+    ] {
+        cases.check(&config, || {
+            std::fs::write(dir.path().join("config.json"), config.to_string())?;
+            MoeConfig::from_dir(&dir, sparse)?;
+            ensure_refused(MoeConfig::from_dir(&dir, other), &["config.json", word])
+        });
+    }
+    cases.finish()?;
+    std::fs::write(dir.path().join("config.json"), of("jamba", json!({})).to_string())?;
+    ensure_refused(MoeConfig::from_dir(&dir, 0), &["`jamba` is not supported"])
+}
+
+/// Each is read, or is refused only for being of a family that has no such part here.
+#[test]
+#[ignore = "needs CANDLE_FP8_CONFIGS, a folder of folders with published configs"]
+fn published_configs_are_read() -> Result<()> {
+    let mut cases = Cases::default();
+    for entry in Path::new(&std::env::var("CANDLE_FP8_CONFIGS")?).read_dir()? {
+        let dir = entry?.path();
+        if dir.is_dir() {
+            cases.check(dir.display(), || {
+                QuantConfig::from_dir(&dir)?;
+                let moe = MoeConfig::from_dir(&dir, 3).map(drop);
+                let decoder = DecoderConfig::from_dir(&dir).map(drop);
+                println!("{}: block {}, decoder {}", dir.display(), moe.is_ok(), decoder.is_ok());
+                for message in
+                    [moe, decoder].into_iter().filter_map(|result| Some(result.err()?.to_string()))
+                {
+                    ensure!(
+                        message.contains("model_type `") || message.contains("is dense"),
+                        message
+                    );
+                }
+                Ok(())
+            });
+        }
+    }
+    cases.finish()
+}

@@ -52,7 +52,7 @@ __global__ void nothing() {}
 }  // namespace
 
 extern "C" cudaError_t fp8_pack(const Pack* p, const Queue* queue) {
-  const Queue without_pdl{queue->stream, queue->device, false};
+  const Queue without_pdl{queue->stream, queue->graph_builder, queue->device, false};
   const unsigned blocks = ceil_div<int64_t>(p->matrices * p->source.rows, kWarps);
   const cudaError_t status = with_format(p->weights.format, [&](auto format) {
     return launch<pack_rows<decltype(format)>>({blocks, 32 * kWarps}, without_pdl, *p);

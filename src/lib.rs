@@ -11,6 +11,7 @@
 //! | Put a router of your own over the experts | [`Experts`] |
 //! | Run an unedited model on a quantized checkpoint | [`Checkpoint`] |
 //! | Run a whole model | [`models`] |
+//! | Write a model of your own, with batches and a paged cache | [`KvCache`], [`ops::Attention`], [`ops::RmsNorm`] |
 //! | Load one rank's share | [`Shard`], [`MoeSplit`]; the `nccl` feature adds `all_reduce` |
 //! | Quantize and multiply tensors | [`ops`], [`Format`], [`ScaledTensor`] |
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
@@ -35,12 +36,14 @@ pub use checkpoint::{Checkpoint, PackedExperts, QuantConfig};
 pub use checkpoint::{read_json, read_text};
 #[doc(hidden)]
 pub use format::merged_layers;
-pub use format::{Format, MlpActivation, Recipe, Routing, ScaleLayout, ScaleRounding, Scoring};
+pub use format::{
+    Format, KvShape, MlpActivation, Recipe, Routing, ScaleLayout, ScaleRounding, Scoring,
+};
 #[cfg(feature = "nccl")]
 pub use nn::all_reduce;
 pub use nn::{
-    DenseMoe, Experts, Fp8Linear, Fp8SparseMoe, GatedMlp, LinearLayer, MaskedMoe, MoeConfig,
-    MoeSplit, QuantLinear, Router, SparseMoe, SparseMoeLayer,
+    DenseMoe, Experts, Fp8Linear, Fp8SparseMoe, GatedMlp, KvCache, LinearLayer, MaskedMoe,
+    MoeConfig, MoeSplit, QuantLinear, Router, SequenceId, SparseMoe, SparseMoeLayer,
 };
 pub use shard::Shard;
 pub use tensor::{Operand, ScaledTensor};
@@ -48,6 +51,7 @@ pub use weight::{ActivationPolicy, MlpWeights, Weight};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/attention.md")]
 #[doc = include_str!("../docs/converting.md")]
 #[doc = include_str!("../docs/models.md")]
 #[doc = include_str!("../docs/ops.md")]

@@ -64,6 +64,8 @@ pub(crate) struct Tuning {
     pub sort: Option<bool>,
     /// `prepare=0|1`: the FP8 product stores through shared memory.
     pub staged: Option<bool>,
+    /// `graph=0|1`: a decoder replays its steps from CUDA graphs.
+    pub graph: Option<bool>,
     /// `lanes=1|32`: lanes of a warp that report a stage of the ring as read.
     pub lanes: Option<usize>,
 }
@@ -86,6 +88,7 @@ impl Tuning {
                 ("pdl", Ok(flag @ 0..=1)) => tuning.dependent = Some(flag == 1),
                 ("sort", Ok(flag @ 0..=1)) => tuning.sort = Some(flag == 1),
                 ("stage", Ok(flag @ 0..=1)) => tuning.staged = Some(flag == 1),
+                ("graph", Ok(flag @ 0..=1)) => tuning.graph = Some(flag == 1),
                 ("lanes", Ok(lanes @ (1 | 32))) => tuning.lanes = Some(lanes),
                 _ => bail!(
                     "unknown kernel setting `{setting}` in CANDLE_FP8_KERNEL; see docs/cuda.md"

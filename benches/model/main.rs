@@ -1,15 +1,18 @@
 //! Times a whole model: `cargo bench --bench model -- [--model M] [--quantize F] [--json FILE]`.
 //!
-//! As `llama-bench` does, it feeds random tokens to an empty cache, asks for the last logits only,
-//! and gives the mean rate of some runs after one to warm up.
+//! On a GPU it runs the cases on which vLLM was timed, unless it is given a model or a format.
+//! Otherwise, as `llama-bench` does, it feeds random tokens to an empty cache, asks for the last
+//! logits only, and gives the mean rate of some runs after one to warm up.
 
 #[path = "../../examples/common/mod.rs"]
 mod common;
 #[path = "../../examples/quantize/dialect.rs"]
 mod dialect;
+mod floor;
 mod layer_clock;
 mod peak_memory;
-mod random_qwen3;
+mod peer_cases;
+mod random_model;
 
 use anyhow::{Context, Result};
 use candle_core::Device;
@@ -17,22 +20,27 @@ use candle_fp8::Format;
 use candle_fp8::models::Decoder;
 use clap::Parser;
 use common::{ModelArgs, Quantize};
+use fancy_regex::Regex;
 use layer_clock::LayerClock;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use random_model::RandomModel;
 use rayon::prelude::*;
 use serde_json::{Map, Value, json};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
 
-/// Times a prompt and decoding. Without --model, the CPU runs Granite 3.1 1B-A400M, and a GPU runs
-/// Qwen3-30B-A3B with random weights, in fp8-block and in nvfp4
+/// Times prompts and decoding. Without --model, the CPU runs Granite 3.1 1B-A400M, and a GPU runs
+/// six models of real size with random weights
 #[derive(Parser)]
 struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// Runs Qwen3-30B-A3B with random weights and this many layers. The real one has 48
+    /// Runs only the GPU's cases that match, such as `qwen3-8b-fp8/decode`
+    #[arg(default_value = "")]
+    filter: Regex,
+    /// Gives models with random weights this many layers. On the CPU the model is Qwen3-30B-A3B
     #[arg(long, value_name = "LAYERS", conflicts_with = "model")]
     random_layers: Option<NonZeroUsize>,
     /// Tokens in the prompt [default: 256, or 2048 with random weights]
@@ -142,33 +150,55 @@ fn bandwidth(device: &Device) -> Result<f64> {
     })
 }
 
-fn main() -> Result<()> {
-    let args = Args::parse();
-    let device = args.model.device();
+/// One model, as `llama-bench` would time it.
+fn time_one_model(args: Args, device: Device) -> Result<Value> {
     let (clock, bytes_per_s) = (LayerClock::install(&device)?, bandwidth(&device)?);
     let bench = Bench { args, device, clock, bytes_per_s };
-    let Bench { args: Args { model: options, random_layers, json, .. }, device, .. } = &bench;
-
-    let is_random = random_layers.is_some() || (options.model.is_none() && !device.is_cpu());
-    let results = if is_random {
-        let layers = random_layers.map_or(random_qwen3::LAYERS, NonZeroUsize::get);
-        let formats = match options.quantize {
-            Some(Quantize(format)) => vec![format.context("random weights need a format")?],
-            None => vec![Format::FP8_BLOCK, Format::Nvfp4],
-        };
-        let run = |format: &Format| {
-            let load = || random_qwen3::load(layers, *format, options, device);
-            Ok((format.to_string(), bench.run(load, 2048)?))
-        };
-        formats.iter().map(run).collect::<Result<Map<_, _>>>()?.into()
-    } else {
+    let Bench { args: Args { model: options, random_layers, .. }, device, .. } = &bench;
+    if random_layers.is_none() && (options.model.is_some() || device.is_cpu()) {
         let dir = options.folder(common::GRANITE)?;
         let config = options.config(&dir)?;
-        bench.run(|| options.load(&dir, &config, Some(Format::FP8_BLOCK), device), 256)?
+        return bench.run(|| options.load(&dir, &config, Some(Format::FP8_BLOCK), device), 256);
+    }
+    let formats = match options.quantize {
+        Some(Quantize(format)) => vec![format.context("random weights need a format")?],
+        None => vec![Format::FP8_BLOCK, Format::Nvfp4],
     };
-    println!("{results:#}");
-    if let Some(path) = json {
-        std::fs::write(path, format!("{results:#}\n"))
+    let run = |&format: &Format| {
+        let (.., qwen3_30b) = peer_cases::MODELS[0];
+        let mut config = peer_cases::config(qwen3_30b, random_layers.map(NonZeroUsize::get))?;
+        config["quantization_config"] = dialect::config(format, &[])?;
+        let mut weights = RandomModel::new(config, format, device)?;
+        let dir = weights.write()?;
+        Ok((format.to_string(), bench.run(|| weights.load(&dir, options), 2048)?))
+    };
+    Ok(formats.iter().map(run).collect::<Result<Map<_, _>>>()?.into())
+}
+
+fn gpu_name(device: &Device) -> Result<String> {
+    #[cfg(feature = "cuda")]
+    if let Device::Cuda(cuda) = device {
+        return Ok(cuda.cuda_stream().context().name()?);
+    }
+    Ok(format!("{:?}", device.location()))
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let (device, options, mut path) = (args.model.device(), &args.model, args.json.clone());
+    let results = if device.is_cpu() || options.model.is_some() || options.quantize.is_some() {
+        time_one_model(args, device).inspect(|results| println!("{results:#}"))?
+    } else {
+        common::show_log();
+        let layers = args.random_layers.map(NonZeroUsize::get);
+        if args.filter.as_str().is_empty() && layers.is_none() {
+            path.get_or_insert("benches/results/models.json".into());
+        }
+        let [cases, loads] = peer_cases::run(&args.filter, layers, options, &device)?;
+        json!({"gpu": gpu_name(&device)?, "cases": cases, "loads": loads})
+    };
+    if let Some(path) = path {
+        std::fs::write(&path, format!("{results:#}\n"))
             .with_context(|| path.display().to_string())?;
     }
     Ok(())

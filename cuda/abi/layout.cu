@@ -1,14 +1,74 @@
 // Generated from src/cuda/abi by scripts/generate-abi. Do not edit.
+#include "abi/attention.h"
 #include "abi/capture.h"
 #include "abi/common.h"
 #include "abi/gemm.h"
 #include "abi/moe.h"
 #include "abi/quantize.h"
+#include "abi/step.h"
 #include "abi/weights.h"
 
 #define SIZE(T, bytes) static_assert(sizeof(T) == bytes)
 #define OFFSET(T, field, bytes) static_assert(offsetof(T, field) == bytes)
 
+SIZE(HeadCopy, 72);
+OFFSET(HeadCopy, source, 0);
+OFFSET(HeadCopy, norm, 8);
+OFFSET(HeadCopy, out, 16);
+OFFSET(HeadCopy, token_stride, 24);
+OFFSET(HeadCopy, head_stride, 32);
+OFFSET(HeadCopy, heads, 40);
+OFFSET(HeadCopy, width, 44);
+OFFSET(HeadCopy, out_width, 48);
+OFFSET(HeadCopy, first_col, 52);
+OFFSET(HeadCopy, eps, 56);
+OFFSET(HeadCopy, rotates, 60);
+OFFSET(HeadCopy, to_cache, 64);
+SIZE(Query, 16);
+OFFSET(Query, token, 0);
+OFFSET(Query, position, 4);
+OFFSET(Query, slot, 8);
+OFFSET(Query, first_page, 12);
+SIZE(RopeAndCache, 408);
+OFFSET(RopeAndCache, copies, 0);
+OFFSET(RopeAndCache, queries, 360);
+OFFSET(RopeAndCache, frequencies, 368);
+OFFSET(RopeAndCache, dtype, 376);
+OFFSET(RopeAndCache, copy_count, 380);
+OFFSET(RopeAndCache, query_count, 384);
+OFFSET(RopeAndCache, pairs, 388);
+OFFSET(RopeAndCache, interleaved, 392);
+OFFSET(RopeAndCache, amplitude, 396);
+OFFSET(RopeAndCache, tune, 400);
+SIZE(QueryTile, 8);
+OFFSET(QueryTile, first_query, 0);
+OFFSET(QueryTile, queries, 4);
+SIZE(Attend, 144);
+OFFSET(Attend, q, 0);
+OFFSET(Attend, keys, 8);
+OFFSET(Attend, values, 16);
+OFFSET(Attend, sinks, 24);
+OFFSET(Attend, out, 32);
+OFFSET(Attend, queries, 40);
+OFFSET(Attend, tiles, 48);
+OFFSET(Attend, pages, 56);
+OFFSET(Attend, partial_sums, 64);
+OFFSET(Attend, partial_totals, 72);
+OFFSET(Attend, dtype, 80);
+OFFSET(Attend, tokens, 84);
+OFFSET(Attend, query_count, 88);
+OFFSET(Attend, tile_count, 92);
+OFFSET(Attend, pool_pages, 96);
+OFFSET(Attend, heads, 100);
+OFFSET(Attend, kv_heads, 104);
+OFFSET(Attend, key_width, 108);
+OFFSET(Attend, value_width, 112);
+OFFSET(Attend, window, 116);
+OFFSET(Attend, scale, 120);
+OFFSET(Attend, splits, 124);
+OFFSET(Attend, sms, 128);
+OFFSET(Attend, releasing_lanes, 132);
+OFFSET(Attend, tune, 136);
 SIZE(CaptureTail, 16);
 OFFSET(CaptureTail, kernel, 0);
 OFFSET(CaptureTail, last_free, 8);
@@ -217,6 +277,44 @@ OFFSET(Swizzle, matrices, 16);
 OFFSET(Swizzle, rows, 24);
 OFFSET(Swizzle, cols, 32);
 OFFSET(Swizzle, inverse, 40);
+SIZE(Norm, 72);
+OFFSET(Norm, x, 0);
+OFFSET(Norm, residual, 8);
+OFFSET(Norm, weight, 16);
+OFFSET(Norm, sum, 24);
+OFFSET(Norm, out, 32);
+OFFSET(Norm, row_stride, 40);
+OFFSET(Norm, dtype, 48);
+OFFSET(Norm, rows, 52);
+OFFSET(Norm, cols, 56);
+OFFSET(Norm, x_scale, 60);
+OFFSET(Norm, eps, 64);
+OFFSET(Norm, tune, 68);
+SIZE(GatherRows, 40);
+OFFSET(GatherRows, table, 0);
+OFFSET(GatherRows, ids, 8);
+OFFSET(GatherRows, out, 16);
+OFFSET(GatherRows, dtype, 24);
+OFFSET(GatherRows, rows, 28);
+OFFSET(GatherRows, cols, 32);
+OFFSET(GatherRows, scale, 36);
+SIZE(Argmax, 32);
+OFFSET(Argmax, logits, 0);
+OFFSET(Argmax, candidates, 8);
+OFFSET(Argmax, ids, 16);
+OFFSET(Argmax, rows, 24);
+OFFSET(Argmax, cols, 28);
+SIZE(HeadMatmul, 64);
+OFFSET(HeadMatmul, x, 0);
+OFFSET(HeadMatmul, weight, 8);
+OFFSET(HeadMatmul, out, 16);
+OFFSET(HeadMatmul, token_stride, 24);
+OFFSET(HeadMatmul, head_stride, 32);
+OFFSET(HeadMatmul, dtype, 40);
+OFFSET(HeadMatmul, tokens, 44);
+OFFSET(HeadMatmul, heads, 48);
+OFFSET(HeadMatmul, rows, 52);
+OFFSET(HeadMatmul, cols, 56);
 SIZE(Weights, 48);
 OFFSET(Weights, codes, 0);
 OFFSET(Weights, scales, 8);

@@ -87,6 +87,10 @@ fn of_type(ty: &Type, items: &[ItemContainer]) -> Result<Layout> {
             // `Const<T>`, `Mut<T>` and the driver's handles.
             None => 8,
         },
+        Type::Array(element, len) => {
+            let Layout { size, alignment } = of_type(element, items)?;
+            return Ok(Layout { size: size * len.as_str().parse::<u64>()?, alignment });
+        }
         _ => bail!("a field is {ty:?}; expected a number of 32 or 64 bits, a pointer or a struct"),
     };
     Ok(Layout { size, alignment: size })

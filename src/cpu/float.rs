@@ -19,6 +19,16 @@ pub(super) fn amax(values: &[f32]) -> f32 {
     f32::from_bits(max)
 }
 
+/// Sums in 16 lanes, which the compiler may not do by itself.
+#[inline(always)]
+pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut sums = [0.; 16];
+    for (a, b) in a.chunks(16).zip(b.chunks(16)) {
+        sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, (a, b))| *sum += a * b);
+    }
+    sums.iter().sum()
+}
+
 /// `2^n * e^r` with `|r| <= ln 2 / 2`. Infinite from 88.4 up, and never under 1e-38.
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {

@@ -3,6 +3,7 @@
 use super::abi::{self, Pointer};
 use super::chip::Chip;
 use super::ffi::{self, Launcher};
+use super::graph::{Pass, with_pass};
 use super::side_allocation::SideAllocation;
 use super::storage::with_storage;
 use crate::tensor::Operand;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 
 /// Of scratch memory. A dry run's made-up addresses start here: aligned and not null, they make it
 /// take the same branches as the real run.
-const ALIGNMENT: usize = 256;
+pub(super) const ALIGNMENT: usize = 256;
 
 /// Applies `$body` to the `CudaSlice` in a storage of any dtype that the ops use.
 macro_rules! with_slice {
@@ -106,6 +107,7 @@ impl Call {
     pub fn run(device: &CudaDevice, body: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
         let stream = device.cuda_stream();
         let mut call = Self::new(&stream)?;
+        with_pass(Pass::mark_incomplete);
         body(&mut call)?;
         call.perform(device, SideAllocation::none(&stream), body)
     }
@@ -125,11 +127,13 @@ impl Call {
         let side =
             if overlaps { SideAllocation::leave(&stream)? } else { SideAllocation::none(&stream) };
         let out = Buffer::new(device, dtype, len)?;
-        call.perform(device, side, |call| body(call, out.pointer()))?;
+        let (start, bytes) = (out.pointer(), len * dtype.size_in_bytes());
+        let start = with_pass(|pass| pass.output(start, bytes)).unwrap_or(start);
+        call.perform(device, side, |call| body(call, start))?;
         out.finish()
     }
 
-    fn new(stream: &Arc<CudaStream>) -> Result<Self> {
+    pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
         stream.context().bind_to_thread().w()?;
         Ok(Self {
             chip: Chip::of(stream.context())?,
@@ -150,11 +154,13 @@ impl Call {
     ) -> Result<()> {
         self.launches = 0;
         let bytes = std::mem::take(&mut self.scratch_bytes);
+        let in_graph = with_pass(|pass| pass.scratch(bytes)).flatten();
         // SAFETY: any byte is a `u8`. The slice is freed in stream order, after the kernels.
         let allocate = || unsafe { device.alloc(bytes) };
-        let scratch: Option<CudaSlice<u8>> = (bytes > 0).then(allocate).transpose()?;
+        let scratch: Option<CudaSlice<u8>> =
+            (bytes > 0 && in_graph.is_none()).then(allocate).transpose()?;
         let start = |slice: &CudaSlice<u8>| address(slice.device_ptr(&self.stream));
-        self.scratch = Some(scratch.as_ref().map_or(0, start));
+        self.scratch = Some(scratch.as_ref().map(start).or(in_graph).unwrap_or(0));
         side.rejoin()?;
         let outcome = body(&mut self);
         side.end()?;
@@ -177,6 +183,7 @@ impl Call {
             let offset = (layout.start_offset() * storage.dtype().size_in_bytes()) as Pointer;
             let (start, guard) =
                 with_slice!(&storage.slice, slice => slice.device_ptr(&self.stream))?;
+            let start = with_pass(|pass| pass.input(tensor, start)).unwrap_or(start);
             Ok(body((start + offset, guard)))
         })
     }
@@ -187,6 +194,12 @@ impl Call {
             self.inputs.push(tensor.clone());
         }
         self.with_guard(tensor, address)
+    }
+
+    /// The address of a tensor whose rows are contiguous, and the strides of its `N` other axes.
+    pub fn read_rows<const N: usize>(&mut self, tensor: &Tensor) -> Result<(Pointer, [i64; N])> {
+        let first_row = (0..N).try_fold(tensor.clone(), |rows, axis| rows.narrow(axis, 0, 1))?;
+        Ok((self.read(&first_row)?, std::array::from_fn(|axis| tensor.stride()[axis] as i64)))
     }
 
     pub fn read_optional(&mut self, tensor: Option<&Tensor>) -> Result<Pointer> {
@@ -229,6 +242,7 @@ impl Call {
 
     pub fn zeroed_scratch(&mut self, bytes: usize) -> Result<Pointer> {
         let start = self.scratch(bytes);
+        with_pass(Pass::mark_incomplete);
         if self.scratch.is_some() {
             // SAFETY: the dry run made room for these bytes.
             unsafe { result::memset_d8_async(start, 0, bytes, self.stream.cu_stream()) }.w()?;
@@ -252,7 +266,7 @@ impl Call {
         }
         let queue = abi::Queue {
             stream: self.stream.cu_stream(),
-            graph_builder: 0,
+            graph_builder: with_pass(Pass::builder).unwrap_or(0),
             device: self.stream.context().ordinal() as i32,
             dependent: self.is_dependent().into(),
         };

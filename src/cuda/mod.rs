@@ -1,10 +1,13 @@
 //! The CUDA backend: checked, contiguous tensors in, storage out. The kernels are in `cuda/`.
 
 mod abi;
+mod attention;
+mod batch;
 mod call;
 mod chip;
 mod convert;
 mod ffi;
+mod graph;
 mod heuristics;
 mod linear;
 mod mlp;
@@ -14,15 +17,22 @@ mod quantize;
 mod route;
 mod schedule;
 mod side_allocation;
+mod step;
+mod step_order;
 mod storage;
 mod tokens;
 mod tuning;
 mod weights;
 
+pub(crate) use attention::{Attention, HeadCopy, rope_and_cache};
+pub(crate) use batch::{Batch, BatchTables, upload};
 pub(crate) use convert::{dequantize, swizzle};
+pub(crate) use graph::Graph;
 pub(crate) use linear::{Linear, masked_matmul};
 pub(crate) use mlp::{Mlp, Signals};
 pub(crate) use moe::{Routes, SharedExpert};
 pub(crate) use quantize::Quantizer;
 pub(crate) use route::Router;
+pub(crate) use step::{argmax, gather_rows, head_matmul, rms_norm};
+pub(crate) use step_order::StepOrder;
 pub(crate) use tuning::kernel_names;

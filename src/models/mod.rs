@@ -1,7 +1,7 @@
 //! One compact decoder for Mixtral, DeepSeek-V2 and V3, Qwen3, Qwen3-MoE, Granite MoE and Llama.
 //!
-//! It runs a checkpoint end to end, one sequence at a time, and shows how the layers drop into a
-//! model: norms, RoPE, the KV cache and attention on a GPU are stock candle.
+//! It runs a checkpoint end to end, out of this crate's public layers and ops. A [`Sequence`] is the
+//! simple way to use it, and [`Decoder::step`] takes several sequences at once.
 //!
 //! ```
 //! use candle_core::{DType, Device};
@@ -24,20 +24,24 @@ mod architecture;
 mod attention;
 mod config;
 mod decoder;
+mod embedding;
 mod family;
 mod feed_forward;
 mod moe_config;
+mod parallel;
 mod prefixes;
 mod sequence;
+mod step;
 
 pub use config::DecoderConfig;
 pub use decoder::Decoder;
 pub use sequence::Sequence;
 
 use crate::checkpoint::QuantConfig;
+use crate::ops::RmsNorm;
 use candle_core::Result;
-use candle_nn::{RmsNorm, VarBuilder};
+use candle_nn::VarBuilder;
 
 fn rms_norm(size: usize, eps: f64, quant: &QuantConfig, vb: VarBuilder) -> Result<RmsNorm> {
-    Ok(RmsNorm::new(quant.get_plain(size, "weight", &vb)?, eps))
+    RmsNorm::new(&quant.get_plain(size, "weight", &vb)?, eps)
 }

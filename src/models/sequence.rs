@@ -1,27 +1,28 @@
-//! The forward pass, and the cache that it extends.
+//! One sequence with a KV cache of its own, which grows with it.
 
-use super::attention::{History, Pass};
 use super::decoder::Decoder;
-use candle_core::{DType, Result, Tensor, bail};
+use super::step::Wanted;
+use crate::nn::{KvCache, SequenceId};
+use candle_core::{Result, Tensor, bail};
 use std::fmt;
 
 type Sum<'a> = Box<dyn Fn(&Tensor) -> Result<Tensor> + 'a>;
 
 /// The tokens that a [`Decoder`] has seen so far, as its KV cache.
+///
+/// For several sequences in one step, see [`Decoder::step`].
 pub struct Sequence<'a> {
     model: &'a Decoder,
-    sum: Sum<'a>,
-    histories: Vec<History>,
-    position: usize,
+    sum: Option<Sum<'a>>,
+    /// Made by the first pass, which tells how large it should be.
+    cache: Option<(KvCache, SequenceId)>,
 }
 
 impl Decoder {
     /// An empty sequence. One rank of several needs [`Self::sequence_with_sum`].
     pub fn sequence(&self) -> Result<Sequence<'_>> {
-        match self.config.shard().world() {
-            1 => Ok(self.sequence_with_sum(|whole| Ok(whole.clone()))),
-            world => bail!("this decoder is one rank of {world}; use `sequence_with_sum`"),
-        }
+        self.require_one_rank("sequence_with_sum")?;
+        Ok(Sequence { model: self, sum: None, cache: None })
     }
 
     /// An empty sequence on one rank. All ranks must be given the same tokens. Twice in each layer
@@ -30,89 +31,59 @@ impl Decoder {
         &'a self,
         sum: impl Fn(&Tensor) -> Result<Tensor> + 'a,
     ) -> Sequence<'a> {
-        Sequence::new(self, Box::new(sum))
+        Sequence { model: self, sum: Some(Box::new(sum)), cache: None }
     }
 }
 
-impl<'a> Sequence<'a> {
-    fn new(model: &'a Decoder, sum: Sum<'a>) -> Self {
-        let histories = model.layers.iter().map(|_| History::new()).collect();
-        Self { model, sum, histories, position: 0 }
-    }
-
+impl Sequence<'_> {
     /// The number of tokens so far.
     pub fn position(&self) -> usize {
-        self.position
+        self.cache.as_ref().and_then(|(cache, id)| cache.tokens(*id).ok()).unwrap_or(0)
     }
 
     /// Appends `tokens`, and gives the logits after each of them: F32 `[tokens, vocabulary]`.
     pub fn forward(&mut self, tokens: &[u32]) -> Result<Tensor> {
-        self.run(tokens, tokens.len())
+        self.run(tokens, Wanted::AllLogits)
     }
 
     /// Appends `tokens`, and computes only the logits after the last: F32 `[vocabulary]`.
     pub fn forward_last(&mut self, tokens: &[u32]) -> Result<Tensor> {
-        self.run(tokens, 1)?.squeeze(0)
+        self.run(tokens, Wanted::LastLogits)?.squeeze(0)
     }
 
-    /// The logits of the last `wanted` tokens.
-    fn run(&mut self, tokens: &[u32], wanted: usize) -> Result<Tensor> {
-        self.check(tokens)?;
-        let Decoder { config, embedding, layers, norm, head, dtype, device } = self.model;
-        let positions = self.position..self.position + tokens.len();
-        let pass = Pass::new(&config.architecture.attention, positions.clone(), *dtype, device)?;
-        let add = |x: Tensor, part| {
-            x + scaled((self.sum)(&part)?, config.architecture.multipliers.residual)?
-        };
-
-        let x = embedding.rows(tokens)?.to_dtype(*dtype)?.to_device(device)?;
-        let mut x = scaled(x, config.architecture.multipliers.embedding)?;
-        for (index, (layer, history)) in layers.iter().zip(&mut self.histories).enumerate() {
-            let mixed =
-                layer.attention.forward(&x.apply(&layer.attention_norm)?, &pass, history)?;
-            x = add(x, mixed)?;
-            if index + 1 == layers.len() {
-                // No later attention reads the other rows.
-                x = x.narrow(0, tokens.len() - wanted, wanted)?;
-            }
-            let fed = x.apply(&layer.feed_forward_norm)?.apply(&layer.feed_forward)?;
-            x = add(x, fed)?;
-        }
-        let logits = scaled(
-            head.forward_as(&x.apply(norm)?, DType::F32)?,
-            config.architecture.multipliers.logits,
-        )?;
-        self.position = positions.end;
-        Ok(logits)
-    }
-
-    fn check(&self, tokens: &[u32]) -> Result<()> {
-        let (vocab_size, context) = (self.model.config.vocab_size, self.model.config.context);
-        if tokens.is_empty() {
-            bail!("the decoder got no tokens; expected one or more")
-        }
-        if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocab_size) {
-            bail!("token id {id} is outside the vocabulary; expected 0 to {}", vocab_size - 1)
-        }
-        if tokens.len() > context - self.position {
+    /// Cuts the sequence back to its first `tokens` tokens.
+    pub fn truncate(&mut self, tokens: usize) -> Result<()> {
+        if tokens > self.position() {
             bail!(
-                "{} tokens are past the context; `max_position_embeddings` allows {context}",
-                self.position + tokens.len()
+                "cannot cut the sequence to {tokens} tokens; expected at most its {}",
+                self.position()
             )
         }
-        if self.histories.iter().any(|history| history.tokens() != self.position) {
-            bail!("an earlier pass failed part of the way through; start a new sequence")
+        self.cache.iter_mut().try_for_each(|(cache, id)| cache.truncate(*id, tokens))
+    }
+
+    fn run(&mut self, tokens: &[u32], wanted: Wanted) -> Result<Tensor> {
+        self.model.check_tokens(tokens, self.position())?;
+        let needed = self.position() + tokens.len();
+        // Growing by a share of the length keeps the copying linear in the tokens.
+        let room = (needed + needed / 4 + 256).min(self.model.config.context);
+        let (cache, id) = match &mut self.cache {
+            Some(cache) => cache,
+            empty => {
+                let mut cache = self.model.cache(room)?;
+                let id = cache.add();
+                empty.insert((cache, id))
+            }
+        };
+        if needed > cache.capacity() {
+            cache.grow(room)?;
         }
-        Ok(())
+        self.model.run(cache, &[(*id, tokens)], self.sum.as_deref(), wanted)
     }
 }
 
 impl fmt::Debug for Sequence<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sequence").field("position", &self.position).finish_non_exhaustive()
+        f.debug_struct("Sequence").field("position", &self.position()).finish_non_exhaustive()
     }
-}
-
-fn scaled(x: Tensor, factor: f64) -> Result<Tensor> {
-    if factor == 1. { Ok(x) } else { x * factor }
 }

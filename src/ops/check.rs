@@ -83,11 +83,50 @@ pub(crate) fn vector(name: &str, values: &Tensor, len: usize, device: &Device) -
     if values.dims() != [len] {
         bail!("{name} has shape {:?}; expected [{len}]", values.dims())
     }
-    // It is no input of the op in candle's graph, so a backward pass would pass it by in silence.
+    detached(name, values)?;
+    values.to_dtype(DType::F32)?.contiguous()
+}
+
+/// For what is no input of an op in candle's graph, which a backward pass would pass by in silence.
+pub(super) fn detached(name: &str, values: &Tensor) -> Result<()> {
     if values.track_op() {
         bail!("{name} is a variable, and would get no gradient; expected a detached tensor")
     }
-    values.to_dtype(DType::F32)?.contiguous()
+    Ok(())
+}
+
+/// An F32 copy of a vector that is complete on its device, so that a kernel on any stream may read
+/// it without waiting for the kernel before.
+pub(super) fn constant_vector(name: &str, values: &Tensor) -> Result<Tensor> {
+    let &[len @ 1..=MAX_FEATURES] = values.dims() else {
+        bail!("{name} has shape {:?}; expected one axis of 1 to {MAX_FEATURES}", values.dims())
+    };
+    let copy = vector(name, values, len, values.device())?.force_contiguous()?;
+    values.device().synchronize()?;
+    Ok(copy)
+}
+
+pub(super) fn dtype(name: &str, tensor: &Tensor, expected: DType) -> Result<()> {
+    if tensor.dtype() != expected {
+        bail!("{name} has dtype {:?}; expected {expected:?}, as the other operands", tensor.dtype())
+    }
+    Ok(())
+}
+
+/// Floats of shape `dims` on `device`. Each row is contiguous, and the rows may lie anywhere.
+pub(super) fn strided_input(
+    name: &str,
+    x: &Tensor,
+    dims: &[usize],
+    device: &Device,
+) -> Result<Tensor> {
+    on_device(name, x, device)?;
+    float(name, x.dtype())?;
+    rows(name, &dims[..2])?;
+    if x.dims() != dims {
+        bail!("{name} has shape {:?}; expected {dims:?}", x.dims())
+    }
+    if x.stride().last() == Some(&1) { Ok(x.clone()) } else { x.contiguous() }
 }
 
 pub(crate) fn expert_count(name: &str, experts: usize) -> Result<()> {

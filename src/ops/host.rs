@@ -155,6 +155,16 @@ pub(super) fn float_storage(values: Vec<f32>, dtype: DType) -> CpuStorage {
     }
 }
 
+/// All of a storage, for an op that writes in place.
+pub(super) fn floats_mut(storage: &mut CpuStorage) -> Result<cpu::FloatsMut<'_>> {
+    Ok(match storage {
+        CpuStorage::F32(all) => cpu::FloatsMut::F32(all),
+        CpuStorage::F16(all) => cpu::FloatsMut::F16(all),
+        CpuStorage::BF16(all) => cpu::FloatsMut::Bf16(all),
+        _ => bail!("a CPU kernel got a tensor that does not hold floats"),
+    })
+}
+
 /// `bytes` as they are, under the name `U8` or `F8E4M3`.
 pub(super) fn byte_storage(bytes: Vec<u8>, dtype: DType) -> CpuStorage {
     match dtype {

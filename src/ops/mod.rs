@@ -1,4 +1,4 @@
-//! Quantizing, products and routing as candle custom ops, on the CPU and on CUDA.
+//! Quantizing, products, routing, norms and attention as candle custom ops, on the CPU and on CUDA.
 //!
 //! Inputs are F32, F16 or BF16, with any leading axes and any strides. No op has a gradient:
 //! asking for one is an error.
@@ -10,23 +10,30 @@ mod attention;
 pub(crate) mod check;
 mod convert;
 mod dequantize;
+mod head_matmul;
 mod host;
 mod masked_matmul;
 mod mlp;
 mod moe;
+mod norm;
 mod overlap;
 mod projection;
 mod quantize;
 mod route;
+mod step_runner;
 mod swizzle;
+mod tokens;
 
-pub(crate) use attention::causal_attention;
+pub use crate::format::BatchEntry;
+pub use attention::{Attention, Batch, KvPages, Qkv, Rope, rope_and_cache};
 pub use convert::{from_fnuz, requantize_to_max_scale, to_fnuz};
 pub use dequantize::dequantize;
+pub use head_matmul::head_matmul;
 pub(crate) use host::with_bytes;
 pub use masked_matmul::masked_grouped_matmul;
 pub(crate) use mlp::Mlp;
 pub(crate) use moe::{Routes, SharedExpert, SharedGate, partial_sum_dtype};
+pub use norm::RmsNorm;
 pub use overlap::Overlap;
 pub(crate) use projection::Projection;
 pub use projection::scaled_matmul;
@@ -34,7 +41,9 @@ pub use projection::scaled_matmul;
 pub use quantize::{largest_magnitude, quantize_for_magnitude};
 pub use quantize::{masked_quantize, masked_silu_mul_quantize, quantize, quantize_with_scale};
 pub use route::route;
+pub(crate) use step_runner::StepRunner;
 pub use swizzle::{swizzle_scales, unswizzle_scales};
+pub(crate) use tokens::{NAN_ROW, argmax, gather_rows};
 
 #[doc(hidden)]
 pub use crate::variant::with_kernel;
@@ -70,6 +79,12 @@ impl SideOutput {
     fn get(&self) -> Result<Tensor> {
         self.0.get().cloned().ok_or_else(|| Error::msg("an op left out one of its results"))
     }
+}
+
+/// The result of an op that is no `CustomOp`, since none of its inputs has a gradient.
+#[cfg(feature = "cuda")]
+fn from_cuda(storage: candle_core::CudaStorage, shape: impl Into<Shape>) -> Tensor {
+    Tensor::from_storage(Storage::Cuda(storage), shape, BackpropOp::none(), false)
 }
 
 /// `dims` with another size on the last axis.

@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod attention;
 mod checkpoint;
 mod faults;
 #[cfg(feature = "cuda")]

@@ -36,6 +36,10 @@ impl EmbeddingTable {
         Tensor::cat(&ids.iter().map(|&id| row(id as usize)).collect::<Result<Vec<_>>>()?, 0)
     }
 
+    pub(crate) fn all_rows(&self) -> Result<Tensor> {
+        self.stored.read(Submatrix::new(0, self.size, 0..self.size.0, 0..self.size.1))
+    }
+
     pub(crate) fn bytes_in_memory(&self) -> usize {
         let Self { stored, .. } = self;
         if stored.is_mapped() { 0 } else { stored.elem_count() * stored.dtype.size_in_bytes() }

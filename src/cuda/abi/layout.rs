@@ -16,6 +16,11 @@ macro_rules! variants {
     };
 }
 
+layout!(HeadCopy, 72, source: 0, norm: 8, out: 16, token_stride: 24, head_stride: 32, heads: 40, width: 44, out_width: 48, first_col: 52, eps: 56, rotates: 60, to_cache: 64);
+layout!(Query, 16, token: 0, position: 4, slot: 8, first_page: 12);
+layout!(RopeAndCache, 408, copies: 0, queries: 360, frequencies: 368, dtype: 376, copy_count: 380, query_count: 384, pairs: 388, interleaved: 392, amplitude: 396, tune: 400);
+layout!(QueryTile, 8, first_query: 0, queries: 4);
+layout!(Attend, 144, q: 0, keys: 8, values: 16, sinks: 24, out: 32, queries: 40, tiles: 48, pages: 56, partial_sums: 64, partial_totals: 72, dtype: 80, tokens: 84, query_count: 88, tile_count: 92, pool_pages: 96, heads: 100, kv_heads: 104, key_width: 108, value_width: 112, window: 116, scale: 120, splits: 124, sms: 128, releasing_lanes: 132, tune: 136);
 layout!(CaptureTail, 16, kernel: 0, last_free: 8);
 variants!(Type, F32: 0, F16: 1, Bf16: 2, E4M3: 3, E2M1: 4, E8M0: 5);
 variants!(Function, None: 0, Swish: 1, GeluErf: 2, GeluTanh: 3, Relu: 4, Relu2: 5, Relu6: 6, Sigmoid: 7, HardSigmoid: 8, HardSwish: 9, Mish: 10, Elu: 11, LeakyRelu: 12);
@@ -47,6 +52,10 @@ layout!(WeightPrefetch, 24, codes: 0, panels: 8, k_tiles: 12, parts: 16, bytes: 
 layout!(QuantizeTokens, 96, source: 0, values: 8, block_scales: 16, row_scales: 24, out_row: 32, counts: 40, prefetch: 56, rounding: 80, rows: 84, cols: 88, copies: 92);
 layout!(Dequantize, 88, source: 0, out: 64, rows: 72, dtype: 80);
 layout!(Swizzle, 48, from: 0, out: 8, matrices: 16, rows: 24, cols: 32, inverse: 40);
+layout!(Norm, 72, x: 0, residual: 8, weight: 16, sum: 24, out: 32, row_stride: 40, dtype: 48, rows: 52, cols: 56, x_scale: 60, eps: 64, tune: 68);
+layout!(GatherRows, 40, table: 0, ids: 8, out: 16, dtype: 24, rows: 28, cols: 32, scale: 36);
+layout!(Argmax, 32, logits: 0, candidates: 8, ids: 16, rows: 24, cols: 28);
+layout!(HeadMatmul, 64, x: 0, weight: 8, out: 16, token_stride: 24, head_stride: 32, dtype: 40, tokens: 44, heads: 48, rows: 52, cols: 56);
 variants!(TileFormat, Fp8: 0, Fp8Block: 1, Mxfp8: 2, Nvfp4: 3, Mxfp4: 4, Bf16: 5, Fp8Fine: 6, F16: 7, F32: 8);
 layout!(Weights, 48, codes: 0, scales: 8, row_scales: 16, format: 24, rows: 28, panels: 32, k_tiles: 36, block_cols: 40, blocks: 44);
 layout!(Pack, 128, source: 0, weights: 64, matrices: 112, first_group: 116, first_row: 120, row_stride: 124);

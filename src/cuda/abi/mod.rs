@@ -4,6 +4,7 @@
 //! writes the assertions of sizes and offsets for both languages. Run it after any change here.
 //! A line `use super::NAME::..` becomes an `#include`. Flags are `i32`, and a null pointer is 0.
 
+mod attention;
 mod capture;
 mod common;
 mod gemm;
@@ -11,9 +12,12 @@ mod gemm;
 mod layout;
 mod moe;
 mod quantize;
+mod step;
 mod weights;
 
-pub(super) use {capture::*, common::*, gemm::*, moe::*, quantize::*, weights::*};
+pub(super) use {
+    attention::*, capture::*, common::*, gemm::*, moe::*, quantize::*, step::*, weights::*,
+};
 
 /// A device address, as cudarc gives it.
 pub(super) type Pointer = u64;

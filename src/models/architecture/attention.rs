@@ -2,12 +2,9 @@
 
 use super::{Bias, Rope, hidden_size, layer_count};
 use crate::checkpoint::Fields;
-use crate::format::limits::MAX_FEATURES;
+use crate::format::limits::{MAX_FEATURES, MAX_HEAD_WIDTH, MAX_HEADS};
 use candle_core::{Result, bail};
 use serde_json::Value;
-
-const MAX_HEADS: usize = 1 << 12;
-const MAX_HEAD_WIDTH: usize = 1 << 12;
 
 #[derive(Clone, Debug)]
 pub(crate) struct AttentionConfig {

@@ -1,19 +1,21 @@
 //! The queries, keys and values of grouped-query attention.
 
-use super::rotation::Rotation;
 use crate::checkpoint::QuantConfig;
+use crate::format::KvShape;
 use crate::models::architecture::{GroupedSizes, QkNorm};
 use crate::models::config::DecoderConfig;
 use crate::models::rms_norm;
 use crate::nn::QuantLinear;
+use crate::ops::{Batch, KvPages, Qkv, RmsNorm, Rope, rope_and_cache};
 use crate::shard::Shard;
 use candle_core::{Result, Tensor};
-use candle_nn::{RmsNorm, VarBuilder};
+use candle_nn::VarBuilder;
 use std::ops::Range;
 
 #[derive(Clone, Debug)]
 pub(super) struct Grouped {
     qkv: QuantLinear,
+    qk_norm: QkNorm,
     q_norm: Option<RmsNorm>,
     k_norm: Option<RmsNorm>,
     /// The query, key and value heads that `qkv` gives.
@@ -62,6 +64,7 @@ impl Grouped {
         };
         Ok(Self {
             qkv,
+            qk_norm,
             q_norm: norm("q_norm", heads)?,
             k_norm: norm("k_norm", kv_heads)?,
             projected: parts.map(|(_, size, shard)| size / width / shard.world()),
@@ -70,24 +73,36 @@ impl Grouped {
         })
     }
 
-    /// Each result is `[tokens, heads, width]`.
-    pub(super) fn forward(&self, x: &Tensor, rotation: &Rotation) -> Result<[Tensor; 3]> {
-        let [heads, k_heads, v_heads] = self.projected;
-        let qkv = x.apply(&self.qkv)?.reshape((x.dim(0)?, (), self.width))?;
-        let prepare = |x: Tensor, norm: &Option<RmsNorm>, own: &Range<usize>| {
-            let normed = match norm {
-                Some(norm) => {
-                    x.reshape(((), norm.weight().elem_count()))?.apply(norm)?.reshape(x.shape())?
-                }
-                None => x,
-            };
-            rotation.apply(&normed.narrow(1, own.start, own.len())?)
+    pub(super) fn kv_shape(&self) -> KvShape {
+        KvShape::new(self.own[1].len(), self.width, self.width)
+    }
+
+    /// Writes the keys and values of `x` to `pages`, and returns its queries.
+    pub(super) fn cache(
+        &self,
+        x: &Tensor,
+        rope: &Rope,
+        pages: &KvPages,
+        batch: &Batch,
+    ) -> Result<Tensor> {
+        let (qkv, width) = (x.apply(&self.qkv)?, self.width);
+        let [q_cols, k_cols, v_cols] = self.projected.map(|heads| heads * width);
+        // Unlike `reshape`, `unfold` does not copy columns that are cut from a wider matrix.
+        let by_head = |x: Tensor| x.unfold(1, width, width);
+        let norms = [self.q_norm.as_ref(), self.k_norm.as_ref()];
+        let [of_all_heads, of_each_head] =
+            if self.qk_norm == QkNorm::AllHeads { [norms, [None; 2]] } else { [[None; 2], norms] };
+        let own = |side: usize, x: Tensor| {
+            by_head(x.apply(&of_all_heads[side])?)?.narrow(
+                1,
+                self.own[side].start,
+                self.own[side].len(),
+            )
         };
-        Ok([
-            prepare(qkv.narrow(1, 0, heads)?, &self.q_norm, &self.own[0])?,
-            prepare(qkv.narrow(1, heads, k_heads)?, &self.k_norm, &self.own[1])?,
-            qkv.narrow(1, heads + k_heads, v_heads)?,
-        ])
+        let (q, k) = (own(0, qkv.narrow(1, 0, q_cols)?)?, own(1, qkv.narrow(1, q_cols, k_cols)?)?);
+        let v = by_head(qkv.narrow(1, q_cols + k_cols, v_cols)?)?;
+        let qkv = Qkv::new(&q, &k, &v).with_norms(of_each_head[0], of_each_head[1]);
+        rope_and_cache(qkv, rope, pages, batch)
     }
 
     pub(super) fn weight_bytes(&self) -> usize {

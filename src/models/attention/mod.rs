@@ -1,67 +1,29 @@
 //! The first half of a layer: grouped-query or latent attention, split over ranks by heads.
 
-mod causal;
 mod grouped;
 mod latent;
-mod rotation;
-
-pub(super) use causal::History;
 
 use super::architecture::{AttentionConfig, Kind};
 use super::config::DecoderConfig;
 use crate::checkpoint::{QuantConfig, Reader};
+use crate::format::KvShape;
 use crate::nn::QuantLinear;
-use candle_core::{DType, Device, Result, Tensor, bail};
+use crate::ops::{self, Batch, KvPages, Rope};
+use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
-use causal::Mask;
 use grouped::Grouped;
 use latent::Latent;
-use rotation::Rotation;
-use std::ops::Range;
-
-/// What all layers share in one pass over some positions.
-pub(super) struct Pass {
-    rotation: Rotation,
-    full: Mask,
-    sliding: Option<Mask>,
-}
-
-impl Pass {
-    pub(super) fn new(
-        config: &AttentionConfig,
-        positions: Range<usize>,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Self> {
-        let mask = |window| {
-            Mask::new(positions.len(), positions.end, window, config.has_sinks, dtype, device)
-        };
-        Ok(Self {
-            rotation: Rotation::new(&config.rope, positions.clone(), dtype, device)?,
-            full: mask(None)?,
-            sliding: config
-                .windows
-                .iter()
-                .find(|window| window.is_some())
-                .map(|&window| mask(window))
-                .transpose()?,
-        })
-    }
-}
 
 #[derive(Clone, Debug)]
 pub(super) struct Attention {
-    inputs: Inputs,
+    heads: Heads,
+    op: ops::Attention,
     o_proj: QuantLinear,
-    scale: f64,
-    slides: bool,
-    /// F32, one for each head of this rank.
-    sinks: Option<Tensor>,
 }
 
-/// Makes the queries, keys and values.
+/// The projections that make queries, keys and values.
 #[derive(Clone, Debug)]
-enum Inputs {
+enum Heads {
     Grouped(Box<Grouped>),
     Latent(Box<Latent>),
 }
@@ -75,12 +37,12 @@ impl Attention {
     ) -> Result<Self> {
         let (config, shard) = (&model.architecture.attention, model.shard());
         check_ranks(config, shard.world())?;
-        let (inputs, value_width) = match config.kind {
+        let (heads, value_width) = match config.kind {
             Kind::Grouped(sizes) => {
-                (Inputs::Grouped(Grouped::load(model, sizes, quant, &vb)?.into()), sizes.width)
+                (Heads::Grouped(Grouped::load(model, sizes, quant, &vb)?.into()), sizes.width)
             }
             Kind::Latent(sizes) => {
-                (Inputs::Latent(Latent::load(model, sizes, quant, &vb)?.into()), sizes.value_width)
+                (Heads::Latent(Latent::load(model, sizes, quant, &vb)?.into()), sizes.value_width)
             }
         };
         let sinks = || {
@@ -94,31 +56,51 @@ impl Attention {
         let o_proj =
             QuantLinear::load_row_shard(width, model.hidden_size, shard, quant, vb.clone())?;
         config.output_bias.check(&vb)?;
-        Ok(Self {
-            inputs,
-            o_proj,
-            scale: config.scale,
-            slides: config.windows[layer].is_some(),
-            sinks,
-        })
+        let op = ops::Attention::new(config.scale).with_window(config.windows[layer]);
+        let op = match sinks {
+            Some(sinks) => op.with_sinks(&sinks)?,
+            None => op,
+        };
+        Ok(Self { heads, op, o_proj })
+    }
+
+    pub(super) fn kv_shape(&self) -> KvShape {
+        match &self.heads {
+            Heads::Grouped(heads) => heads.kv_shape(),
+            Heads::Latent(heads) => heads.kv_shape(),
+        }
     }
 
     /// The output is this rank's part of a sum.
-    pub(super) fn forward(&self, x: &Tensor, pass: &Pass, history: &mut History) -> Result<Tensor> {
-        let [q, k, v] = match &self.inputs {
-            Inputs::Grouped(inputs) => inputs.forward(x, &pass.rotation)?,
-            Inputs::Latent(inputs) => inputs.forward(x, &pass.rotation)?,
+    pub(super) fn forward(
+        &self,
+        x: &Tensor,
+        rope: &Rope,
+        pages: &KvPages,
+        batch: &Batch,
+    ) -> Result<Tensor> {
+        let mixed = match &self.heads {
+            Heads::Grouped(heads) => {
+                self.op.forward(&heads.cache(x, rope, pages, batch)?, pages, batch)?
+            }
+            Heads::Latent(heads) => heads.attend(x, (&self.op, rope), pages, batch)?,
         };
-        let mask = pass.sliding.as_ref().filter(|_| self.slides).unwrap_or(&pass.full);
-        history.attend([&q, &k, &v], self.scale, mask, self.sinks.as_ref())?.apply(&self.o_proj)
+        mixed.flatten_from(1)?.apply(&self.o_proj)
     }
 
     pub(super) fn weight_bytes(&self) -> usize {
-        let inputs = match &self.inputs {
-            Inputs::Grouped(inputs) => inputs.weight_bytes(),
-            Inputs::Latent(inputs) => inputs.weight_bytes(),
-        };
-        inputs + self.o_proj.weight_bytes()
+        self.o_proj.weight_bytes()
+            + match &self.heads {
+                Heads::Grouped(heads) => heads.weight_bytes(),
+                Heads::Latent(heads) => heads.weight_bytes(),
+            }
+    }
+
+    pub(super) fn weight_bytes_per_token(&self) -> usize {
+        match &self.heads {
+            Heads::Grouped(_) => self.weight_bytes(),
+            Heads::Latent(heads) => self.o_proj.weight_bytes() + heads.weight_bytes_per_token(),
+        }
     }
 }
 

@@ -5,8 +5,8 @@ use candle_core::{DType, Device, Tensor};
 use candle_fp8::ActivationPolicy::{Auto, Checkpoint, Unquantized};
 use candle_fp8::models::Decoder;
 
-const F32_BOUND: f64 = 1e-4;
-const HALF_BOUND: f64 = 0.04;
+pub(super) const F32_BOUND: f64 = 1e-4;
+pub(super) const HALF_BOUND: f64 = 0.04;
 
 on_every_device!(
     unrounded_activations_give_the_logits,

@@ -1,5 +1,6 @@
 //! Whole models against transformers' logits. `--nocapture` prints the errors.
 
+mod batches;
 mod blocks;
 mod layouts;
 mod logits;

@@ -89,12 +89,18 @@ fn an_impossible_rank_count_names_those_that_work() -> Result<()> {
 }
 
 #[test]
-fn a_sequence_is_of_no_use_after_a_failed_pass() -> Result<()> {
+fn a_failed_pass_leaves_the_sequence_as_it_was() -> Result<()> {
     let folder = Folder::shipped("mixtral-fp8-static")?;
     let model = folder.load_exact(&folder.config()?, &Device::Cpu)?;
-    let mut sequence = model.sequence_with_sum(|_| Err(Error::msg("the link is down")));
-    ensure_refused(sequence.forward(&[1]), &["the link is down"])?;
-    ensure_refused(sequence.forward(&[1]), &["start a new sequence"])
+    let sums = std::cell::Cell::new(0);
+    // By its second sum the pass has written to the cache.
+    let mut sequence = model.sequence_with_sum(|part| match sums.replace(sums.get() + 1) {
+        1 => Err(Error::msg("the link is down")),
+        _ => Ok(part.clone()),
+    });
+    ensure_refused(sequence.forward(&[1, 2]), &["the link is down"])?;
+    ensure!(sequence.position() == 0, "the sequence has {} tokens", sequence.position());
+    folder.compare("after a failure", &sequence.forward(&folder.tokens)?, &folder.logits, 1e-4)
 }
 
 #[cfg(feature = "nccl")]

@@ -1,0 +1,194 @@
+// Attention for single queries, which is bound by reading the cache (flash-decoding).
+//
+// A block takes one split of one query's keys, and up to 16 query heads that share a key head as the
+// rows of its products. Its four warps divide a tile's keys for the scores, and the channels for the
+// values. A second kernel merges a query's splits in a fixed order.
+#include <algorithm>
+
+#include "attention/kv_tile.cuh"
+#include "attention/merge.cuh"
+#include "attention/split_kv.cuh"
+
+namespace {
+
+constexpr int kWarps = 4, kThreads = 32 * kWarps, kHeadTile = 16, kStages = 2;
+
+// In a latent cache (MLA) the values are the first channels of the keys.
+template <class Number, int kKeyCount, int kKeyChannels, int kValueChannels, bool kIsLatent>
+struct Shared {
+  using T = Number;
+  static constexpr int kKeys = kKeyCount, kKeyWidth = kKeyChannels, kValueWidth = kValueChannels;
+  static constexpr bool kLatent = kIsLatent;
+
+  // A latent query would not fit a warp's registers, so two warps halve its channels.
+  static constexpr int kParts = kLatent ? 2 : 1;
+  using QueryFragments = uint32_t[kKeyWidth / 16 / kParts][4];
+
+  KvTile<T, kKeys, kKeyWidth> tiles[kStages][kLatent ? 1 : 2];
+  KvTile<T, kHeadTile, kKeyWidth> q;
+  float scores[kParts][kHeadTile][kKeys + 8];  // The padding spreads four rows over all banks.
+
+  DEVICE auto& keys(int stage) { return tiles[stage][0]; }
+  DEVICE auto& values(int stage) { return tiles[stage][kLatent ? 0 : 1]; }
+  static DEVICE int own_part() { return threadIdx.x / 32 % kParts; }
+
+  // This thread's columns 2 t and 2 t + 1 of the eight from `key` on, in one of its two rows.
+  DEVICE float2& score_pair(int part, int row, int key) {
+    float* scores_of_row = scores[part][lane_id() / 4 + 8 * row];
+    return reinterpret_cast<float2*>(scores_of_row + key)[lane_id() % 4];
+  }
+};
+
+// Each warp computes a quarter of the scores, and all of them get every score.
+template <class Shared>
+DEVICE void score_tile(Shared& shared, int stage, const typename Shared::QueryFragments& q,
+                       float (&scores)[Shared::kKeys / 2]) {
+  constexpr int kParts = Shared::kParts, kOwnKeys = Shared::kKeys * kParts / kWarps;
+  const int first_key = threadIdx.x / 32 / kParts * kOwnKeys, part = Shared::own_part();
+  float own[kOwnKeys / 2] = {};
+  shared.keys(stage).template score<kParts>(own, q, first_key, part);
+#pragma unroll
+  for (int i = 0; i < kOwnKeys / 4; ++i) {
+    shared.score_pair(part, i % 2, first_key + i / 2 * 8) = {own[2 * i], own[2 * i + 1]};
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < Shared::kKeys / 4; ++i) {
+    float2 pair = shared.score_pair(0, i % 2, i / 2 * 8);
+    if constexpr (kParts == 2) {
+      const float2 other = shared.score_pair(1, i % 2, i / 2 * 8);
+      pair.x += other.x, pair.y += other.y;
+    }
+    scores[2 * i] = pair.x, scores[2 * i + 1] = pair.y;
+  }
+}
+
+__host__ DEVICE int head_tiles(const Attend& p) { return ceil_div(p.heads / p.kv_heads, kHeadTile); }
+
+template <class Shared>
+__global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__ Attend p) {
+  using T = typename Shared::T;
+  constexpr int kKeys = Shared::kKeys, kOwnCols = Shared::kValueWidth / kWarps;
+  extern __shared__ __align__(128) uint8_t memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+
+  if (p.tune & 4) pdl_launch_dependents();
+  const int blocks_a_split = p.kv_heads * head_tiles(p), split = blockIdx.x / blocks_a_split;
+  const auto holds_split = [&](const QuerySplits& of) { return split < of.first + of.count; };
+  const QuerySplits splits =
+      p.splits ? find_query<kKeys>(p, holds_split) : QuerySplits{split, split, 1};
+  if (splits.count == 0) return;
+  const Query query = p.queries[splits.query];
+  const VisibleTiles<kKeys> visible(query.position, p.window);
+  const int begin = visible.first + visible.count * (split - splits.first) / splits.count;
+  const int end = visible.first + visible.count * (split - splits.first + 1) / splits.count;
+
+  const int kv_head = blockIdx.x % p.kv_heads, group = p.heads / p.kv_heads;
+  const int skipped_heads = blockIdx.x % blocks_a_split / p.kv_heads * kHeadTile;
+  const int first_head = kv_head * group + skipped_heads, heads = group - skipped_heads;
+
+  const auto row_of = [&](int tile) {
+    const int key = min(tile, end - 1) * kKeys;
+    return cache_row(p, __ldg(p.pages + query.first_page + key / kPageTokens), kv_head, key);
+  };
+  const auto keys_at = [&](int64_t row) { return static_cast<const T*>(p.keys) + row * p.key_width; };
+  const auto values_at = [&](int64_t row) {
+    return static_cast<const T*>(p.values) + row * p.value_width;
+  };
+  const auto load = [&](int tile, int64_t row) {
+    const int stage = (tile - begin) % kStages, rows = query.position + 1 - tile * kKeys;
+    if (tile < end) {
+      shared.keys(stage).template load<kThreads>(keys_at(row), rows, p.key_width);
+      if constexpr (!Shared::kLatent) {
+        shared.values(stage).template load<kThreads>(values_at(row), rows, p.value_width);
+      }
+    }
+    cp_async_commit();
+  };
+
+  // Memory is idle while the kernel before this one writes the new keys. A prefetch cannot read
+  // them too early, as a load could.
+  if (const int tile = begin + threadIdx.x; threadIdx.x < (p.tune >> 4 & 15) && tile < end) {
+    const int64_t row = row_of(tile);
+    bulk_prefetch_l2(keys_at(row), kKeys * p.key_width * sizeof(T));
+    if (!Shared::kLatent) bulk_prefetch_l2(values_at(row), kKeys * p.value_width * sizeof(T));
+  }
+  const int64_t first_rows[kStages] = {row_of(begin), row_of(begin + 1)};
+  int64_t next_row = row_of(begin + kStages);
+  const int64_t first_out = int64_t{query.token} * p.heads + first_head;
+  pdl_wait();
+  pdl_launch_dependents();
+
+  shared.q.template load<kThreads>(static_cast<const T*>(p.q) + first_out * p.key_width, heads,
+                                   p.key_width);
+#pragma unroll
+  for (int stage = 0; stage < kStages; ++stage) load(begin + stage, first_rows[stage]);
+  cp_async_wait<kStages - 1>();
+  __syncthreads();
+  typename Shared::QueryFragments q;
+  shared.q.template to_registers<Shared::kParts>(q, 0, Shared::own_part());
+
+  const int first_col = threadIdx.x / 32 * kOwnCols;
+  OnlineSoftmax softmax(p.scale);
+  float sums[kOwnCols / 2] = {};
+#pragma unroll 1
+  for (int tile = begin; tile < end; ++tile) {
+    const int stage = (tile - begin) % kStages;
+    float scores[kKeys / 2];
+    score_tile(shared, stage, q, scores);
+    if (tile == visible.first || tile == query.position / kKeys) {
+      mask_scores(scores, tile * kKeys, {query.position, query.position}, p.window);
+    }
+    softmax.exponentiate(scores);
+    softmax.rescale(sums);
+    uint32_t weights[kKeys / 16][4];
+    to_fragments<T>(scores, weights);
+    shared.values(stage).mix(sums, weights, first_col);
+    if (tile + 1 == end) break;
+    __syncthreads();
+    load(tile + kStages, next_row);
+    next_row = row_of(tile + kStages + 1);
+    cp_async_wait<kStages - 1>();
+    __syncthreads();
+  }
+
+  const int cols = p.value_width - first_col;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const float peak = softmax.peak(row), total = softmax.total(row);
+    const int own = lane_id() / 4 + 8 * row;
+    if (own >= heads) continue;
+    if (splits.count == 1) {
+      store_row(static_cast<T*>(p.out) + (first_out + own) * p.value_width + first_col, sums, row,
+                1 / (total + sink_weight(p, first_head + own, peak)), cols);
+    } else {
+      const int64_t index = int64_t{split} * p.heads + first_head + own;
+      store_row(p.partial_sums + index * p.value_width + first_col, sums, row, 1, cols);
+      if (threadIdx.x < 32 && lane_id() % 4 == 0) {
+        reinterpret_cast<float2*>(p.partial_totals)[index] = {peak, total};
+      }
+    }
+  }
+}
+
+template <class Shared>
+cudaError_t launch_decode(const Attend& p, const Queue& queue) {
+  const unsigned blocks = (p.splits + p.query_count) * p.kv_heads * head_tiles(p);
+  const cudaError_t status = launch<attend_split<Shared>>({blocks, kThreads, sizeof(Shared)}, queue, p);
+  if (status || p.splits == 0) return status;
+  return launch_merge<typename Shared::T, Shared::kKeys>(p, queue);
+}
+
+}  // namespace
+
+// A head that is narrower than its kernel is padded with zeros in shared memory.
+extern "C" cudaError_t fp8_attend_decode(const Attend* p, const Queue* queue) {
+  return with_half_type(p->dtype, [&](auto tag) {
+    using T = decltype(tag);
+    const int width = std::max(p->key_width, p->value_width);
+    if (!p->values) return launch_decode<Shared<T, 32, 576, 512, true>>(*p, *queue);
+    if (width <= 64) return launch_decode<Shared<T, 64, 64, 64, false>>(*p, *queue);
+    if (width <= 128) return launch_decode<Shared<T, 64, 128, 128, false>>(*p, *queue);
+    return launch_decode<Shared<T, 32, 256, 256, false>>(*p, *queue);
+  });
+}

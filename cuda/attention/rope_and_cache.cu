@@ -1,0 +1,135 @@
+// Normalizes and rotates the heads of a step's tokens, and writes their keys and values to the cache.
+//
+// A block takes 16 heads of one token, counted through all the copies, and half a warp takes a head.
+#include "abi/attention.h"
+#include "common/half_mma.cuh"
+#include "common/launch.cuh"
+
+namespace {
+
+constexpr int kThreads = 256, kLanes = 16, kHeadsInBlock = kThreads / kLanes;
+
+// One head of the source, normalized, in runs of `kEach` channels.
+template <class T, int kEach>
+class SourceHead {
+ public:
+  using Values = float[kEach];
+
+  DEVICE SourceHead(const HeadCopy& copy, int token, int head)
+      : copy_(copy),
+        from_(static_cast<const T*>(copy.source) + token * copy.token_stride +
+              head * copy.head_stride) {
+    if (!copy.norm) return;
+    float squares = 0;
+    for (int col = threadIdx.x % kLanes * kEach; col < copy.width; col += kLanes * kEach) {
+      const auto stored = *reinterpret_cast<const Vector<T, kEach>*>(from_ + col);
+#pragma unroll
+      for (float value : stored.values) squares = fmaf(value, value, squares);
+    }
+    const unsigned own_half = 0xffff << (lane_id() & kLanes);
+#pragma unroll
+    for (int lanes = kLanes / 2; lanes > 0; lanes /= 2) {
+      squares += __shfl_xor_sync(own_half, squares, lanes);
+    }
+    factor_ = rsqrtf(squares / copy.width + copy.eps);
+  }
+
+  DEVICE void load(int col, Values& values) const {
+    const auto stored = *reinterpret_cast<const Vector<T, kEach>*>(from_ + col);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) values[i] = stored.values[i];
+    if (!copy_.norm) return;
+    const auto weights = *reinterpret_cast<const Vector<float, kEach>*>(copy_.norm + col);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) values[i] *= factor_ * weights.values[i];
+  }
+
+ private:
+  const HeadCopy& copy_;
+  const T* from_;
+  float factor_ = 1;
+};
+
+// Rotates the channels from `col` on. `turns` has the cosine and sine of each pair.
+template <class T, int kEach>
+DEVICE void rotate(const RopeAndCache& p, const SourceHead<T, kEach>& head, const float2* turns,
+                   int col, float (&values)[kEach]) {
+  float partners[kEach];
+  if (!p.interleaved) {
+    head.load(col < p.pairs ? col + p.pairs : col - p.pairs, partners);
+  } else if constexpr (kEach == 1) {
+    head.load(col ^ 1, partners);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) partners[i] = values[i ^ 1];
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const bool is_second = p.interleaved ? (col + i) % 2 : col >= p.pairs;
+    const float2 turn = turns[p.interleaved ? (col + i) / 2 : col + i - is_second * p.pairs];
+    values[i] = values[i] * turn.x + partners[i] * (is_second ? turn.y : -turn.y);
+  }
+}
+
+template <class T, int kEach>
+__global__ void __launch_bounds__(kThreads) rope_and_cache(const __grid_constant__ RopeAndCache p) {
+  extern __shared__ float2 turns[];
+  if (p.tune & 2) pdl_launch_dependents();
+  const Query query = p.queries[blockIdx.x];
+  int index = 0, head = blockIdx.y * kHeadsInBlock + threadIdx.x / kLanes;
+  for (; index + 1 < p.copy_count && head >= p.copies[index].heads; ++index) {
+    head -= p.copies[index].heads;
+  }
+  const HeadCopy& copy = p.copies[index];
+  const int first_col = threadIdx.x % kLanes * kEach;
+  for (int col = first_col; copy.norm && col < copy.width; col += kLanes * kEach) {
+    prefetch_l1(copy.norm + col);
+  }
+  for (int pair = threadIdx.x; pair < p.pairs; pair += kThreads) {
+    float sine, cosine;
+    sincosf(float(query.position) * __ldg(p.frequencies + pair), &sine, &cosine);
+    turns[pair] = {cosine * p.amplitude, sine * p.amplitude};
+  }
+  __syncthreads();
+  pdl_wait_and_launch_dependents();
+  if (head >= copy.heads || (copy.to_cache && query.slot < 0)) return;
+
+  const int64_t page = query.slot / kPageTokens;
+  const int64_t row = copy.to_cache
+                          ? (page * copy.heads + head) * kPageTokens + query.slot % kPageTokens
+                          : int64_t{query.token} * copy.heads + head;
+  T* to = static_cast<T*>(copy.out) + row * copy.out_width + copy.first_col;
+  const SourceHead<T, kEach> source(copy, query.token, head);
+  for (int col = first_col; col < copy.width; col += kLanes * kEach) {
+    float values[kEach];
+    source.load(col, values);
+    if (copy.rotates && col < 2 * p.pairs) rotate(p, source, turns, col, values);
+    store_vector<kEach>(to + col, values);
+  }
+}
+
+// Whether every run of eight channels is aligned, and lies on one side of each edge of the rotation.
+bool is_vectorized(const RopeAndCache& p) {
+  uint64_t all = p.pairs;
+  for (int i = 0; i < p.copy_count; ++i) {
+    const HeadCopy& copy = p.copies[i];
+    const auto addresses = uintptr_t(copy.source) | uintptr_t(copy.out) | uintptr_t(copy.norm);
+    all |= addresses / 2 | copy.token_stride | copy.head_stride | copy.width | copy.out_width |
+           copy.first_col;
+  }
+  return all % 8 == 0;
+}
+
+}  // namespace
+
+extern "C" cudaError_t fp8_rope_and_cache(const RopeAndCache* p, const Queue* queue) {
+  int heads = 0;
+  for (int i = 0; i < p->copy_count; ++i) heads += p->copies[i].heads;
+  const LaunchShape shape{dim3(p->query_count, ceil_div(heads, kHeadsInBlock)), kThreads,
+                          p->pairs * sizeof(float2)};
+  return with_any_float_type(p->dtype, [&](auto tag) {
+    using T = decltype(tag);
+    return is_vectorized(*p) ? launch<rope_and_cache<T, 8>>(shape, *queue, *p)
+                             : launch<rope_and_cache<T, 1>>(shape, *queue, *p);
+  });
+}

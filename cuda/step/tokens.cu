@@ -1,0 +1,73 @@
+// The two ends of a step: rows of a table by their ids, and the id of each row's largest logit.
+#include "abi/step.h"
+#include "common/half_mma.cuh"
+#include "common/launch.cuh"
+
+namespace {
+
+constexpr int kThreads = 256, kEach = 8;
+
+template <class T>
+__global__ void gather_rows(const GatherRows p) {
+  pdl_wait_and_launch_dependents();
+  const T* from = static_cast<const T*>(p.table) + int64_t{p.ids[blockIdx.x]} * p.cols;
+  const int col = (blockIdx.y * kThreads + threadIdx.x) * kEach;
+  float values[kEach];
+  load_floats(values, from + col, p.cols - col);
+#pragma unroll
+  for (float& value : values) value *= p.scale;
+  store_floats(static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.cols + col, values, p.cols - col);
+}
+
+// A logit above its index, so that the largest candidate is the first of the largest logits. A NaN
+// beats them all, and its index reads as `UINT32_MAX`.
+DEVICE uint64_t candidate(float logit, uint32_t index) {
+  const uint32_t bits = __float_as_uint(logit + 0.f);  // Adding zero merges -0 and +0.
+  if (isnan(logit)) return uint64_t{UINT32_MAX} << 32;
+  return uint64_t{bits >> 31 ? ~bits : bits | 0x80000000} << 32 | ~index;
+}
+
+DEVICE uint64_t warp_max(uint64_t own) {
+  const uint32_t high = __reduce_max_sync(kWholeWarp, uint32_t(own >> 32));
+  return uint64_t{high} << 32 | __reduce_max_sync(kWholeWarp, own >> 32 == high ? uint32_t(own) : 0);
+}
+
+// Each warp finds the best of its share of a row.
+__global__ void find_candidates(const Argmax p) {
+  pdl_wait_and_launch_dependents();
+  const float* logits = p.logits + int64_t{blockIdx.x} * p.cols;
+  const int thread = blockIdx.y * kThreads + threadIdx.x;
+  uint64_t best = 0;
+#pragma unroll 8
+  for (int col = thread; col < p.cols; col += 32 * kArgmaxCandidates) {
+    best = max(best, candidate(logits[col], col));
+  }
+  best = warp_max(best);
+  if (lane_id() == 0) p.candidates[int64_t{blockIdx.x} * kArgmaxCandidates + thread / 32] = best;
+}
+
+__global__ void pick_candidate(const Argmax p) {
+  pdl_wait_and_launch_dependents();
+  uint64_t best = 0;
+#pragma unroll
+  for (int i = 0; i < kArgmaxCandidates; i += 32) {
+    best = max(best, p.candidates[int64_t{blockIdx.x} * kArgmaxCandidates + i + lane_id()]);
+  }
+  best = warp_max(best);
+  if (lane_id() == 0) p.ids[blockIdx.x] = ~uint32_t(best);
+}
+
+}  // namespace
+
+extern "C" cudaError_t fp8_gather_rows(const GatherRows* p, const Queue* queue) {
+  const LaunchShape shape{dim3(p->rows, ceil_div(p->cols, kThreads * kEach)), kThreads};
+  return with_any_float_type(p->dtype, [&](auto tag) {
+    return launch<gather_rows<decltype(tag)>>(shape, *queue, *p);
+  });
+}
+
+extern "C" cudaError_t fp8_argmax(const Argmax* p, const Queue* queue) {
+  const LaunchShape shape{dim3(p->rows, 32 * kArgmaxCandidates / kThreads), kThreads};
+  if (cudaError_t status = launch<find_candidates>(shape, *queue, *p)) return status;
+  return launch<pick_candidate>({unsigned(p->rows), 32}, *queue, *p);
+}

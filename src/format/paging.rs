@@ -1,0 +1,70 @@
+//! How a KV cache is cut into pages, and where a step's tokens lie in them.
+
+/// The tokens in one page of a KV cache.
+pub(crate) const PAGE_TOKENS: usize = 64;
+
+/// A sequence with up to this many new tokens is decoding: its attention is bound by reading the
+/// cache. With more it is a prompt, which is bound by arithmetic.
+const MOST_DECODING_TOKENS: usize = 8;
+
+/// What a KV cache holds for each token of one layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvShape {
+    pub(crate) kv_heads: usize,
+    pub(crate) key_width: usize,
+    pub(crate) value_width: usize,
+    /// The values are the first channels of the keys, and take no memory of their own.
+    pub(crate) is_latent: bool,
+}
+
+impl KvShape {
+    /// A key and a value for each of `kv_heads` heads.
+    pub fn new(kv_heads: usize, key_width: usize, value_width: usize) -> Self {
+        Self { kv_heads, key_width, value_width, is_latent: false }
+    }
+
+    /// The cache of multi-head latent attention (MLA): one vector that all heads share. Its first
+    /// `rank` channels are the latent, which is both key and value. The others are the rotated key.
+    pub fn latent(rank: usize, rope_width: usize) -> Self {
+        let key_width = rank.saturating_add(rope_width);
+        Self { kv_heads: 1, key_width, value_width: rank, is_latent: true }
+    }
+}
+
+/// The new tokens of one sequence in a step.
+#[derive(Clone, Debug)]
+pub struct BatchEntry {
+    pub(crate) pages: Vec<u32>,
+    pub(crate) past: usize,
+    pub(crate) tokens: usize,
+}
+
+impl BatchEntry {
+    /// `tokens` new tokens follow `past` cached ones. Token `i` of the sequence is row `i % 64` of
+    /// page `pages[i / 64]`.
+    pub fn new(pages: impl Into<Vec<u32>>, past: usize, tokens: usize) -> Self {
+        Self { pages: pages.into(), past, tokens }
+    }
+
+    /// The sequence's length after the step.
+    pub(crate) fn end(&self) -> usize {
+        self.past.saturating_add(self.tokens)
+    }
+
+    pub(crate) fn positions(&self) -> std::ops::Range<usize> {
+        self.past..self.end()
+    }
+
+    /// The row of a token among the rows of all pages.
+    pub(crate) fn slot(&self, position: usize) -> usize {
+        self.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+    }
+
+    pub(crate) fn is_decoding(&self) -> bool {
+        is_decoding(self.tokens)
+    }
+}
+
+pub(crate) fn is_decoding(new_tokens: usize) -> bool {
+    new_tokens <= MOST_DECODING_TOKENS
+}

@@ -1,0 +1,84 @@
+//! Multi-head latent attention (MLA) for prompts. Once each head's key and value are made from the
+//! latent, attention takes under a third of the arithmetic that it takes on the latent itself.
+
+use super::write::{Part, Writer};
+use super::{Attention, Batch, KvPages};
+use crate::format::{BatchEntry, KvShape, PAGE_TOKENS};
+use crate::ops::gather_rows;
+use candle_core::{Result, Tensor, bail};
+
+/// A batch's sequences, laid one after the other in a pool that lasts for one call.
+#[derive(Debug)]
+pub(super) struct Expansion {
+    /// U32: the row in the latent cache of every token of every sequence.
+    slots: Tensor,
+    pages: usize,
+    /// In the new pool: all of each sequence, and its new tokens.
+    whole: Batch,
+    new: Batch,
+}
+
+impl Expansion {
+    pub(super) fn new(batch: &Batch) -> Result<Self> {
+        let (mut slots, mut whole, mut new, mut pages) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        for entry in batch.entries() {
+            slots.extend((0..entry.end()).map(|position| entry.slot(position) as u32));
+            let own: Vec<u32> = (pages as u32..).take(entry.end().div_ceil(PAGE_TOKENS)).collect();
+            pages += own.len();
+            whole.push(BatchEntry::new(own.clone(), 0, entry.end()));
+            new.push(BatchEntry::new(own, entry.past, entry.tokens));
+        }
+        let device = batch.device();
+        let (whole, new) = (Batch::new(whole, device)?, Batch::new(new, device)?);
+        Ok(Self { slots: Tensor::new(slots, device)?, pages, whole, new })
+    }
+}
+
+impl Attention {
+    /// Attention over a latent cache with queries that are not absorbed, which suits prompts.
+    ///
+    /// `q` is `[tokens, heads, plain width + rotated width]`. `expand` is `kv_b_proj`: it maps
+    /// latents `[n, rank]` to `[n, heads * (plain width + value width)]`. It gets every token of the
+    /// batch's sequences, so the call's scratch memory grows with their lengths.
+    pub fn forward_expanded(
+        &self,
+        q: &Tensor,
+        pages: &KvPages,
+        batch: &Batch,
+        expand: impl FnOnce(&Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        pages.check_batch(batch)?;
+        let KvShape { key_width, value_width: rank, is_latent: true, .. } = pages.shape else {
+            bail!("the KV cache has keys and values; expected a latent one to expand")
+        };
+        let rope_width = key_width - rank;
+        let (heads, plain_width) = match *q.dims() {
+            [_, heads, width] if heads > 0 && width > rope_width => (heads, width - rope_width),
+            _ => bail!("q has shape {:?}; expected [tokens, heads, over {rope_width}]", q.dims()),
+        };
+        let expansion = batch.expansion()?;
+        let cached = gather_rows(&pages.keys.flatten_to(2)?, &expansion.slots, 1.)?;
+        let (keys, expanded) = (cached.dim(0)?, expand(&cached.narrow(1, 0, rank)?)?);
+        let value_width = match *expanded.dims() {
+            [rows, cols] if rows == keys && cols % heads == 0 && cols / heads > plain_width => {
+                cols / heads - plain_width
+            }
+            _ => bail!(
+                "the expanded latents have shape {:?}; expected [{keys}, {heads} * ({plain_width} + value width)]",
+                expanded.dims()
+            ),
+        };
+        let expanded = expanded.reshape((keys, heads, ()))?;
+        let k_rope = cached.narrow(1, rank, rope_width)?.unsqueeze(1)?;
+        let mut k_parts = vec![Part::new("k", &expanded.narrow(2, 0, plain_width)?, None, false)];
+        k_parts.extend(
+            (rope_width > 0).then(|| Part::new("the rotated part of k", &k_rope, None, false)),
+        );
+        let v = expanded.narrow(2, plain_width, value_width)?;
+
+        let shape = KvShape::new(heads, plain_width + rope_width, value_width);
+        let pool = KvPages::new(shape, expansion.pages, cached.dtype(), batch.device())?;
+        Writer::to_cache(k_parts, Some(&v), None, &pool, &expansion.whole)?.run((0, 0))?;
+        self.forward(q, &pool, &expansion.new)
+    }
+}

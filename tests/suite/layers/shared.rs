@@ -25,16 +25,26 @@ struct Block {
 
 impl Block {
     fn expert(&mut self, prefix: &str, width: usize) -> Result<Expert> {
-        let mut matrix = |name, rows, cols: usize| {
+        let mut plain = |name, rows, cols: usize| {
             let plain = patchy(rows, cols, 1. / (cols as f32).sqrt(), self.tensors.len() as u64)?;
             self.tensors.insert(format!("{prefix}.{name}.weight"), plain.clone());
-            let input = Input::Dynamic(Recipe::new(Format::Fp8Block { rows: 1, cols: 128 }));
-            Matrix::new(ops::quantize(&plain, self.format)?, input)
+            anyhow::Ok(plain)
+        };
+        let (gate, up) = (plain("gate_proj", width, HIDDEN)?, plain("up_proj", width, HIDDEN)?);
+        let down = plain("down_proj", HIDDEN, width)?;
+        // In NVFP4, gate and up share the global scale of the two together.
+        let (recipe, gate_up) = (Recipe::for_weights(self.format), Tensor::cat(&[&gate, &up], 0)?);
+        let matrix = |plain: &Tensor, merged: &Tensor| {
+            let weight = match ops::quantize(merged, recipe)?.global_scale() {
+                Some(scale) => ops::quantize_with_scale(plain, recipe, scale)?,
+                None => ops::quantize(plain, recipe)?,
+            };
+            Matrix::new(weight, Input::Dynamic(Format::Fp8Block { rows: 1, cols: 128 }.into()))
         };
         Ok(Expert {
-            gate: matrix("gate_proj", width, HIDDEN)?,
-            up: matrix("up_proj", width, HIDDEN)?,
-            down: matrix("down_proj", HIDDEN, width)?,
+            gate: matrix(&gate, &gate_up)?,
+            up: matrix(&up, &gate_up)?,
+            down: matrix(&down, &down)?,
         })
     }
 }

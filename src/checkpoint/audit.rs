@@ -1,11 +1,10 @@
 //! Finds tensors that are stored under a layer and that the layer did not read. Dropping one, such
 //! as a shared expert or a routing bias, would change the model's output without an error.
 
-use super::{QuantConfig, Reader};
+use super::tensors::Reader;
 use candle_core::{Result, bail};
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::Ordering;
 
 /// Last parts of names that inference may leave unread: the scales of a quantized KV cache or of
 /// attention, caches of RoPE, and what repeats a config or a shape.
@@ -59,22 +58,6 @@ fn last_part(name: &str) -> &str {
     name.rsplit('.').next().unwrap_or(name)
 }
 
-/// The tensors that one layer, with the layers inside it, has read so far.
-#[derive(Debug, Default)]
-pub(crate) struct ReadLog {
-    names: Mutex<BTreeSet<String>>,
-    /// The `VarBuilder` gave a tensor that the headers lack, so it renames or has other files.
-    is_renamed: AtomicBool,
-    /// The description of the layer is complete, so its caller loads nothing else under it.
-    is_strict: bool,
-}
-
-impl ReadLog {
-    fn names(&self) -> MutexGuard<'_, BTreeSet<String>> {
-        self.names.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 /// What was loaded from under a prefix.
 #[derive(Clone, Copy)]
 pub(crate) enum Loaded {
@@ -95,26 +78,7 @@ enum Verdict {
     Allow,
 }
 
-impl QuantConfig {
-    /// For loading one layer from a complete description: every unread tensor is an error.
-    pub(crate) fn strict(&self) -> Self {
-        let log = ReadLog { is_strict: true, ..ReadLog::default() };
-        Self { read_log: Some(Arc::new(log)), ..self.clone() }
-    }
-
-    pub(crate) fn is_strict(&self) -> bool {
-        self.read_log.as_ref().is_some_and(|log| log.is_strict)
-    }
-}
-
 impl Reader<'_> {
-    pub(crate) fn mark_read(&self, name: &str) {
-        if !self.quant.folder.headers.contains_key(name) {
-            self.log.is_renamed.store(true, Ordering::Relaxed);
-        }
-        self.log.names().insert(name.to_owned());
-    }
-
     /// Accounts for the module with this full name, which another rank loads.
     pub(crate) fn leave_to_other_ranks(&self, module: &str) {
         self.log.names().extend(self.quant.folder.names_from(&format!("{module}.")).cloned());

@@ -1,18 +1,15 @@
 //! What a loader needs to know besides the tensors.
 
-use super::audit::ReadLog;
 use super::dialect;
 use super::dialect::scheme::Scheme;
 use super::files::folder::{Folder, is_listed};
 use super::files::json::{Fields, with_defaults};
 use super::files::text::read_json;
-use super::layer::dense::read_dense;
-use super::tensors::Reader;
+use super::read_log::ReadLog;
 use crate::error::about;
 use crate::format::{Format, Recipe};
 use crate::weight::ActivationPolicy;
-use candle_core::{Result, Shape, Tensor, bail};
-use candle_nn::VarBuilder;
+use candle_core::{Result, bail};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 use std::fmt;
@@ -105,19 +102,13 @@ impl QuantConfig {
         !self.scheme.rules.is_empty()
     }
 
-    /// `vb.get(shape, name)` for norms, embeddings and whatever else is not one of these layers.
-    ///
-    /// Where `vb.get` would hand over raw FP8 codes as if they were values, this applies their
-    /// scales or, if there are none, fails.
-    pub fn get_plain(
-        &self,
-        shape: impl Into<Shape>,
-        name: &str,
-        vb: &VarBuilder,
-    ) -> Result<Tensor> {
-        let reader = Reader::new(self, vb);
-        read_dense(&reader, &reader.path(name), shape.into().dims(), vb.dtype())?
-            .to_device(vb.device())
+    /// For loading one layer from a complete description: every unread tensor is an error.
+    pub(crate) fn strict(&self) -> Self {
+        Self { read_log: Some(Arc::new(ReadLog::strict())), ..self.clone() }
+    }
+
+    pub(crate) fn is_strict(&self) -> bool {
+        self.read_log.as_ref().is_some_and(|log| log.is_strict)
     }
 
     pub(crate) fn warn(&self, message: fmt::Arguments<'_>) {

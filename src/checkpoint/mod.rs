@@ -11,6 +11,7 @@ mod files;
 mod layer;
 mod mlp;
 mod packed;
+mod read_log;
 mod tensors;
 
 pub(crate) use audit::Loaded;

@@ -9,6 +9,7 @@ mod paging;
 mod recipe;
 mod rope;
 mod routing;
+mod scale;
 mod scale_search;
 mod swizzle;
 
@@ -19,11 +20,12 @@ pub(crate) use input::{ErrorAllowance, InputRounding};
 pub use merged::merged_layers;
 pub use paging::{BatchEntry, KvShape};
 pub(crate) use paging::{PAGE_TOKENS, is_decoding};
-pub(crate) use recipe::{BlockScale, GlobalScale, magnitude_bits};
+pub(crate) use recipe::magnitude_bits;
 pub use recipe::{Recipe, ScaleRounding};
 pub(crate) use rope::Rotation;
 pub(crate) use routing::Dispatch;
 pub use routing::{Routing, Scoring};
+pub(crate) use scale::{BlockScale, GlobalScale};
 pub use swizzle::ScaleLayout;
 pub(crate) use swizzle::{swizzled_index, swizzled_shape};
 

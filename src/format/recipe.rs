@@ -2,6 +2,7 @@
 //! `recipe.cuh`, except for the search.
 
 use super::element::{E4M3_NAN, E8M0_NAN, Element, decode_e4m3, decode_e8m0, encode_e4m3};
+use super::scale::{BlockScale, GlobalScale};
 use super::{Format, ScaleType, scale_search};
 use candle_core::{Result, bail};
 
@@ -42,30 +43,6 @@ pub struct Recipe {
     pub rounding: ScaleRounding,
     /// Caps the magnitude that a scale is made for; larger values saturate.
     pub amax_bound: Option<f32>,
-}
-
-/// The scale of one block.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct BlockScale {
-    /// What the block's values are divided by. Formats with F32 scales store this.
-    pub divisor: f32,
-    /// What formats with 8-bit scales store.
-    pub code: u8,
-}
-
-/// NVFP4's second-level scale. Producers store one form or the other, and compute with that one.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct GlobalScale {
-    pub multiplier: f32,
-    pub reciprocal: f32,
-}
-
-impl GlobalScale {
-    pub(crate) const ONE: Self = Self { multiplier: 1., reciprocal: 1. };
-
-    pub(crate) fn from_multiplier(multiplier: f32) -> Self {
-        Self { multiplier, reciprocal: 1. / multiplier }
-    }
 }
 
 /// Orders as the magnitude does, with NaN on top, so that an integer maximum never loses a NaN.

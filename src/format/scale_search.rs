@@ -4,7 +4,7 @@
 //! elements near those values often beats the one that puts its largest on 6.
 
 use super::element::{Element, decode_e4m3, decode_e8m0};
-use super::{BlockScale, GlobalScale};
+use super::scale::{BlockScale, GlobalScale};
 
 /// Blocks that are searched at once. Each has a vector lane of its own, so the order of its sums,
 /// and with it the choice, is the same on every instruction set.

@@ -1,4 +1,4 @@
-//! What a layer is built from, once dialects are left behind.
+//! What a layer is built from: a weight, its bias and the scheme of its input, in no dialect.
 
 mod policy;
 

@@ -3,10 +3,29 @@
 use super::names::has_scale;
 use super::shape::WeightShape;
 use super::{Slice, StoredLayer};
+use crate::checkpoint::config::QuantConfig;
 use crate::checkpoint::tensors::{Reader, Role};
 use crate::ops;
 use crate::tensor::Operand;
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, Shape, Tensor, bail};
+use candle_nn::VarBuilder;
+
+impl QuantConfig {
+    /// `vb.get(shape, name)` for norms, embeddings and whatever else is not one of these layers.
+    ///
+    /// Where `vb.get` would hand over raw FP8 codes as if they were values, this applies their
+    /// scales or, if there are none, fails.
+    pub fn get_plain(
+        &self,
+        shape: impl Into<Shape>,
+        name: &str,
+        vb: &VarBuilder,
+    ) -> Result<Tensor> {
+        let reader = Reader::new(self, vb);
+        read_dense(&reader, &reader.path(name), shape.into().dims(), vb.dtype())?
+            .to_device(vb.device())
+    }
+}
 
 /// The layer whose weight would have this name.
 pub(crate) fn layer_of(tensor: &str) -> &str {

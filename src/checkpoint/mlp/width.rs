@@ -1,5 +1,5 @@
-//! A rank's share of an MLP's width. Nobody sees that axis, so its shares need be neither equal nor
-//! in order. Both freedoms go to keeping the blocks that the fast kernels take.
+//! A rank's share of an MLP's width. The down projection sums over that axis, so shares may differ
+//! in size, and their columns may be reordered. That keeps scale blocks whole, as the fast kernels need.
 
 use crate::format::Format;
 use crate::shard::Shard;

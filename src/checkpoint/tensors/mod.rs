@@ -3,14 +3,15 @@
 pub(super) mod infer_dtype;
 pub(super) mod submatrix;
 
-use super::audit::ReadLog;
 use super::config::QuantConfig;
+use super::read_log::ReadLog;
 use crate::error::about;
 use crate::ops::with_bytes;
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use safetensors::Dtype;
 use std::collections::HashMap;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use submatrix::{Request, Submatrix};
 
@@ -107,6 +108,13 @@ impl<'a> Reader<'a> {
         }
         self.mark_read(name);
         self.open_existing(name, role).map_err(|error| about(name, error))
+    }
+
+    pub(crate) fn mark_read(&self, name: &str) {
+        if !self.quant.folder.headers.contains_key(name) {
+            self.log.is_renamed.store(true, Ordering::Relaxed);
+        }
+        self.log.names().insert(name.to_owned());
     }
 
     /// Opens a stored tensor of values for another layer's sake, so that it still counts as unread.

@@ -1,5 +1,5 @@
-//! Biases that a config declares. A layer uses any that is stored and transformers only those, so
-//! the two must agree.
+//! Biases that a config declares. Our layers use every stored bias, and transformers only the
+//! declared ones, so a checkpoint in which the two differ is refused.
 
 use crate::checkpoint::Fields;
 use candle_core::{Result, bail};

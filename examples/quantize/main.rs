@@ -118,7 +118,9 @@ fn write_weights(
             total_size += tensor.elem_count() * tensor.dtype().size_in_bytes();
         }
         output.write_tensors(file, tensors)?;
-        bar.suspend(|| note!("Wrote file {} of {}", number + 1, files.len()));
+        if files.len() > 1 {
+            bar.suspend(|| note!("Wrote file {} of {}", number + 1, files.len()));
+        }
     }
     if files.len() > 1 {
         let index = json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map });

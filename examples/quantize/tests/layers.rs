@@ -4,9 +4,10 @@ use super::{granite, quantize, tensors, write_folder};
 use crate::common;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, IndexOp, Tensor};
+use candle_fp8::{ActivationPolicy, Checkpoint, Format, MoeConfig, SparseMoe};
 use serde_json::{Value, json};
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 const BLOCK: &str = "model.layers.0.mlp";
@@ -150,6 +151,38 @@ fn every_layout_of_stacks_is_taken_apart() -> Result<()> {
         "experts.1.up_proj.weight",
         &run.source[&format!("{BLOCK}.experts.up_proj")].i(1)?,
     )
+}
+
+#[test]
+fn each_familys_block_is_written_as_it_is_quantized_on_load() -> Result<()> {
+    for entry in std::fs::read_dir("tests/data/blocks")? {
+        let source = entry?.path();
+        if common::open(&source)?.quant_config().is_quantized() {
+            continue;
+        }
+        let io =
+            candle_core::safetensors::load(source.join("expected/io.safetensors"), &Device::Cpu)?;
+        let names = Checkpoint::tensor_files(&source)?;
+        let prefix = names.keys().find_map(|name| Some(name.split_once(".experts.")?.0));
+        let output = |dir: &Path, on_load: Option<Format>| -> Result<Tensor> {
+            let checkpoint = common::open(dir)?;
+            let quant = checkpoint.quant_config().with_policy(ActivationPolicy::Unquantized);
+            let vb =
+                checkpoint.var_builder(DType::F32, &Device::Cpu).pp(prefix.context("no experts")?);
+            let (config, quant) =
+                (MoeConfig::from_dir(dir, 1)?, quant.with_quantize_on_load(on_load));
+            Ok(io["x"].apply(&SparseMoe::load(&config, &quant, vb)?)?)
+        };
+        for format in ["fp8-block-32x32", "fp8-channel", "mxfp8", "nvfp4", "mxfp4"] {
+            let out = tempfile::tempdir()?;
+            quantize(&source, out.path(), &format!("--format {format}"))?;
+            let expected = output(&source, Some(format.parse()?))?;
+            let distance = (output(out.path(), None)? - &expected)?.norm()?;
+            let error = (distance / expected.norm()?)?.to_scalar::<f32>()?;
+            ensure!(error < 1e-5, "{} in {format} is off by {error}", source.display());
+        }
+    }
+    Ok(())
 }
 
 #[test]

@@ -1,17 +1,18 @@
 //! The MoE block of each family against transformers' output.
 
 use super::for_each_dir;
-use crate::checkpoint::fixture::{Fixture, WAYS, Way, ensure_warns};
-use crate::support::{Cases, ensure_close, ensure_refused};
+use crate::checkpoint::fixture::{Fixture, Raw, WAYS, Way, ensure_warns};
+use crate::support::{Cases, FORMATS, ensure_close, ensure_refused};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::ActivationPolicy::{Auto, Unquantized};
 use candle_fp8::models::DecoderConfig;
 use candle_fp8::{
-    DenseMoe, Format, MlpActivation, MoeConfig, MoeSplit, QuantConfig, Routing, ScaledTensor,
-    Scoring, Shard, SparseMoe, ops,
+    DenseMoe, Experts, Format, MlpActivation, MoeConfig, MoeSplit, QuantConfig, Routing,
+    ScaledTensor, Scoring, Shard, SparseMoe, ops,
 };
 use candle_nn::{Activation, VarBuilder};
+use safetensors::Dtype;
 use serde_json::{Value, json};
 use std::path::{Path, PathBuf};
 
@@ -25,6 +26,7 @@ on_every_device!(
     both_layers_match_transformers,
     a_batch_in_bf16_stays_close,
     ranks_add_up,
+    the_experts_run_on_the_callers_ids,
     quantized_experts_match_their_values
 );
 
@@ -78,6 +80,28 @@ impl Block {
     fn run_copy(&self, tensors: &Fixture, device: &Device) -> Result<Tensor> {
         self.run(&self.config()?, tensors.write()?.path(), device)
     }
+
+    /// By experts over three ranks, and by width over two unless the width is one MXFP4 block.
+    fn ensure_ranks_add_up(
+        &self,
+        dir: &Path,
+        is_mxfp4: bool,
+        expected: &Tensor,
+        device: &Device,
+    ) -> Result<()> {
+        let splits: [(fn(Shard) -> MoeSplit, usize); 2] =
+            [(MoeSplit::Experts, 3), (MoeSplit::Width, 2)];
+        let config = self.config()?;
+        let is_one_block = is_mxfp4 && config.expert_width() == 32;
+        for &(split, world) in &splits[..if is_one_block { 1 } else { 2 }] {
+            let part = |rank| {
+                self.run(&config.clone().with_split(split(Shard::new(rank, world)?)), dir, device)
+            };
+            let parts = (0..world).map(part).collect::<Result<Vec<_>>>()?;
+            ensure_close(&Tensor::stack(&parts, 0)?.sum(0)?, expected, BOUND)?;
+        }
+        Ok(())
+    }
 }
 
 fn for_each_block(body: impl Fn(&Block) -> Result<()>) -> Result<()> {
@@ -111,86 +135,112 @@ fn a_batch_in_bf16_stays_close(device: &Device) -> Result<()> {
 }
 
 fn ranks_add_up(device: &Device) -> Result<()> {
-    let splits: [(fn(Shard) -> MoeSplit, usize); 2] =
-        [(MoeSplit::Experts, 3), (MoeSplit::Width, 2)];
     for_each_block(|block| {
-        // These experts are one MXFP4 block wide.
-        let has_width_to_share = !(block.is("gpt_oss") || block.is(DEEPSEEK_V4));
-        for &(split, world) in &splits[..1 + usize::from(has_width_to_share)] {
-            let part = |rank| {
-                block.run(
-                    &block.config()?.with_split(split(Shard::new(rank, world)?)),
-                    &block.dir,
-                    device,
-                )
-            };
-            let parts = (0..world).map(part).collect::<Result<Vec<_>>>()?;
-            ensure_close(&Tensor::stack(&parts, 0)?.sum(0)?, &block.y, BOUND)?;
-        }
-        Ok(())
+        let is_mxfp4 = block.is("gpt_oss") || block.is(DEEPSEEK_V4);
+        block.ensure_ranks_add_up(&block.dir, is_mxfp4, &block.y, device)
     })
 }
 
-/// With gpt-oss's experts as transformers saves them unquantized: transposed stacks of values.
+/// The routed and the shared experts are the whole block, and the routed ones need no router.
+fn the_experts_run_on_the_callers_ids(device: &Device) -> Result<()> {
+    for_each_block(|block| {
+        let (config, x) = (block.config()?, block.x.to_device(device)?);
+        let (quant, vb) = block.source(Way::OwnBackend, &block.dir, device)?;
+        let moe = SparseMoe::load(&config, &quant, vb)?;
+        let (weights, ids) = moe.router().route(&x.apply(moe.router())?)?;
+        let no_ids = Tensor::full(u32::MAX, ids.shape(), device)?;
+        let shared = moe.forward_with_routes(&x, &no_ids, &weights)?;
+
+        let mut tensors = Fixture::read(&block.dir)?;
+        tensors.tensors.retain(|name, _| name.contains(".experts.") || name.contains("latent"));
+        let dir = tensors.write()?;
+        let (quant, vb) = block.source(Way::OwnBackend, dir.path(), device)?;
+        let experts = ensure_warns(&[], || Ok(Experts::load(&config, &quant, vb)?))?;
+        let sizes = (experts.hidden_size(), experts.expert_width(), experts.ids());
+        ensure!(sizes == (x.dim(1)?, config.expert_width(), 0..config.experts()), "{sizes:?}");
+        // What no id chooses, such as the bias of a latent projection, is in both terms.
+        let unrouted = experts.forward(&x, &no_ids, &weights)?;
+        let routed = (experts.forward(&x, &ids, &weights)? - unrouted)?;
+        ensure_close(&(routed + shared)?, &block.y, BOUND)
+    })
+}
+
+/// With the MXFP4 experts of gpt-oss and DeepSeek-V4 as transformers saves them unquantized.
 fn without_mxfp4(mut tensors: Fixture) -> Result<Fixture> {
-    let stacks = Vec::from_iter(
-        tensors.tensors.keys().filter_map(|name| name.strip_suffix("_blocks")).map(String::from),
-    );
-    for stack in stacks {
-        let [blocks, scales] = ["blocks", "scales"].map(|part| format!("{stack}_{part}"));
-        let codes = tensors.tensor(&blocks)?.flatten_from(2)?;
-        let values = ScaledTensor::new(Format::Mxfp4, codes, tensors.tensor(&scales)?, None)?;
-        let values = ops::dequantize(&values, DType::F32)?.t()?.contiguous()?;
-        tensors = tensors.without(&blocks).without(&scales).with(stack, &values);
+    let values = |codes, scales| {
+        ops::dequantize(&ScaledTensor::new(Format::Mxfp4, codes, scales, None)?, DType::F32)
+    };
+    for name in Vec::from_iter(tensors.tensors.keys().cloned()) {
+        if let Some(stack) = name.strip_suffix("_blocks") {
+            let scales = format!("{stack}_scales");
+            let matrices =
+                values(tensors.tensor(&name)?.flatten_from(2)?, tensors.tensor(&scales)?)?;
+            tensors = tensors.without(&name).without(&scales);
+            tensors = tensors.with(stack, &matrices.t()?.contiguous()?);
+        } else if let Some(layer) = name.strip_suffix(".scale") {
+            let (weight, as_bytes) =
+                (format!("{layer}.weight"), |raw: &mut Raw| raw.dtype = Dtype::U8);
+            tensors = tensors.edit(&weight, as_bytes).edit(&name, as_bytes);
+            let matrix = values(tensors.tensor(&weight)?, tensors.tensor(&name)?)?;
+            tensors = tensors.without(&name).with(weight, &matrix);
+        }
     }
     Ok(tensors)
 }
 
-/// The experts are quantized where they lie, be that in a transposed or interleaved stack.
-fn quantized_experts_match_their_values(device: &Device) -> Result<()> {
-    let formats = [
-        (
-            Format::Fp8Block { rows: 16, cols: 16 },
-            json!({"quant_method": "fp8", "weight_block_size": [16, 16]}),
-        ),
-        (Format::Nvfp4, json!({"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"})),
-    ];
-    for_each_block(|block| {
-        if block.is(DEEPSEEK_V4) {
-            return Ok(());
+/// `plain` with its routed experts in `format`, and with the values that those stand for. They are
+/// quantized where they lie, be that in a transposed or an interleaved stack.
+fn with_experts_in(format: Format, plain: &Fixture, is_transposed: bool) -> Result<[Fixture; 2]> {
+    let config = match format {
+        Format::Fp8Block { rows, cols } => {
+            json!({"quant_method": "fp8", "weight_block_size": [rows, cols]})
         }
+        Format::Nvfp4 => json!({"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}),
+        Format::Mxfp8 | Format::Mxfp4 => json!({"quant_method": format.to_string()}),
+        _ => json!({"quant_method": "fp8"}),
+    };
+    let turn = |tensor: &Tensor| {
+        if is_transposed && tensor.rank() == 3 {
+            tensor.t()?.contiguous()
+        } else {
+            Ok(tensor.clone())
+        }
+    };
+    let (mut codes, mut values) = (Fixture { config, ..plain.clone() }, plain.clone());
+    let is_weight = |name: &&String| name.contains(".experts.") && !name.ends_with("bias");
+    for name in plain.tensors.keys().filter(is_weight) {
+        let weight = ops::quantize(&turn(&plain.tensor(name)?)?, format)?;
+        values = values.with(name, &turn(&ops::dequantize(&weight, DType::F32)?)?);
+        let scale =
+            format!("{name}{}", if name.ends_with(".weight") { "_scale" } else { "_weight_scale" });
+        codes = codes.with(name, &turn(weight.codes())?).with(&scale, &turn(weight.scales())?);
+        if let Some(global) = weight.global_scale() {
+            codes = codes.with(format!("{scale}_2"), global);
+        }
+    }
+    Ok([codes, values])
+}
+
+fn quantized_experts_match_their_values(device: &Device) -> Result<()> {
+    for_each_block(|block| {
         let plain = without_mxfp4(Fixture::read(&block.dir)?)?;
         ensure_close(&block.run_copy(&plain, device)?, &block.y, BOUND)?;
         let is_transposed = block.is("gpt_oss") || block.is("llama4_text");
-        let turn = |tensor: &Tensor| {
-            if is_transposed { tensor.t()?.contiguous() } else { Ok(tensor.clone()) }
-        };
-        for (format, config) in &formats {
-            let (mut codes, mut values) =
-                (Fixture { config: config.clone(), ..plain.clone() }, plain.clone());
-            for name in plain
-                .tensors
-                .keys()
-                .filter(|name| name.contains(".experts.") && !name.ends_with("bias"))
-            {
-                let weight = ops::quantize(&turn(&plain.tensor(name)?)?, *format)?;
-                values = values.with(name, &turn(&ops::dequantize(&weight, DType::F32)?)?);
-                let scale = if name.ends_with(".weight") {
-                    format!("{name}_scale")
-                } else {
-                    format!("{name}_weight_scale")
-                };
-                codes =
-                    codes.with(name, &turn(weight.codes())?).with(&scale, &turn(weight.scales())?);
-                if let Some(global) = weight.global_scale() {
-                    codes = codes.with(format!("{scale}_2"), global);
-                }
-            }
-            let (found, expected) =
-                (block.run_copy(&codes, device)?, block.run_copy(&values, device)?);
-            ensure_close(&found, &expected, BOUND).with_context(|| format.to_string())?;
+        let (config, x) = (block.config()?, block.x.to_device(device)?);
+        let mut cases = Cases::default();
+        for format in FORMATS.into_iter().chain([Format::Fp8Block { rows: 16, cols: 16 }]) {
+            cases.check(format, || {
+                let [codes, values] = with_experts_in(format, &plain, is_transposed)?;
+                let (dir, expected) = (codes.write()?, block.run_copy(&values, device)?);
+                let (quant, vb) = block.source(Way::StockWithHeaders, dir.path(), device)?;
+                let sparse = SparseMoe::load(&config, &quant, vb.clone())?;
+                ensure!(sparse.experts().is_grouped() && sparse.experts().format().is_some());
+                ensure_close(&x.apply(&sparse)?, &expected, BOUND)?;
+                ensure_close(&x.apply(&DenseMoe::load(&config, &quant, vb)?)?, &expected, BOUND)?;
+                block.ensure_ranks_add_up(dir.path(), format == Format::Mxfp4, &expected, device)
+            });
         }
-        Ok(())
+        cases.finish()
     })
 }
 

@@ -134,9 +134,10 @@ impl<'a> Generator<'a> {
     /// Leaves in the cache only what `prompt` begins with, and returns its length. A template may
     /// rewrite earlier turns, and an answer's text may have other tokens than were sampled.
     pub fn rewind(&mut self, prompt: &[u32]) -> Result<usize> {
-        if self.cached.len() >= prompt.len() || !prompt.starts_with(&self.cached) {
-            (self.sequence, self.cached) = (self.model.sequence()?, Vec::new());
-        }
+        let common = self.cached.iter().zip(prompt).take_while(|(old, new)| old == new).count();
+        // The last token runs in any case, since its logits are needed.
+        self.cached.truncate(common.min(prompt.len().saturating_sub(1)));
+        self.sequence.truncate(self.cached.len())?;
         Ok(self.cached.len())
     }
 

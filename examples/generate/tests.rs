@@ -145,12 +145,21 @@ fn the_cache_keeps_what_the_next_prompt_begins_with() -> Result<()> {
     let dir = model(json!({}))?;
     let (args, tokenizer) = (parse(&dir, &["--chat"])?, common::tokenizer(dir.path())?);
     let model = args.model.load(dir.path(), &args.model.config(dir.path())?, None, &Device::Cpu)?;
-    let mut generator =
-        Generator::new(&model, &tokenizer, &args, args.sampling.sampler()?, Vec::new())?;
+    let new_generator =
+        || Generator::new(&model, &tokenizer, &args, args.sampling.sampler()?, Vec::new());
+    let mut generator = new_generator()?;
     let answer = generator.complete(&[1, 2, 3], &mut Vec::new())?;
     let next = [&[1, 2, 3], &*common::encode(&tokenizer, &answer)?, &[4]].concat();
     // The last token of the answer was never fed.
     ensure!(generator.rewind(&next)? == 3 + 5);
+    // A prompt that leaves the cached tokens gets the answer that it would get first.
+    let (edited, fresh) = ([1, 2, 7, 8], &mut new_generator()?);
+    ensure!(generator.rewind(&edited)? == 2);
+    ensure!(
+        generator.complete(&edited, &mut Vec::new())?
+            == fresh.complete(&edited, &mut Vec::new())?
+    );
+    ensure!(generator.rewind(&edited)? == 3);
     ensure!(generator.rewind(&[9; 20])? == 0);
     Ok(())
 }

@@ -149,6 +149,19 @@ pub fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
     Ok(tokenizer.encode(text, true).map_err(anyhow::Error::msg)?.get_ids().to_vec())
 }
 
+/// `eos_token_id` is one id or a list, in either of two files.
+pub fn end_tokens(dir: &Path) -> Result<Vec<u32>> {
+    let mut ids = Vec::new();
+    for file in ["generation_config.json", "config.json"] {
+        let config = files::optional_json(&dir.join(file))?;
+        for value in [&config["eos_token_id"], &config["text_config"]["eos_token_id"]] {
+            let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            ids.extend(values.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+        }
+    }
+    Ok(ids)
+}
+
 /// A text that was saved on Windows should have the same tokens.
 pub fn with_unix_lines(text: &str) -> String {
     text.replace("\r\n", "\n")

@@ -56,7 +56,7 @@ fn run(args: &Args, stdin: &mut impl BufRead, stdout: &mut impl Write) -> Result
     let dir = args.model.folder(common::GRANITE)?;
     let (config, tokenizer) = (args.model.config(&dir)?, common::tokenizer(&dir)?);
     let template = args.chat.then(|| ChatTemplate::from_dir(&dir)).transpose()?;
-    let mut end_tokens = end_tokens(&dir)?;
+    let mut end_tokens = common::end_tokens(&dir)?;
     // Some instruct models name the token that ends a turn only in the tokenizer's config.
     end_tokens.extend(
         template.as_ref().and_then(|template| tokenizer.token_to_id(template.eos_token()?)),
@@ -122,17 +122,4 @@ fn decode(bytes: &[u8]) -> Result<String> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     ensure!(!is_malformed, "stdin is not valid text; expected UTF-8");
     Ok(text.into())
-}
-
-/// `eos_token_id` is one id or a list, in either of two files.
-fn end_tokens(dir: &Path) -> Result<Vec<u32>> {
-    let mut ids = Vec::new();
-    for file in ["generation_config.json", "config.json"] {
-        let config = common::files::optional_json(&dir.join(file))?;
-        for value in [&config["eos_token_id"], &config["text_config"]["eos_token_id"]] {
-            let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            ids.extend(values.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
-        }
-    }
-    Ok(ids)
 }

@@ -116,7 +116,7 @@ impl PackedInput {
             let (matrix, tile, scaler, words, extras) = task;
             let norms = || &weights.norms[matrix].relative;
             let row = &mut *Scratch::new(cols.next_multiple_of(TILE_K));
-            with_simd!(kernel, |_| {
+            with_simd!(kernel, |simd| {
                 for (lane, token) in tile.clone().enumerate() {
                     source.read(token, &mut row[..layout.cols]);
                     if let Some(scaler) = &scaler {
@@ -129,7 +129,7 @@ impl PackedInput {
                             encode::prescaled_f32(&row[..cols], rebias, words)
                         }
                         Algorithm::GemvI8 { terms } => {
-                            extras[lane].residuals = quantize_i8(row, norms(), terms, words);
+                            extras[lane].residuals = quantize_i8(simd, row, norms(), terms, words);
                         }
                         Algorithm::GemmF32 => {
                             for (values, words) in k_tiles::<TILE_K>(row, words, lane, tile.len()) {

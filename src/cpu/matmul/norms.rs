@@ -8,9 +8,8 @@
 use super::decode::{Code, block_scales, decode_columns, with_code};
 use super::layout::{Encoding, Layout, Panel, TILE_K};
 use crate::cpu::kernel::Kernel;
-use crate::cpu::simd::{LANES, Line, Simd};
+use crate::cpu::simd::{LANES, Simd};
 use crate::cpu::threads;
-use bytemuck::cast;
 
 /// A nonzero norm counts as at least this share of the largest, which keeps products within F32.
 const SMALLEST_SHARE: f64 = 1. / (1u64 << 60) as f64;
@@ -66,8 +65,8 @@ fn sum_squares(kernel: Kernel, layout: &Layout, panels: &[Panel], first: usize, 
             let (multipliers, columns) = (&[C::REBIAS; TILE_K], &mut columns[..out.len()]);
             decode_columns::<_, C>(simd, layout, panel, first, multipliers, columns);
         }));
-        with_simd!(kernel, |_| for (column, sums) in columns.iter().zip(&mut sums) {
-            add_squares(column, panel, sums);
+        with_simd!(kernel, |simd| for (column, sums) in columns.iter().zip(&mut sums) {
+            add_squares(simd, simd.load(column), panel, sums);
         });
     }
     out.iter_mut().zip(sums).for_each(|(out, sums)| *out = sums.iter().sum());
@@ -85,8 +84,8 @@ fn has_no_tiny_column(
     (first / width..cols.end.div_ceil(width)).all(|block| {
         let mut sums = [0.; LANES];
         with_simd!(kernel, |simd| for panel in panels {
-            let scales = simd.to_line(block_scales(simd, layout.scales, panel, block));
-            add_squares(&scales, panel, &mut sums);
+            let scales = block_scales(simd, layout.scales, panel, block);
+            add_squares(simd, scales, panel, &mut sums);
         });
         let least = sums.iter().sum::<f64>() * SMALLEST_RMS_CODE.powi(2);
         // Past this are columns of padding, whose activations are zero.
@@ -98,11 +97,10 @@ fn has_no_tiny_column(
 
 /// In F64, as squares of F32 weights can leave its range. A row with a NaN must not spoil the others.
 #[inline(always)]
-fn add_squares(column: &Line, panel: &Panel, sums: &mut [f64; LANES]) {
-    let [column, row_scales]: [[f32; LANES]; 2] = cast([*column, *panel.row_scales]);
+fn add_squares<S: Simd>(simd: S, column: S::Vector, panel: &Panel, sums: &mut [f64; LANES]) {
+    let weights = simd.to_lanes(simd.mul(column, simd.load(panel.row_scales)));
     for lane in 0..LANES {
-        let weight = column[lane] * row_scales[lane];
-        let weight = f64::from(if weight.is_finite() { weight } else { 0. });
+        let weight = f64::from(if weights[lane].is_finite() { weights[lane] } else { 0. });
         sums[lane] += weight * weight;
     }
 }

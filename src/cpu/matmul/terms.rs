@@ -6,11 +6,11 @@
 use super::decode::E2M1;
 use super::encode::{SMALLEST_AMAX, integer_scale};
 use crate::cpu::float::{ROUNDING_MAGIC, amax};
-use crate::format::magnitude_bits;
-use bytemuck::{Pod, Zeroable, cast_slice_mut};
+use crate::cpu::simd::{LANES, Lanes, Simd};
+use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 
 /// Columns that share a scale once they are I8: two cache lines of E2M1.
-pub(super) const TERM_COLS: usize = 16;
+pub(super) const TERM_COLS: usize = LANES;
 const LARGEST_I8: f32 = 127.;
 
 /// The relative errors that one term may leave, of two kinds that add in squares: as a share of the
@@ -19,8 +19,6 @@ const LARGEST_I8: f32 = 127.;
 const ONE_TERM_ERRORS: [f32; 2] = [3e-3, 8e-3];
 /// The same for two terms, which stand in for unrounded activations.
 const TWO_TERM_ERRORS: [f32; 2] = [4e-5, 0.];
-
-type Lanes = [f32; TERM_COLS];
 
 /// 16 activations as I8, or what earlier terms left of them.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -43,22 +41,21 @@ pub(super) struct Residual {
 impl Term {
     /// Rounds `values`, whose largest magnitude is `amax`, and leaves the rounding errors in them.
     #[inline(always)]
-    fn take(values: &mut Lanes, amax: f32) -> Self {
+    fn take(simd: impl Simd, values: &mut Lanes, amax: f32) -> Self {
         const ORDER: [usize; TERM_COLS] = [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15];
-        let (multiplier, scale) = integer_scale(LARGEST_I8, amax);
-        let (mut integers, mut sum) = ([0; TERM_COLS], 0);
-        for (integer, value) in integers.iter_mut().zip(values) {
-            let rounded = *value * multiplier + ROUNDING_MAGIC;
-            *integer = rounded.to_bits() as i8;
-            *value -= (rounded - ROUNDING_MAGIC) * scale;
-            sum += i32::from(*integer);
+        let ((multiplier, scale), exact) =
+            (integer_scale(LARGEST_I8, amax), simd.load_lanes(values));
+        let rounded =
+            simd.mul_add(exact, simd.splat_f32(multiplier), simd.splat_f32(ROUNDING_MAGIC));
+        let integers = simd.add(rounded, simd.splat_f32(-ROUNDING_MAGIC));
+        *values = simd.to_lanes(simd.mul_add(integers, simd.splat_f32(-scale), exact));
+        let (words, mut bytes) = (simd.to_line(rounded), [0; TERM_COLS]);
+        for (byte, col) in bytes.iter_mut().zip(ORDER) {
+            *byte = words[col] as u8;
         }
-        let mut bytes = [0; 4];
-        for (slot, col) in cast_slice_mut(&mut bytes).iter_mut().zip(ORDER) {
-            *slot = integers[col];
-        }
+        let correction = (simd.sum(integers) * -f32::from(E2M1::OFFSET)) as i32;
         // The weights are doubled.
-        Self { bytes, correction: -sum * i32::from(E2M1::OFFSET), scale: scale / 2. }
+        Self { bytes: cast(bytes), correction, scale: scale / 2. }
     }
 }
 
@@ -66,48 +63,45 @@ impl Term {
 /// `norms` are those of the weight's columns. `values` is overwritten.
 #[inline(always)]
 pub(super) fn quantize_i8(
+    simd: impl Simd,
     values: &mut [f32],
     norms: &[f32],
     terms: usize,
     words: &mut [u32],
 ) -> Vec<Residual> {
-    let mut largest = f32::MIN_POSITIVE.to_bits();
-    for (value, norm) in values.iter().zip(norms) {
-        largest = magnitude_bits(value * norm).max(largest);
-    }
-    let normalizer = f32::from_bits(largest).recip();
-    let (groups, norms) = (values.as_chunks_mut().0, norms.as_chunks().0);
-
-    let [mut output, mut rounded_by_fp8, mut error] = [[0.; TERM_COLS]; 3];
+    let groups = values.as_chunks_mut().0;
+    let estimator = Estimator::new(simd, groups, norms.as_chunks().0);
+    let [mut output, mut of_largest, mut error] = [simd.splat(0); 3];
     let slots = cast_slice_mut::<u32, Term>(words).chunks_exact_mut(terms);
-    for ((slots, values), norms) in slots.zip(&mut *groups).zip(norms) {
-        let (shares, largest) = (squared_shares(values, norms, normalizer), amax(values));
-        for col in 0..TERM_COLS {
-            output[col] += shares[col];
-            rounded_by_fp8[col] += if values[col].abs() < largest { shares[col] } else { 0. };
+    for (group, (slots, values)) in slots.zip(&mut *groups).enumerate() {
+        let largest = amax(values);
+        let mut only_largest = *values;
+        for value in &mut only_largest {
+            *value = if value.abs() < largest { 0. } else { *value };
         }
-        slots[0] = Term::take(values, largest);
+        output = simd.add(output, estimator.squares(group, values));
+        of_largest = simd.add(of_largest, estimator.squares(group, &only_largest));
+        slots[0] = Term::take(simd, values, largest);
         for slot in &mut slots[1..] {
-            *slot = Term::take(values, amax(values));
+            *slot = Term::take(simd, values, amax(values));
         }
-        let shares = squared_shares(values, norms, normalizer);
-        for col in 0..TERM_COLS {
-            error[col] += shares[col];
-        }
+        error = simd.add(error, estimator.squares(group, values));
     }
 
-    let [of_output, of_rounded] = if terms == 1 { ONE_TERM_ERRORS } else { TWO_TERM_ERRORS };
-    let budget = of_output.powi(2) * sum(output) + of_rounded.powi(2) * sum(rounded_by_fp8);
+    let [of_all, of_others] = if terms == 1 { ONE_TERM_ERRORS } else { TWO_TERM_ERRORS };
+    let (output, others) = (simd.sum(output), simd.sum(output) - simd.sum(of_largest));
+    let budget = of_all.powi(2) * output + of_others.powi(2) * others;
     // A token that is not finite makes both NaN, and needs nothing further.
-    if sum(error) > budget { refine(groups, norms, normalizer, budget) } else { Vec::new() }
+    if simd.sum(error) > budget { refine(&estimator, groups, budget) } else { Vec::new() }
 }
 
 /// Gives further terms to the worst groups, until the squared error of all is within `budget`.
 #[inline(always)]
-fn refine(groups: &mut [Lanes], norms: &[Lanes], normalizer: f32, budget: f32) -> Vec<Residual> {
+fn refine(estimator: &Estimator<impl Simd>, groups: &mut [Lanes], budget: f32) -> Vec<Residual> {
+    let simd = estimator.simd;
     let (mut errors, mut residuals) = (vec![0.; groups.len()], Vec::new());
-    for ((error, values), norms) in errors.iter_mut().zip(&*groups).zip(norms) {
-        *error = sum(squared_shares(values, norms, normalizer));
+    for (group, (error, values)) in errors.iter_mut().zip(&*groups).enumerate() {
+        *error = simd.sum(estimator.squares(group, values));
     }
     let mut excess = errors.iter().sum::<f32>() - budget;
     while excess > 0. {
@@ -115,10 +109,10 @@ fn refine(groups: &mut [Lanes], norms: &[Lanes], normalizer: f32, budget: f32) -
         for (group, (error, values)) in errors.iter_mut().zip(&mut *groups).enumerate() {
             if *error >= threshold && excess > 0. {
                 let largest = amax(values);
-                residuals.push(Residual { group, term: Term::take(values, largest) });
+                residuals.push(Residual { group, term: Term::take(simd, values, largest) });
                 excess -= *error;
                 // Each term shrinks the values a hundredfold, until no scale is small enough.
-                let left = sum(squared_shares(values, &norms[group], normalizer));
+                let left = simd.sum(estimator.squares(group, values));
                 *error = if largest > SMALLEST_AMAX { left } else { 0. };
             }
         }
@@ -127,24 +121,31 @@ fn refine(groups: &mut [Lanes], norms: &[Lanes], normalizer: f32, budget: f32) -
     residuals
 }
 
-/// What each value adds to the squared norm of the output, if the weight's columns are uncorrelated.
-#[inline(always)]
-fn squared_shares(values: &Lanes, norms: &Lanes, normalizer: f32) -> Lanes {
-    let mut shares = [0.; TERM_COLS];
-    for col in 0..TERM_COLS {
-        let share = values[col] * norms[col] * normalizer;
-        shares[col] = share * share;
-    }
-    shares
+/// Estimates what values add to the output, as if the weight's columns were uncorrelated.
+struct Estimator<'a, S: Simd> {
+    simd: S,
+    norms: &'a [Lanes],
+    /// Takes the largest product of a value and its norm to 1, so that squares stay within F32.
+    normalizer: f32,
 }
 
-/// By halves, which the compiler can vectorize.
-#[inline(always)]
-fn sum(mut lanes: Lanes) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] += lanes[lane + half];
+impl<'a, S: Simd> Estimator<'a, S> {
+    #[inline(always)]
+    fn new(simd: S, groups: &[Lanes], norms: &'a [Lanes]) -> Self {
+        let mut largest = simd.splat_f32(f32::MIN_POSITIVE);
+        for (values, norms) in groups.iter().zip(norms) {
+            let products = simd.mul(simd.load_lanes(values), simd.load_lanes(norms));
+            largest = simd.max(largest, simd.mask(products, 0x7fff_ffff));
         }
+        Self { simd, norms, normalizer: amax(&simd.to_lanes(largest)).recip() }
     }
-    lanes[0]
+
+    /// Each value's share of the output's squared norm.
+    #[inline(always)]
+    fn squares(&self, group: usize, values: &Lanes) -> S::Vector {
+        let simd = self.simd;
+        let products = simd.mul(simd.load_lanes(values), simd.load_lanes(&self.norms[group]));
+        let shares = simd.mul(products, simd.splat_f32(self.normalizer));
+        simd.mul(shares, shares)
+    }
 }

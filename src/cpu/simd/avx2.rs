@@ -71,6 +71,16 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        each!(a, b => cast(_mm256_add_ps(cast(a), cast(b))))
+    }
+
+    #[inline(always)]
+    fn max_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        each!(a, b => cast(_mm256_max_ps(cast(a), cast(b))))
+    }
+
+    #[inline(always)]
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         each!(a, b => cast(_mm256_mul_ps(cast(a), cast(b))))
     }

@@ -69,6 +69,16 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn add(self, a: __m512i, b: __m512i) -> __m512i {
+        proven!(_mm512_castps_si512(_mm512_add_ps(_mm512_castsi512_ps(a), _mm512_castsi512_ps(b))))
+    }
+
+    #[inline(always)]
+    fn max_f32(self, a: __m512i, b: __m512i) -> __m512i {
+        proven!(_mm512_castps_si512(_mm512_max_ps(_mm512_castsi512_ps(a), _mm512_castsi512_ps(b))))
+    }
+
+    #[inline(always)]
     fn mul(self, a: __m512i, b: __m512i) -> __m512i {
         proven!(_mm512_castps_si512(_mm512_mul_ps(_mm512_castsi512_ps(a), _mm512_castsi512_ps(b))))
     }

@@ -22,6 +22,9 @@ pub(super) const LANES: usize = 16;
 /// A vector in memory: one cache line.
 pub(super) type Line = [u32; LANES];
 
+/// A vector of F32 in memory.
+pub(super) type Lanes = [f32; LANES];
+
 /// A value of this type proves that the CPU has the instructions.
 pub(super) trait Simd: Copy {
     /// 16 lanes of 32 bits, in as many registers as that takes. Each operation says how it reads them.
@@ -46,6 +49,12 @@ pub(super) trait Simd: Copy {
 
     /// Of U32 lanes.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// Of F32 lanes.
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// Of F32 lanes. A NaN in `b` gives NaN, and one in `a` may.
+    fn max_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
     /// Of F32 lanes.
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -91,6 +100,28 @@ pub(super) trait Simd: Copy {
     #[inline(always)]
     fn scheduling_barrier(self, a: Self::Vector) -> Self::Vector {
         a
+    }
+
+    #[inline(always)]
+    fn load_lanes(self, lanes: &Lanes) -> Self::Vector {
+        self.load(bytemuck::cast_ref(lanes))
+    }
+
+    #[inline(always)]
+    fn to_lanes(self, a: Self::Vector) -> Lanes {
+        bytemuck::cast(self.to_line(a))
+    }
+
+    /// The sum of the F32 lanes. It adds by halves, which the compiler can vectorize.
+    #[inline(always)]
+    fn sum(self, a: Self::Vector) -> f32 {
+        let mut lanes = self.to_lanes(a);
+        for half in [8, 4, 2, 1] {
+            for lane in 0..half {
+                lanes[lane] += lanes[lane + half];
+            }
+        }
+        lanes[0]
     }
 
     #[inline(always)]

@@ -92,6 +92,16 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        each!(a, b => vaddq_f32(a, b))
+    }
+
+    #[inline(always)]
+    fn max_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        each!(a, b => vmaxq_f32(a, b))
+    }
+
+    #[inline(always)]
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         each!(a, b => vmulq_f32(a, b))
     }

@@ -80,6 +80,16 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn add(self, a: Line, b: Line) -> Line {
+        each!(a, b => (float(a) + float(b)).to_bits())
+    }
+
+    #[inline(always)]
+    fn max_f32(self, a: Line, b: Line) -> Line {
+        each!(a, b => if float(a) > float(b) { a } else { b })
+    }
+
+    #[inline(always)]
     fn mul(self, a: Line, b: Line) -> Line {
         each!(a, b => (float(a) * float(b)).to_bits())
     }

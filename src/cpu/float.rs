@@ -1,5 +1,6 @@
-//! Scalar F32 functions, written so that the compiler can vectorize loops over them.
+//! F32 functions. The scalar ones are written so that the compiler can vectorize loops over them.
 
+use super::simd::Simd;
 use crate::format::magnitude_bits;
 
 /// Adding this to a number under 2^22 rounds it to an integer, and leaves that in the low bits.
@@ -19,14 +20,15 @@ pub(super) fn amax(values: &[f32]) -> f32 {
     f32::from_bits(max)
 }
 
-/// Sums in 16 lanes, which the compiler may not do by itself.
+/// Of slices of one length.
 #[inline(always)]
-pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let mut sums = [0.; 16];
-    for (a, b) in a.chunks(16).zip(b.chunks(16)) {
-        sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, (a, b))| *sum += a * b);
+pub(super) fn dot(simd: impl Simd, a: &[f32], b: &[f32]) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks(), b.as_chunks());
+    let mut sums = simd.splat(0);
+    for (a, b) in a.iter().zip(b) {
+        sums = simd.mul_add(simd.load_lanes(a), simd.load_lanes(b), sums);
     }
-    sums.iter().sum()
+    simd.sum(sums) + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
 }
 
 /// `2^n * e^r` with `|r| <= ln 2 / 2`. Infinite from 88.4 up, and never under 1e-38.

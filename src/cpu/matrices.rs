@@ -1,6 +1,7 @@
 //! Borrowed operands of any type, read a row at a time as F32.
 
 use super::kernel::Kernel;
+use super::simd::{LANES, Simd};
 use super::threads;
 use crate::format::element::{Element, decode_e2m1, decode_e4m3, decode_e8m0};
 use crate::format::{Format, ScaleType};
@@ -82,17 +83,25 @@ impl<'a> Matrices<'a> {
         Self { count: 1, values, ..*self }
     }
 
+    /// [`Self::read_row`] for the first columns of a row of floats, and faster for F16.
+    #[inline(always)]
+    pub(super) fn read_floats(&self, simd: impl Simd, row: usize, out: &mut [f32]) {
+        let range = row * self.cols..row * self.cols + out.len();
+        match self.values {
+            Values::F32(values) => out.copy_from_slice(&values[range]),
+            Values::F16(values) => widen_f16(simd, &values[range], out),
+            Values::Bf16(values) => widen_bf16(&values[range], out),
+            Values::Scaled(_) => unreachable!("attention and norms take no quantized input"),
+        }
+    }
+
     #[inline(always)]
     pub(super) fn read_row(&self, row: usize, out: &mut [f32]) {
         let range = row * self.cols..(row + 1) * self.cols;
         match self.values {
             Values::F32(values) => out.copy_from_slice(&values[range]),
             Values::F16(values) => values[range].convert_to_f32_slice(out),
-            Values::Bf16(values) => {
-                for (out, value) in out.iter_mut().zip(&values[range]) {
-                    *out = f32::from_bits(u32::from(value.to_bits()) << 16);
-                }
-            }
+            Values::Bf16(values) => widen_bf16(&values[range], out),
             Values::Scaled(scaled) => {
                 decode_row(scaled.format.element(), self.row_bytes(row), out);
                 let (first, global) = (self.first_scale(&scaled, row), self.global(&scaled, row));
@@ -123,6 +132,28 @@ impl<'a> Matrices<'a> {
 /// The entry for `matrix` of a list that has one entry, or one for each matrix.
 pub(super) fn of_matrix<T: Copy>(entries: &[T], matrix: usize) -> T {
     entries[matrix.min(entries.len() - 1)]
+}
+
+#[inline(always)]
+fn widen_bf16(values: &[bf16], out: &mut [f32]) {
+    for (out, value) in out.iter_mut().zip(values) {
+        *out = f32::from_bits(u32::from(value.to_bits()) << 16);
+    }
+}
+
+#[inline(always)]
+fn widen_f16(simd: impl Simd, values: &[f16], out: &mut [f32]) {
+    let ((values, rest), (out, out_rest)) = (values.as_chunks::<LANES>(), out.as_chunks_mut());
+    for (out, values) in out.iter_mut().zip(values) {
+        let mut words = [0; LANES];
+        for lane in 0..LANES {
+            words[lane] = u32::from(values[lane].to_bits());
+        }
+        *out = simd.to_lanes(simd.f16_to_f32(simd.load(&words))[0]);
+    }
+    for (out, value) in out_rest.iter_mut().zip(rest) {
+        *out = value.to_f32();
+    }
 }
 
 #[inline(always)]
@@ -166,14 +197,42 @@ pub(crate) fn dequantize(x: &Matrices) -> Vec<f32> {
     out
 }
 
+/// A type that results are rounded to.
+pub(crate) trait Float: bytemuck::Pod + Send {
+    fn round_all(values: &[f32], out: &mut [Self]);
+}
+
+impl Float for f32 {
+    #[inline(always)]
+    fn round_all(values: &[f32], out: &mut [Self]) {
+        out.copy_from_slice(values);
+    }
+}
+
+impl Float for f16 {
+    #[inline(always)]
+    fn round_all(values: &[f32], out: &mut [Self]) {
+        out.convert_from_f32_slice(values);
+    }
+}
+
+impl Float for bf16 {
+    /// `half`'s own loop is not inlined, so it would not be compiled for the kernel's instructions.
+    #[inline(always)]
+    fn round_all(values: &[f32], out: &mut [Self]) {
+        for (out, &value) in out.iter_mut().zip(values) {
+            *out = Self::from_f32(value);
+        }
+    }
+}
+
 /// Rounds to F16 or BF16.
-pub(crate) fn narrow<T: bytemuck::Pod + Send>(values: &[f32]) -> Vec<T>
-where
-    [T]: HalfFloatSliceExt,
-{
+pub(crate) fn narrow<T: Float>(values: &[f32]) -> Vec<T> {
     const CHUNK: usize = 1 << 14;
-    let mut out = vec![T::zeroed(); values.len()];
+    let (mut out, kernel) = (vec![T::zeroed(); values.len()], Kernel::current());
     let chunks = out.chunks_mut(CHUNK).zip(values.chunks(CHUNK));
-    threads::for_each(chunks, values.len(), |(out, values)| out.convert_from_f32_slice(values));
+    threads::for_each(chunks, values.len(), |(out, values)| {
+        with_simd!(kernel, |_| T::round_all(values, out))
+    });
     out
 }

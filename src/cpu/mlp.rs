@@ -2,6 +2,8 @@
 //! tokens. The values between the two are F32.
 
 use super::batch::Batch;
+use super::float::dot;
+use super::kernel::Kernel;
 use super::linear::Linear;
 use super::matmul::{Group, Matmul, Source};
 use super::matrices::{Matrices, Values};
@@ -113,13 +115,14 @@ impl SharedExpert<'_> {
     fn weights(&self, x: &Matrices) -> Vec<f32> {
         let mut weights = vec![1.; x.total_rows()];
         let Some((gate, bias)) = self.gate else { return weights };
+        let kernel = Kernel::current();
         threads::for_each(
             weights.iter_mut().enumerate(),
             x.total_rows() * x.cols,
             |(row, weight)| {
                 let mut token = Scratch::new(x.cols);
                 x.read_row(row, &mut token);
-                let logit: f32 = token.iter().zip(gate).map(|(x, gate)| x * gate).sum();
+                let logit = with_simd!(kernel, |simd| dot(simd, &token, gate));
                 *weight = Function::Sigmoid.apply(logit + bias);
             },
         );

@@ -19,6 +19,7 @@ mod norm;
 mod quantize;
 mod rope;
 mod route;
+mod rows;
 mod scratch;
 mod simd;
 mod threads;

@@ -1,6 +1,6 @@
 //! Buffers that a thread keeps between calls, as page faults on a new one can cost as much as a matmul.
 
-use super::simd::{LANES, Line};
+use super::simd::{LANES, Lanes, Line};
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut, Range};
 
@@ -46,5 +46,22 @@ impl Deref for Scratch {
 impl DerefMut for Scratch {
     fn deref_mut(&mut self) -> &mut [f32] {
         &mut self.buffer[self.used.clone()]
+    }
+}
+
+/// Several runs of vectors in one [`Scratch`].
+pub(super) struct Buffers<const N: usize> {
+    scratch: Scratch,
+    lens: [usize; N],
+}
+
+impl<const N: usize> Buffers<N> {
+    pub(super) fn new(lens: [usize; N]) -> Self {
+        Self { scratch: Scratch::new(lens.iter().sum::<usize>() * LANES), lens }
+    }
+
+    pub(super) fn split(&mut self) -> [&mut [Lanes]; N] {
+        let mut rest = self.scratch.as_chunks_mut().0;
+        self.lens.map(|len| rest.split_off_mut(..len).unwrap_or_default())
     }
 }

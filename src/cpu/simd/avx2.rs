@@ -76,6 +76,13 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn add_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        let (low, high) = ([a[0], b[0]], [a[1], b[1]]);
+        let sums: Self::Vector = each!(low, high => cast(_mm256_hadd_ps(cast(low), cast(high))));
+        each!(sums => _mm256_permute4x64_epi64::<0b11_01_10_00>(sums))
+    }
+
+    #[inline(always)]
     fn max_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         each!(a, b => cast(_mm256_max_ps(cast(a), cast(b))))
     }

@@ -74,6 +74,15 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn add_pairs(self, a: __m512i, b: __m512i) -> __m512i {
+        let even = self.load(&[0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30]);
+        let odd = self.or(even, self.splat(1));
+        proven!(
+            self.add(_mm512_permutex2var_epi32(a, even, b), _mm512_permutex2var_epi32(a, odd, b))
+        )
+    }
+
+    #[inline(always)]
     fn max_f32(self, a: __m512i, b: __m512i) -> __m512i {
         proven!(_mm512_castps_si512(_mm512_max_ps(_mm512_castsi512_ps(a), _mm512_castsi512_ps(b))))
     }

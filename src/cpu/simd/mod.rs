@@ -53,6 +53,9 @@ pub(super) trait Simd: Copy {
     /// Of F32 lanes.
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
+    /// The sums of neighbouring F32 lanes: the eight of `a`, and then the eight of `b`.
+    fn add_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
     /// Of F32 lanes. A NaN in `b` gives NaN, and one in `a` may.
     fn max_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
@@ -122,6 +125,25 @@ pub(super) trait Simd: Copy {
             }
         }
         lanes[0]
+    }
+
+    /// The largest F32 lane. A NaN may or may not come through.
+    #[inline(always)]
+    fn largest(self, a: Self::Vector) -> f32 {
+        let mut lanes = self.to_lanes(a);
+        for half in [8, 4, 2, 1] {
+            for lane in 0..half {
+                let (low, high) = (lanes[lane], lanes[lane + half]);
+                lanes[lane] = if low > high { low } else { high };
+            }
+        }
+        lanes[0]
+    }
+
+    /// `a - b`, of F32 lanes.
+    #[inline(always)]
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        self.mul_add(b, self.splat_f32(-1.), a)
     }
 
     #[inline(always)]

@@ -97,6 +97,12 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn add_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        let (low, high) = ([a[0], a[2], b[0], b[2]], [a[1], a[3], b[1], b[3]]);
+        each!(low, high => vpaddq_f32(low, high))
+    }
+
+    #[inline(always)]
     fn max_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         each!(a, b => vmaxq_f32(a, b))
     }

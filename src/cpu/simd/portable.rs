@@ -85,6 +85,12 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn add_pairs(self, a: Line, b: Line) -> Line {
+        let pairs: [[f32; 2]; LANES] = bytemuck::cast([a, b]);
+        each!(pairs => (pairs[0] + pairs[1]).to_bits())
+    }
+
+    #[inline(always)]
     fn max_f32(self, a: Line, b: Line) -> Line {
         each!(a, b => if float(a) > float(b) { a } else { b })
     }

@@ -1,11 +1,12 @@
 //! Tokens grouped by expert, in chunks that bound the memory between an MLP's two products.
 
 use super::kernel::Kernel;
-use super::matmul::Group;
+use super::matmul::{Group, Source};
 use super::matrices::Matrices;
 use super::route::Routes;
 use super::threads;
 use crate::format::Dispatch;
+use std::ops::Range;
 
 /// One token on its way through one expert.
 #[derive(Clone, Copy)]
@@ -23,7 +24,7 @@ pub(super) struct Chunk {
     /// Ascending within a group. The output goes to the same row.
     pub rows: Vec<usize>,
     /// What each input is multiplied by. Empty for ones.
-    pub input_weights: Vec<f32>,
+    input_weights: Vec<f32>,
     output_weights: Vec<f32>,
 }
 
@@ -105,6 +106,19 @@ impl Batch {
 }
 
 impl Chunk {
+    /// The inputs of some of its tokens.
+    pub fn source<'a>(&'a self, x: &'a Matrices, tokens: Range<usize>) -> Source<'a> {
+        let weights = self.input_weights.get(tokens.clone()).unwrap_or_default();
+        Source::Gathered { x, rows: &self.rows[tokens], weights }
+    }
+
+    /// Whether the threads would finish at about the same time if each took whole experts.
+    pub fn splits_evenly_by_expert(&self) -> bool {
+        let threads = threads::count();
+        self.groups.len() >= 4 * threads
+            && self.groups.iter().all(|group| group.tokens.len() * threads <= self.rows.len())
+    }
+
     /// Adds each token's weighted result to its row, in the order of the experts.
     pub fn add_to(&self, results: &[f32], width: usize, out: &mut [f32]) {
         let (kernel, rows_per_task) =

@@ -2,7 +2,7 @@
 
 use super::kernel::Kernel;
 use super::matrices::Matrices;
-use super::rows::Rows;
+use super::rows::{FETCH_STEPS, Rows};
 use super::scratch::Buffers;
 use super::simd::{LANES, Simd};
 use super::threads;
@@ -33,8 +33,10 @@ fn multiply(simd: impl Simd, x: &Matrices, weight: &Matrices, outs: &mut [(usize
     for first in (0..weight.rows).step_by(LANES) {
         let rows = first..weight.rows.min(first + LANES);
         let block = Rows::read(simd, weight, rows.clone(), x.cols, buffer);
+        let next = rows.end..weight.rows.min(rows.end + LANES);
+        let mut upcoming = weight.upcoming(next, outs.len() * FETCH_STEPS);
         for ((_, out), token) in outs.iter_mut().zip(tokens.chunks_exact(vectors)) {
-            let products = simd.to_lanes(block.dots(simd, token));
+            let products = simd.to_lanes(block.dots(simd, token, &mut upcoming));
             out[rows.clone()].copy_from_slice(&products[..rows.len()]);
         }
     }

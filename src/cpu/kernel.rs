@@ -100,6 +100,14 @@ impl Kernel {
             .call_once(|| tracing::info!("candle-fp8 uses its {} kernels on the CPU", kernel.name));
         kernel
     }
+
+    /// Whether 8-bit integers multiply faster than 16-bit ones.
+    pub(super) fn has_vnni(self) -> bool {
+        fn of<S: simd::Simd>(_: S) -> bool {
+            S::HAS_VNNI
+        }
+        with_simd!(self, |simd| of(simd))
+    }
 }
 
 /// The kernels that this machine can run, best first.

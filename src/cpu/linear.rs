@@ -42,13 +42,17 @@ impl Linear {
             None => Source::Rows(x),
         };
         let mut out = vec![0.; tokens * self.outputs()];
-        self.matmul(tokens).run(source, &[Group { matrix: 0, tokens: 0..tokens }], &mut out);
+        self.matmul(Kernel::current(), tokens).run(
+            source,
+            &[Group { matrix: 0, tokens: 0..tokens }],
+            &mut out,
+        );
         out
     }
 
-    pub(super) fn matmul(&self, group_size: usize) -> Matmul<'_> {
+    pub(super) fn matmul(&self, kernel: Kernel, group_size: usize) -> Matmul<'_> {
         Matmul {
-            kernel: Kernel::current(),
+            kernel,
             weights: &self.weights,
             bias: self.bias.as_ref().map(|bias| bias.as_chunks().0),
             rounding: &self.rounding,

@@ -1,13 +1,14 @@
 //! Borrowed operands of any type, read a row at a time as F32.
 
 use super::kernel::Kernel;
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Simd, Upcoming};
 use super::threads;
 use crate::format::element::{Element, decode_e2m1, decode_e4m3, decode_e8m0};
 use crate::format::{Format, ScaleType};
 use bytemuck::cast_slice;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use std::ops::Range;
 
 /// A contiguous stack of matrices. Rows are numbered through the whole stack.
 #[derive(Clone, Copy)]
@@ -48,16 +49,28 @@ impl<'a> Matrices<'a> {
         self.count * self.rows
     }
 
+    /// The elements as they are stored, and the bytes that a row takes.
+    #[inline(always)]
+    fn bytes(&self) -> (&'a [u8], usize) {
+        match self.values {
+            Values::F32(values) => (cast_slice(values), 4 * self.cols),
+            Values::F16(values) => (cast_slice(values), 2 * self.cols),
+            Values::Bf16(values) => (cast_slice(values), 2 * self.cols),
+            Values::Scaled(scaled) => (scaled.codes, scaled.codes.len() / self.total_rows()),
+        }
+    }
+
     /// The elements of a row as they are stored.
     pub(super) fn row_bytes(&self, row: usize) -> &'a [u8] {
-        let all: &[u8] = match self.values {
-            Values::F32(values) => cast_slice(values),
-            Values::F16(values) => cast_slice(values),
-            Values::Bf16(values) => cast_slice(values),
-            Values::Scaled(scaled) => scaled.codes,
-        };
-        let len = all.len() / self.total_rows();
+        let (all, len) = self.bytes();
         &all[row * len..][..len]
+    }
+
+    /// Rows that the hardware cannot guess, to be fetched in so many steps.
+    #[inline(always)]
+    pub(super) fn upcoming(&self, rows: Range<usize>, steps: usize) -> Upcoming<'a> {
+        let (all, len) = self.bytes();
+        Upcoming::new(all.get(rows.start * len..rows.end * len).unwrap_or_default(), steps)
     }
 
     /// One matrix of the stack.
@@ -83,7 +96,7 @@ impl<'a> Matrices<'a> {
         Self { count: 1, values, ..*self }
     }
 
-    /// [`Self::read_row`] for the first columns of a row of floats, and faster for F16.
+    /// Fills `out` with floats from the start of a row on. It is faster than [`Self::read_row`] for F16.
     #[inline(always)]
     pub(super) fn read_floats(&self, simd: impl Simd, row: usize, out: &mut [f32]) {
         let range = row * self.cols..row * self.cols + out.len();

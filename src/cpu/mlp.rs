@@ -1,7 +1,7 @@
 //! The MLP engine: two grouped matmuls with the activation between them, on dense, routed or masked
 //! tokens. The values between the two are F32.
 
-use super::batch::Batch;
+use super::batch::{Batch, Chunk};
 use super::float::dot;
 use super::kernel::Kernel;
 use super::linear::Linear;
@@ -39,6 +39,7 @@ impl Mlp {
         let tokens = x.total_rows();
         let mut out = vec![0.; tokens * x.cols];
         self.multiply(
+            Kernel::current(),
             x,
             Source::Rows(x),
             &[Group { matrix: 0, tokens: 0..tokens }],
@@ -83,30 +84,60 @@ impl Mlp {
     fn add_outputs(&self, x: &Matrices, batch: &Batch, mut out: Vec<f32>) -> Vec<f32> {
         for chunk in &batch.chunks {
             let mut results = Scratch::new(chunk.rows.len() * x.cols);
-            let source = Source::Gathered { x, rows: &chunk.rows, weights: &chunk.input_weights };
-            self.multiply(x, source, &chunk.groups, chunk.group_size, &mut results);
+            if chunk.splits_evenly_by_expert() {
+                self.multiply_by_expert(x, chunk, &mut results);
+            } else {
+                let source = chunk.source(x, 0..chunk.rows.len());
+                self.multiply(
+                    Kernel::current(),
+                    x,
+                    source,
+                    &chunk.groups,
+                    chunk.group_size,
+                    &mut results,
+                );
+            }
             chunk.add_to(&results, x.cols, &mut out);
         }
         out
     }
 
+    /// Gives each expert to one thread, so that the values between its matmuls stay in that core's
+    /// cache, and no thread waits for another on the way.
+    fn multiply_by_expert(&self, x: &Matrices, chunk: &Chunk, mut out: &mut [f32]) {
+        let (kernel, cycles) = (Kernel::current(), out.len() * self.gate_up.outputs() / 8);
+        let own_rows = |group: &Group| out.split_off_mut(..group.tokens.len() * x.cols);
+        let mut tasks: Vec<_> = chunk.groups.iter().map(own_rows).zip(&chunk.groups).collect();
+        tasks.sort_by_key(|(_, group)| std::cmp::Reverse(group.tokens.len()));
+        threads::for_each(tasks.into_iter(), cycles, |(out, Group { matrix, tokens })| {
+            let (source, out) = (chunk.source(x, tokens.clone()), out.unwrap_or_default());
+            let alone = [Group { matrix: *matrix, tokens: 0..tokens.len() }];
+            self.multiply(kernel, x, source, &alone, chunk.group_size, out);
+        });
+    }
+
     /// Both matmuls, for tokens that `source` takes from `x`.
     fn multiply(
         &self,
+        kernel: Kernel,
         x: &Matrices,
         source: Source,
         groups: &[Group],
         group_size: usize,
         out: &mut [f32],
     ) {
-        let gate_up = self.gate_up.matmul(group_size);
+        let gate_up = self.gate_up.matmul(kernel, group_size);
         let gate_up = match x.values {
             Values::Scaled(_) => Matmul { rounding: &InputRounding::Never, ..gate_up },
             Values::F32(_) | Values::F16(_) | Values::Bf16(_) => gate_up,
         };
         let mut inner = Scratch::new(out.len() / x.cols * self.gate_up.outputs());
         gate_up.run(source, groups, &mut inner);
-        self.down.matmul(group_size).run(Source::Activated(self.activation, &inner), groups, out);
+        self.down.matmul(kernel, group_size).run(
+            Source::Activated(self.activation, &inner),
+            groups,
+            out,
+        );
     }
 }
 
@@ -144,8 +175,8 @@ pub(crate) fn masked_matmul(
         chunk.groups.iter_mut().enumerate().for_each(|(packed, group)| group.matrix = packed);
         let linear = Linear::new(&busy, busy.len(), None, InputRounding::Never);
         let mut results = Scratch::new(chunk.rows.len() * width);
-        let source = Source::Gathered { x, rows: &chunk.rows, weights: &[] };
-        linear.matmul(chunk.group_size).run(source, &chunk.groups, &mut results);
+        let source = chunk.source(x, 0..chunk.rows.len());
+        linear.matmul(Kernel::current(), chunk.group_size).run(source, &chunk.groups, &mut results);
         chunk.add_to(&results, width, &mut out);
     }
     out

@@ -1,7 +1,9 @@
 //! The CPU kernels: slices in, slices out. Callers have checked every size.
 //!
-//! Imports run one way: the layers (`linear`, `experts`) use `matmul`, which uses `quantize` and
-//! `matrices`, and all use `kernel`, `simd`, `threads` and `scratch`. `docs/cpu.md` explains the design.
+//! Imports run one way: the layers (`linear`, `mlp`) use `matmul`, which uses `quantize` and
+//! `matrices`. The ops between layers (`attention`, `head_matmul`, `norm`, `rope`) use `rows` and
+//! `matrices`. All use `kernel`, `simd`, `threads` and `scratch`.
+//! `docs/cpu.md` explains the design.
 
 #[macro_use]
 mod kernel;

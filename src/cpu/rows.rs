@@ -1,8 +1,10 @@
 //! Some rows of a float matrix as whole F32 vectors, for products whose operands are not packed.
 
 use super::matrices::{Matrices, Values};
-use super::simd::{LANES, Lanes, Simd};
+use super::simd::{LANES, Lanes, Simd, Upcoming};
 use std::ops::Range;
+
+pub(super) const FETCH_STEPS: usize = 4;
 
 /// A multiple of [`LANES`] rows.
 #[derive(Clone, Copy)]
@@ -31,9 +33,13 @@ impl<'a> Rows<'a> {
         let stride = cols.div_ceil(LANES);
         let vectors = &mut buffer[..rows.len().next_multiple_of(LANES) * stride];
         let (used, padding) = vectors.split_at_mut(rows.len() * stride);
-        for (row, out) in rows.zip(used.chunks_exact_mut(stride)) {
-            out[stride - 1] = [0.; LANES];
-            matrix.read_floats(simd, row, &mut out.as_flattened_mut()[..cols]);
+        if cols == matrix.cols && cols.is_multiple_of(LANES) {
+            matrix.read_floats(simd, rows.start, used.as_flattened_mut());
+        } else {
+            for (row, out) in rows.zip(used.chunks_exact_mut(stride)) {
+                out[stride - 1] = [0.; LANES];
+                matrix.read_floats(simd, row, &mut out.as_flattened_mut()[..cols]);
+            }
         }
         padding.fill([0.; LANES]);
         Self { vectors, stride }
@@ -51,12 +57,14 @@ impl<'a> Rows<'a> {
         &self.vectors[row * self.stride..][..len]
     }
 
-    /// The dot products of `x` with the first [`LANES`] rows, one to a lane.
+    /// The dot products of `x` with the first [`LANES`] rows, one to a lane. It takes
+    /// [`FETCH_STEPS`] of `upcoming`.
     #[inline(always)]
-    pub(super) fn dots<S: Simd>(self, simd: S, x: &[Lanes]) -> S::Vector {
+    pub(super) fn dots<S: Simd>(self, simd: S, x: &[Lanes], upcoming: &mut Upcoming) -> S::Vector {
         let mut quarters = [simd.splat(0); 4];
         for (quarter, first) in quarters.iter_mut().zip([0, 4, 8, 12]) {
-            let row = |offset| self.row(first + offset, x.len());
+            upcoming.fetch_some();
+            let row = |offset: usize| self.row(first + offset, x.len());
             let (rows, mut sums) = ([row(0), row(1), row(2), row(3)], [simd.splat(0); 4]);
             for (index, x) in x.iter().enumerate() {
                 for (sum, row) in sums.iter_mut().zip(rows) {

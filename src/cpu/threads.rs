@@ -1,6 +1,7 @@
 //! Parallel loops, on no more threads than the affinity mask and the CPU quota allow.
 
 use candle_core::utils::{BarrierPool, barrier_pool, get_num_threads};
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex};
 
@@ -55,6 +56,7 @@ impl Pool {
         let batch = (tasks / (64 * self.threads())).max(1);
         let next = AtomicUsize::new(0);
         let work = || {
+            let _in_task = InTask::enter();
             let starts = std::iter::repeat_with(|| next.fetch_add(batch, Ordering::Relaxed));
             for start in starts.take_while(|&start| start < tasks) {
                 (start..tasks.min(start + batch)).for_each(run);
@@ -71,18 +73,39 @@ impl Pool {
     }
 }
 
+thread_local! {
+    static IS_IN_TASK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Marks its thread as running tasks, until it is dropped.
+struct InTask;
+
+impl InTask {
+    fn enter() -> Self {
+        IS_IN_TASK.set(true);
+        Self
+    }
+}
+
+impl Drop for InTask {
+    fn drop(&mut self) {
+        IS_IN_TASK.set(false);
+    }
+}
+
+/// The threads that [`for_each`] would use.
 pub(super) fn count() -> usize {
-    POOL.threads()
+    if IS_IN_TASK.get() { 1 } else { POOL.threads() }
 }
 
 /// Calls `body` on every task. Threads take tasks as they become free, which balances uneven ones.
-/// `cycles` is a rough estimate for all of them together. Must not be nested.
+/// `cycles` is a rough estimate for all of them together. A loop within a task stays on its thread.
 pub(super) fn for_each<T: Send>(
     tasks: impl Iterator<Item = T>,
     cycles: usize,
     body: impl Fn(T) + Sync,
 ) {
-    if cycles < WORTH_SHARING {
+    if cycles < WORTH_SHARING || count() == 1 {
         return tasks.for_each(body);
     }
     let tasks: Vec<_> = tasks.map(|task| Mutex::new(Some(task))).collect();
@@ -93,8 +116,22 @@ pub(super) fn for_each<T: Send>(
 
 #[cfg(test)]
 mod tests {
-    use super::Pool;
+    use super::{POOL, Pool, count, for_each};
     use std::sync::{Barrier, Mutex};
+    use std::thread;
+
+    #[test]
+    fn a_loop_within_a_task_stays_on_its_thread() {
+        let done = Mutex::new(0);
+        for_each(0..8, usize::MAX, |_| {
+            let outer = thread::current().id();
+            for_each(0..8, usize::MAX, |_| {
+                assert_eq!(thread::current().id(), outer);
+                *done.lock().unwrap() += 1;
+            });
+        });
+        assert_eq!((done.into_inner().unwrap(), count()), (64, POOL.threads()));
+    }
 
     #[test]
     fn a_limited_pool_runs_each_task_once_on_all_of_its_threads() {

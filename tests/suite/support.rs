@@ -46,11 +46,24 @@ pub const FORMATS: [Format; 6] = [
 /// Runs `body` under every kernel variant of `device`, and reports all that fail. A variant is
 /// forced on the calling thread only, and may decide the packing: build layers inside `body`.
 pub fn for_each_kernel(device: &Device, mut body: impl FnMut() -> Result<()>) -> Result<()> {
+    for_each_named_kernel(device, |_| body())
+}
+
+/// [`for_each_kernel`] for a `body` that takes the variant's name.
+pub fn for_each_named_kernel(
+    device: &Device,
+    mut body: impl FnMut(&str) -> Result<()>,
+) -> Result<()> {
     let mut cases = Cases::default();
     for name in ops::kernel_variants(device)? {
-        cases.check(format!("kernel {name}"), || ops::with_kernel(name, &mut body));
+        cases.check(format!("kernel {name}"), || ops::with_kernel(name, || body(name)));
     }
     cases.finish()
+}
+
+/// Whether `auto` may round both operands to 8-bit integers, if it is allowed the error of FP8.
+pub fn may_multiply_in_i8(kernel: &str, tokens: usize) -> bool {
+    kernel.starts_with("avx512") && tokens > 8
 }
 
 /// Runs a table of cases to its end, so that one run shows every failure.

@@ -3,10 +3,9 @@
 
 use super::softmax::{NO_PEAK, weights};
 use super::task::Task;
-use crate::cpu::matrices::Matrices;
-use crate::cpu::rows::Rows;
+use crate::cpu::rows::{FETCH_STEPS, Rows};
 use crate::cpu::scratch::Buffers;
-use crate::cpu::simd::{LANES, Lanes, Line, Simd, prefetch_l2};
+use crate::cpu::simd::{LANES, Lanes, Simd, Upcoming};
 use crate::format::PAGE_TOKENS;
 use std::ops::Range;
 
@@ -35,15 +34,18 @@ pub(super) fn attend<S: Simd>(simd: S, task: &Task, out: &mut [f32]) {
     sums.fill([0.; LANES]);
     states.fill([[NO_PEAK; LANES], [0.; LANES]]);
 
+    // Pages lie anywhere, so a page's values are fetched along with its scores, and the next page's
+    // keys along with its values.
     let mut runs = task.runs().peekable();
     while let Some(run) = runs.next() {
         let blocks = run.rows.len().div_ceil(LANES);
         for index in 0..blocks {
-            prefetch_rows(&attention.values, block(&run.rows, index));
+            let mut upcoming =
+                attention.values.upcoming(block(&run.rows, index), rows * FETCH_STEPS);
             let keys =
                 Rows::read(simd, &attention.keys, block(&run.rows, index), key_width, buffer);
             for (query, scores) in queries.chunks_exact(key_vectors).zip(&mut *scores) {
-                scores[index] = simd.to_lanes(keys.dots(simd, query));
+                scores[index] = simd.to_lanes(keys.dots(simd, query, &mut upcoming));
             }
         }
         for (index, sums) in sums.chunks_exact_mut(value_vectors).enumerate() {
@@ -54,11 +56,12 @@ pub(super) fn attend<S: Simd>(simd: S, task: &Task, out: &mut [f32]) {
             update_softmax(simd, scores, &mut states[index], sums);
         }
         for index in 0..blocks {
-            runs.peek().inspect(|next| prefetch_rows(&attention.keys, block(&next.rows, index)));
+            let next = runs.peek().map_or(0..0, |next| block(&next.rows, index));
+            let mut upcoming = attention.keys.upcoming(next, rows * FETCH_STEPS);
             let values =
                 Rows::read(simd, &attention.values, block(&run.rows, index), value_width, buffer);
             for (sums, weights) in sums.chunks_exact_mut(value_vectors).zip(&*scores) {
-                add_values(simd, values, &weights[index], sums);
+                add_values(simd, values, &weights[index], sums, &mut upcoming);
             }
         }
     }
@@ -75,17 +78,6 @@ pub(super) fn attend<S: Simd>(simd: S, task: &Task, out: &mut [f32]) {
 fn block(rows: &Range<usize>, index: usize) -> Range<usize> {
     let start = rows.start + index * LANES;
     start..rows.end.min(start + LANES)
-}
-
-/// Pages lie anywhere, so the hardware cannot guess the next one.
-#[inline(always)]
-fn prefetch_rows(matrix: &Matrices, rows: Range<usize>) {
-    if !rows.is_empty() {
-        let first = matrix.row_bytes(rows.start);
-        for line in 0..(rows.len() * first.len()).div_ceil(size_of::<Line>()) {
-            prefetch_l2(&first[0], line);
-        }
-    }
 }
 
 /// Turns a row's new scores into weights, and rescales what it has summed to its new peak. All lanes
@@ -114,15 +106,21 @@ fn update_softmax<S: Simd>(
     (*peak, *totals) = (simd.to_lanes(new_peak), simd.to_lanes(total));
 }
 
-/// Adds [`LANES`] weighted values to `sums`.
+/// Adds [`LANES`] weighted values to `sums`, and takes at least [`FETCH_STEPS`] of `upcoming`.
 #[inline(always)]
-fn add_values<S: Simd>(simd: S, values: Rows, weights: &Lanes, sums: &mut [Lanes]) {
+fn add_values<S: Simd>(
+    simd: S,
+    values: Rows,
+    weights: &Lanes,
+    sums: &mut [Lanes],
+    upcoming: &mut Upcoming,
+) {
     let (quadruples, rest) = sums.as_chunks_mut::<4>();
     for (index, sums) in quadruples.iter_mut().enumerate() {
-        add_channels(simd, values, 4 * index, weights, sums);
+        add_channels(simd, values, 4 * index, weights, sums, upcoming);
     }
     for (first, sum) in (4 * quadruples.len()..).zip(rest) {
-        add_channels(simd, values, first, weights, std::array::from_mut(sum));
+        add_channels(simd, values, first, weights, std::array::from_mut(sum), upcoming);
     }
 }
 
@@ -134,11 +132,16 @@ fn add_channels<S: Simd, const N: usize>(
     first: usize,
     weights: &Lanes,
     sums: &mut [Lanes; N],
+    upcoming: &mut Upcoming,
 ) {
-    let mut parts = [simd.splat(0); N];
-    for (key, &weight) in weights.iter().enumerate() {
-        for (part, value) in parts.iter_mut().zip(&values.row(key, first + N)[first..]) {
-            *part = simd.mul_add(simd.splat_f32(weight), simd.load_lanes(value), *part);
+    let (mut parts, mut key) = ([simd.splat(0); N], 0);
+    for weights in weights.as_chunks::<{ LANES / FETCH_STEPS }>().0 {
+        upcoming.fetch_some();
+        for &weight in weights {
+            for (part, value) in parts.iter_mut().zip(&values.row(key, first + N)[first..]) {
+                *part = simd.mul_add(simd.splat_f32(weight), simd.load_lanes(value), *part);
+            }
+            key += 1;
         }
     }
     for (sum, part) in sums.iter_mut().zip(parts) {

@@ -89,7 +89,7 @@ fn score<S: Simd, const V: usize>(
     scores: &mut [[Lanes; V]],
 ) {
     for (index, scores) in scores.as_chunks_mut::<TILE>().0.iter_mut().enumerate() {
-        let key = |offset| {
+        let key = |offset: usize| {
             &keys.row(TILE * index + offset, queries.len().div_ceil(LANES)).as_flattened()
                 [..queries.len()]
         };

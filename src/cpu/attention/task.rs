@@ -40,7 +40,7 @@ impl<'a> Plan<'a> {
     }
 
     pub(super) fn tasks(&self) -> impl Iterator<Item = Task<'_>> {
-        let tiles = (0..self.attention.shape.kv_heads).flat_map(|kv_head| {
+        let tiles = (0..self.attention.shape.kv_heads).flat_map(move |kv_head| {
             (0..self.rows).step_by(TILE_ROWS).map(move |first| (kv_head, self.tile_of(first)))
         });
         tiles.flat_map(move |(kv_head, rows)| {

@@ -1,25 +1,30 @@
 //! Picks the algorithm of a matmul from its token count and the error that the policy allows.
 
 use super::layout::{Encoding, Layout};
+use super::norms::ColumnNorms;
 use crate::cpu::kernel::Kernel;
 use crate::format::{ErrorAllowance, InputRounding};
 use std::ops::Range;
 
-/// Tokens in a register tile.
+/// Tokens in a register tile of a GEMM.
 pub(super) const TILE_TOKENS: usize = 6;
+/// Tokens that a GEMV multiplies by each weight that it decodes.
+pub(super) const GEMV_TOKENS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Algorithm {
-    /// One token at a time, in F32.
+    /// Weights are decoded in registers, and multiplied in F32.
     GemvF32,
     /// The same with an E4M3 decoder that is faster and slightly inexact.
     GemvApproximate,
-    /// One token at a time, E2M1 times I8. An activation is a sum of `terms` or more scaled I8 values.
+    /// The same with E2M1 times I8. An activation is a sum of `terms` or more scaled I8 values.
     GemvI8 { terms: usize },
     /// Register tiles in F32.
     GemmF32,
     /// Register tiles in I16.
     GemmI16,
+    /// Register tiles in I8, and each token's outliers in F32.
+    GemmI8,
 }
 
 impl Algorithm {
@@ -29,9 +34,8 @@ impl Algorithm {
         rounding: &InputRounding,
         tokens: usize,
     ) -> Self {
-        // Up to these counts, decoding again for each token costs less than decoding into the cache.
-        const MOST_FOR_GEMV: usize = 4;
-        const MOST_FOR_GEMV_I8: usize = 12;
+        // Up to these counts, decoding again for every few tokens costs less than decoding into the cache.
+        let [most_for_gemv, most_for_gemv_i8] = if kernel.has_vnni() { [8, 32] } else { [4, 12] };
         // From here, faster products pay for turning weights into integers.
         const FEWEST_FOR_GEMM_I16: usize = 12;
 
@@ -39,13 +43,14 @@ impl Algorithm {
         let terms = if allows_fp8 { 1 } else { 2 };
         let may_round = matches!(rounding, InputRounding::Within(_));
         match layout.encoding {
-            Encoding::E2M1 if may_round && tokens <= MOST_FOR_GEMV_I8 / terms => {
+            Encoding::E2M1 if may_round && tokens <= most_for_gemv_i8 / terms => {
                 Self::GemvI8 { terms }
             }
-            Encoding::E4M3 if allows_fp8 && kernel.uses_subnormals && tokens <= MOST_FOR_GEMV => {
+            Encoding::E4M3 if allows_fp8 && kernel.uses_subnormals && tokens <= most_for_gemv => {
                 Self::GemvApproximate
             }
-            _ if tokens <= MOST_FOR_GEMV => Self::GemvF32,
+            _ if tokens <= most_for_gemv => Self::GemvF32,
+            _ if allows_fp8 && kernel.has_vnni() => Self::GemmI8,
             _ if allows_fp8 && kernel.has_fast_integers && tokens >= FEWEST_FOR_GEMM_I16 => {
                 Self::GemmI16
             }
@@ -53,11 +58,23 @@ impl Algorithm {
         }
     }
 
-    pub(super) fn is_gemm(self) -> bool {
-        matches!(self, Self::GemmF32 | Self::GemmI16)
+    /// Gives way to a more exact algorithm for a matrix whose values do not suit this one.
+    pub(super) fn for_matrix(self, norms: Option<&ColumnNorms>) -> Self {
+        match self {
+            Self::GemvApproximate if !norms.is_some_and(|n| n.allow_approximate) => Self::GemvF32,
+            Self::GemmI8 | Self::GemmI16 if !norms.is_some_and(|n| n.fit.allows_i16) => {
+                Self::GemmF32
+            }
+            Self::GemmI8 if !norms.is_some_and(|n| n.fit.allows_i8) => Self::GemmI16,
+            _ => self,
+        }
     }
 
-    /// The runs of `tokens` that a kernel takes together.
+    pub(super) fn is_gemm(self) -> bool {
+        matches!(self, Self::GemmF32 | Self::GemmI16 | Self::GemmI8)
+    }
+
+    /// The runs of `tokens` that are packed together.
     pub(super) fn tiles(self, tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
         split_evenly(tokens.clone(), if self.is_gemm() { TILE_TOKENS } else { 1 })
     }

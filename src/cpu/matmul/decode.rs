@@ -2,7 +2,8 @@
 
 use super::layout::{Layout, Panel, Scales};
 use crate::cpu::float::power_of_two;
-use crate::cpu::simd::{LANES, Line, Simd, prefetch};
+use crate::cpu::kernel::Kernel;
+use crate::cpu::simd::{LANES, Lanes, Line, Simd, prefetch, prefetch_l2};
 
 /// A number type, of which each 32-bit lane holds `COLS` consecutive columns of one row.
 pub(super) trait Code {
@@ -179,16 +180,33 @@ pub(super) fn byte_scales<S: Simd>(simd: S, kind: Scales, words: S::Vector) -> S
 }
 
 /// Fills `out` with columns `first..` of a panel, each times its block's scales and its multiplier.
-/// A multiplier of `C::REBIAS` gives the exact weights.
+/// A multiplier of `C::REBIAS` gives the exact weights. Returns the largest magnitude of each row.
+///
+/// For each line that it reads, it prefetches the one that lies `ahead` lines further on.
+pub(super) fn decode_panel(
+    kernel: Kernel,
+    layout: &Layout,
+    panel: &Panel,
+    (first, ahead): (usize, usize),
+    multipliers: &[f32],
+    out: &mut [Line],
+) -> Lanes {
+    with_code!(kernel, layout.encoding, |C| with_simd!(kernel, |simd| {
+        simd.to_lanes(decode_columns::<_, C>(simd, layout, panel, (first, ahead), multipliers, out))
+    }))
+}
+
 #[inline(always)]
-pub(super) fn decode_columns<S: Simd, C: Code>(
+fn decode_columns<S: Simd, C: Code>(
     simd: S,
     layout: &Layout,
     panel: &Panel,
-    first: usize,
+    (first, ahead): (usize, usize),
     mut multipliers: &[f32],
     mut out: &mut [Line],
-) {
+) -> S::Vector {
+    // Two, so that no step waits for the one before it.
+    let mut amax = [simd.splat(0); 2];
     let mut line = first / C::COLS;
     let mut block = line / layout.block_lines;
     while !out.is_empty() {
@@ -198,13 +216,17 @@ pub(super) fn decode_columns<S: Simd, C: Code>(
         let (columns, rest) = out.split_at_mut(lines * C::COLS);
         let columns = columns.chunks_exact_mut(C::COLS).zip(multipliers.chunks_exact(C::COLS));
         for (codes, (columns, multipliers)) in panel.codes[line..].iter().zip(columns) {
+            prefetch_l2(codes, ahead);
             let words = simd.load(codes);
             for col in 0..C::COLS {
                 let column =
                     simd.mul(C::column(simd, words, col), simd.splat_f32(multipliers[col]));
-                columns[col] = simd.to_line(simd.mul(column, scales));
+                let column = simd.mul(column, scales);
+                columns[col] = simd.to_line(column);
+                amax[col % 2] = simd.max(amax[col % 2], simd.abs(column));
             }
         }
         (line, out, multipliers) = (line + lines, rest, &multipliers[lines * C::COLS..]);
     }
+    simd.max(amax[0], amax[1])
 }

@@ -3,8 +3,13 @@
 use super::layout::TILE_K;
 use crate::cpu::float::{ROUNDING_MAGIC, amax, power_of_two};
 
-/// [`TILE_K`] activations as integers: a pair of I16 to a word, and then their F32 scale.
-pub(super) const TILE_K_WORDS: usize = TILE_K / 2 + 1;
+/// The words that [`TILE_K`] activations take, with so many to a word. Integers are followed by their
+/// F32 scale, and I8 ones then by the I32 that undoes the offset of the weights.
+pub(super) const fn k_tile_words(per_word: usize) -> usize {
+    TILE_K / per_word + per_word / 2
+}
+
+pub(super) const LARGEST_I8: f32 = 127.;
 /// The largest I16 activation. The sum of [`TILE_K`] products with 14-bit weights just fits in I32.
 const LARGEST_I16: f32 = 2047.;
 /// Under this, the multiplier that makes 14-bit integers would overflow.
@@ -52,11 +57,11 @@ pub(super) fn prescaled_f32(values: &[f32], rebias: f32, words: &mut [u32]) {
 }
 
 #[inline(always)]
-pub(super) fn quantize_i16(values: &[f32; TILE_K], words: &mut [u32; TILE_K_WORDS]) {
+pub(super) fn quantize_i16(values: &[f32; TILE_K], words: &mut [u32; k_tile_words(2)]) {
     let (multiplier, scale) = integer_scale(LARGEST_I16, amax(values));
     let integer = |value: f32| (value * multiplier + ROUNDING_MAGIC).to_bits() & 0xffff;
     for (word, &[low, high]) in words.iter_mut().zip(values.as_chunks().0) {
         *word = integer(low) | integer(high) << 16;
     }
-    words[TILE_K_WORDS - 1] = scale.to_bits();
+    words[TILE_K / 2] = scale.to_bits();
 }

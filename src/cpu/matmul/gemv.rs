@@ -1,97 +1,169 @@
-//! One token times a weight tile. Weights are decoded in registers as they come from memory.
+//! A few tokens times a weight tile. Weights are decoded in registers as they come from memory.
+//!
+//! A token's arithmetic is the same alone as with others, so its result is too.
 
-use super::algorithm::Algorithm;
+use super::algorithm::{Algorithm, GEMV_TOKENS};
 use super::decode::{ApproximateE4M3, Code, E2M1, block_scales, byte_scales, with_code};
-use super::input::Token;
-use super::layout::{Panel, Scales};
+use super::input::{PackedInput, Token};
+use super::layout::Scales;
 use super::terms::{Residual, TERM_COLS, Term};
 use super::tile::{Sums, TILE_PANELS, WeightTile};
 use crate::cpu::simd::{Line, Simd, prefetch};
 use bytemuck::cast_slice;
+use std::array::{from_fn, from_ref};
+use std::ops::Range;
 
 /// The prefetch distance in cache lines. The hardware prefetcher stops at each page boundary.
 const PREFETCH_LINES: usize = 24;
 
-pub(super) fn multiply(weights: &WeightTile, token: Token, algorithm: Algorithm) -> Sums {
+/// Fills `sums` for up to [`GEMV_TOKENS`] tokens from `first`.
+pub(super) fn multiply(
+    weights: &WeightTile,
+    input: &PackedInput,
+    first: usize,
+    algorithm: Algorithm,
+    sums: &mut [Sums],
+) {
+    let len = sums.len();
+    if len == 1 {
+        return sums.copy_from_slice(&run(weights, [input.token(first)], algorithm));
+    }
+    let tokens: [_; GEMV_TOKENS] = from_fn(|index| input.token(first + index.min(len - 1)));
+    sums.copy_from_slice(&run(weights, tokens, algorithm)[..len]);
+}
+
+fn run<const T: usize>(
+    weights: &WeightTile,
+    tokens: [Token; T],
+    algorithm: Algorithm,
+) -> [Sums; T] {
     let (kernel, layout) = (weights.kernel, weights.layout);
     match algorithm {
         Algorithm::GemvI8 { terms: 1 } => {
-            with_simd!(kernel, |simd| gemv_i8::<_, 1>(simd, weights, token))
+            with_simd!(kernel, |simd| gemv_i8::<_, 1, T>(simd, weights, tokens))
         }
         Algorithm::GemvI8 { .. } => {
-            with_simd!(kernel, |simd| gemv_i8::<_, 2>(simd, weights, token))
+            with_simd!(kernel, |simd| gemv_i8::<_, 2, T>(simd, weights, tokens))
         }
-        Algorithm::GemvApproximate if weights.norms.is_some_and(|n| n.allow_approximate) => {
-            with_simd!(kernel, |simd| gemv_f32::<_, ApproximateE4M3>(simd, weights, token))
+        Algorithm::GemvApproximate => {
+            with_simd!(kernel, |simd| gemv_f32::<_, ApproximateE4M3, T>(simd, weights, tokens))
         }
-        Algorithm::GemmF32 | Algorithm::GemmI16 => unreachable!("`gemm` runs {algorithm:?}"),
-        Algorithm::GemvF32 | Algorithm::GemvApproximate => {
-            with_code!(kernel, layout.encoding, |C| with_simd!(kernel, |simd| gemv_f32::<_, C>(
-                simd, weights, token
-            )))
+        Algorithm::GemvF32 => with_code!(kernel, layout.encoding, |C| {
+            with_simd!(kernel, |simd| gemv_f32::<_, C, T>(simd, weights, tokens))
+        }),
+        Algorithm::GemmF32 | Algorithm::GemmI16 | Algorithm::GemmI8 => {
+            unreachable!("`gemm` runs {algorithm:?}")
         }
     }
 }
 
 #[inline(always)]
-fn gemv_f32<S: Simd, C: Code>(simd: S, weights: &WeightTile, token: Token) -> Sums {
+fn gemv_f32<S: Simd, C: Code, const T: usize>(
+    simd: S,
+    weights: &WeightTile,
+    tokens: [Token; T],
+) -> [Sums; T] {
     let layout = weights.layout;
-    let (values, scale) = token.words.split_at(layout.packed_cols());
-    let mut codes: [&[Line]; TILE_PANELS] = [&[]; TILE_PANELS];
-    for (codes, panel) in codes.iter_mut().zip(&weights.panels) {
-        *codes = &panel.codes[..layout.lines];
-    }
-    let mut totals = Sums::default();
-    for (block, values) in values.chunks(layout.block_lines * C::COLS).enumerate() {
-        let mut sums = [simd.splat(0); TILE_PANELS];
-        for (line, values) in (block * layout.block_lines..).zip(values.chunks_exact(C::COLS)) {
-            for (sum, codes) in sums.iter_mut().zip(codes) {
-                prefetch(&codes[line], PREFETCH_LINES);
-                let words = simd.load(&codes[line]);
-                for (col, &value) in values.iter().enumerate() {
-                    *sum = simd.mul_add(C::column(simd, words, col), simd.splat(value), *sum);
+    // As many panels go together as the registers have sums for.
+    let together = if T == 1 { TILE_PANELS } else { S::TILE_VECTORS };
+    let mut totals = [Sums::default(); T];
+    for (block, start) in (0..layout.lines).step_by(layout.block_lines).enumerate() {
+        let lines = layout.block_lines.min(layout.lines - start);
+        let mut values: [&[u32]; T] = [&[]; T];
+        for t in 0..T {
+            values[t] = &tokens[t].words[start * C::COLS..][..lines * C::COLS];
+        }
+        for first in (0..TILE_PANELS).step_by(together) {
+            let mut codes: [&[Line]; TILE_PANELS] = [&[]; TILE_PANELS];
+            for (codes, panel) in codes.iter_mut().zip(&weights.panels[first..first + together]) {
+                *codes = &panel.codes[start..][..lines];
+            }
+            let mut sums = [[simd.splat(0); T]; TILE_PANELS];
+            for line in 0..lines {
+                let mut factors: [&[u32]; T] = [&[]; T];
+                for t in 0..T {
+                    factors[t] = &values[t][line * C::COLS..][..C::COLS];
                 }
-                *sum = simd.scheduling_barrier(*sum);
+                for p in 0..together {
+                    add_line::<S, C, T>(simd, &codes[p][line], factors, &mut sums[p]);
+                }
             }
-        }
-        match layout.scales {
-            // MX blocks are short, so a constant spares them a branch for each panel.
-            Scales::E8M0 => add_block(simd, weights, Scales::E8M0, block, sums, &mut totals),
-            kind @ (Scales::None | Scales::Shared | Scales::F32 | Scales::E5M3) => {
-                add_block(simd, weights, kind, block, sums, &mut totals)
+            let panels = first..first + together;
+            match layout.scales {
+                // MX blocks are short, so a constant spares them a branch for each panel.
+                Scales::E8M0 => {
+                    add_block(simd, weights, Scales::E8M0, block, panels, sums, &mut totals)
+                }
+                kind @ (Scales::None | Scales::Shared | Scales::F32 | Scales::E5M3) => {
+                    add_block(simd, weights, kind, block, panels, sums, &mut totals)
+                }
             }
         }
     }
-    for total in &mut totals {
-        *total = simd.to_line(simd.mul(simd.load(total), simd.splat(scale[0])));
+    for (totals, token) in totals.iter_mut().zip(tokens) {
+        let scale = simd.splat(token.words[layout.packed_cols()]);
+        for total in totals {
+            *total = simd.to_line(simd.mul(simd.load(total), scale));
+        }
     }
     totals
 }
 
+/// Adds the products of one line of a panel with each token's `factors`.
 #[inline(always)]
-fn add_block<S: Simd>(
+fn add_line<S: Simd, C: Code, const T: usize>(
     simd: S,
-    weights: &WeightTile,
-    kind: Scales,
-    block: usize,
-    sums: [S::Vector; TILE_PANELS],
-    totals: &mut Sums,
+    codes: &Line,
+    factors: [&[u32]; T],
+    sums: &mut [S::Vector; T],
 ) {
-    for p in 0..TILE_PANELS {
-        let scales = block_scales(simd, kind, &weights.panels[p], block);
-        totals[p] = simd.to_line(simd.mul_add(sums[p], scales, simd.load(&totals[p])));
+    prefetch(codes, PREFETCH_LINES);
+    let words = simd.load(codes);
+    for col in 0..C::COLS {
+        let column = C::column(simd, words, col);
+        for (sum, factors) in sums.iter_mut().zip(factors) {
+            *sum = simd.mul_add(column, simd.splat(factors[col]), *sum);
+        }
+    }
+    for sum in sums {
+        *sum = simd.scheduling_barrier(*sum);
     }
 }
 
 #[inline(always)]
-fn gemv_i8<S: Simd, const TERMS: usize>(simd: S, weights: &WeightTile, token: Token) -> Sums {
-    let groups = cast_slice::<u32, Term>(token.words).as_chunks::<TERMS>().0;
+fn add_block<S: Simd, const T: usize>(
+    simd: S,
+    weights: &WeightTile,
+    kind: Scales,
+    block: usize,
+    panels: Range<usize>,
+    sums: [[S::Vector; T]; TILE_PANELS],
+    totals: &mut [Sums; T],
+) {
+    for (index, p) in panels.enumerate() {
+        let scales = block_scales(simd, kind, &weights.panels[p], block);
+        for t in 0..T {
+            totals[t][p] =
+                simd.to_line(simd.mul_add(sums[index][t], scales, simd.load(&totals[t][p])));
+        }
+    }
+}
+
+#[inline(always)]
+fn gemv_i8<S: Simd, const TERMS: usize, const T: usize>(
+    simd: S,
+    weights: &WeightTile,
+    tokens: [Token; T],
+) -> [Sums; T] {
+    let groups = tokens.map(|token| cast_slice::<u32, Term>(token.words).as_chunks::<TERMS>().0);
     let mut totals = match weights.layout.scales {
-        Scales::E5M3 => gemv_i8_blocks::<S, TERMS, 1>(simd, weights, Scales::E5M3, groups),
-        Scales::E8M0 => gemv_i8_blocks::<S, TERMS, 2>(simd, weights, Scales::E8M0, groups),
+        Scales::E5M3 => gemv_i8_blocks::<S, TERMS, 1, T>(simd, weights, Scales::E5M3, groups),
+        Scales::E8M0 => gemv_i8_blocks::<S, TERMS, 2, T>(simd, weights, Scales::E8M0, groups),
         Scales::None | Scales::Shared | Scales::F32 => unreachable!("FP4 has one-byte scales"),
     };
-    add_residuals(simd, weights, token.residuals, &mut totals);
+    for (totals, token) in totals.iter_mut().zip(tokens) {
+        add_residuals(simd, weights, token.residuals, totals);
+    }
     totals
 }
 
@@ -108,8 +180,9 @@ fn add_residuals<S: Simd>(
         let block = if layout.block_cols == TERM_COLS { *group } else { group / 2 };
         for (panel, total) in weights.panels.iter().zip(&mut *totals) {
             let scale = block_scales(simd, layout.scales, panel, block);
-            let (lines, terms) = (&panel.codes.as_chunks().0[*group], std::array::from_ref(term));
-            *total = simd.to_line(add_group(simd, lines, terms, scale, simd.load(total)));
+            let (lines, mut sum) = (&panel.codes.as_chunks().0[*group], [simd.load(total)]);
+            add_group(simd, lines, [from_ref(term)], scale, &mut sum);
+            *total = simd.to_line(sum[0]);
         }
     }
 }
@@ -119,70 +192,88 @@ const STEP_GROUPS: usize = 4;
 
 /// A scale block has `GROUPS` groups of 16 columns.
 #[inline(always)]
-fn gemv_i8_blocks<S: Simd, const TERMS: usize, const GROUPS: usize>(
+fn gemv_i8_blocks<S: Simd, const TERMS: usize, const GROUPS: usize, const T: usize>(
     simd: S,
     weights: &WeightTile,
     kind: Scales,
-    groups: &[[Term; TERMS]],
-) -> Sums {
-    let (mut totals, [a, b, c, d]) = (Sums::default(), &weights.panels);
-    for (step, blocks) in groups.as_chunks::<GROUPS>().0.chunks(STEP_GROUPS / GROUPS).enumerate() {
+    groups: [&[[Term; TERMS]]; T],
+) -> [Sums; T] {
+    let (mut totals, count) = ([Sums::default(); T], groups[0].len());
+    for first in (0..count).step_by(STEP_GROUPS) {
+        let (len, mut blocks) = (STEP_GROUPS.min(count - first), [&[][..]; T]);
+        for t in 0..T {
+            blocks[t] = groups[t][first..][..len].as_chunks::<GROUPS>().0;
+        }
         // Unrolled, since the hardware prefetcher tracks one stream for each load instruction.
-        add_step(simd, a, kind, step, blocks, &mut totals[0]);
-        add_step(simd, b, kind, step, blocks, &mut totals[1]);
-        add_step(simd, c, kind, step, blocks, &mut totals[2]);
-        add_step(simd, d, kind, step, blocks, &mut totals[3]);
+        add_step(simd, weights, 0, kind, first, blocks, &mut totals);
+        add_step(simd, weights, 1, kind, first, blocks, &mut totals);
+        add_step(simd, weights, 2, kind, first, blocks, &mut totals);
+        add_step(simd, weights, 3, kind, first, blocks, &mut totals);
     }
     totals
 }
 
+/// Adds the products of panel `p` with each token's `blocks`, which begin at group `first`.
 #[inline(always)]
-fn add_step<S: Simd, const TERMS: usize, const GROUPS: usize>(
+fn add_step<S: Simd, const TERMS: usize, const GROUPS: usize, const T: usize>(
     simd: S,
-    panel: &Panel,
+    weights: &WeightTile,
+    p: usize,
     kind: Scales,
-    step: usize,
-    blocks: &[[[Term; TERMS]; GROUPS]],
-    total: &mut Line,
+    first: usize,
+    blocks: [&[[[Term; TERMS]; GROUPS]]; T],
+    totals: &mut [Sums; T],
 ) {
-    let codes = panel.codes[step * STEP_GROUPS * 2..].as_chunks().0.as_chunks::<GROUPS>().0;
-    let first_block = step * (STEP_GROUPS / GROUPS);
+    let (panel, first_block) = (&weights.panels[p], first / GROUPS);
+    let codes = &panel.codes[first * 2..].as_chunks().0.as_chunks::<GROUPS>().0[..blocks[0].len()];
     let line = &panel.scales[first_block / 4];
     prefetch(line, PREFETCH_LINES / 4);
     let mut scales = simd.shift_right(simd.load(line), first_block % 4 * 8);
-    let mut sum = simd.load(total);
-    for (codes, groups) in codes.iter().zip(blocks) {
+    let mut sums = [simd.splat(0); T];
+    for t in 0..T {
+        sums[t] = simd.load(&totals[t][p]);
+    }
+    for (block, codes) in codes.iter().enumerate() {
         let scale = byte_scales(simd, kind, scales);
         scales = simd.shift_right(scales, 8);
-        for (lines, terms) in codes.iter().zip(groups) {
-            sum = add_group(simd, lines, terms, scale, sum);
+        for (group, lines) in codes.iter().enumerate() {
+            let mut terms = [&blocks[0][block][group]; T];
+            for t in 1..T {
+                terms[t] = &blocks[t][block][group];
+            }
+            add_group(simd, lines, terms, scale, &mut sums);
         }
     }
-    *total = simd.to_line(sum);
+    for t in 0..T {
+        totals[t][p] = simd.to_line(sums[t]);
+    }
 }
 
-/// Adds the products of 16 columns to `sum`.
+/// Adds the products of 16 columns to each token's sum.
 #[inline(always)]
-fn add_group<S: Simd, const TERMS: usize>(
+fn add_group<S: Simd, const TERMS: usize, const T: usize>(
     simd: S,
     lines: &[Line; 2],
-    terms: &[Term; TERMS],
+    terms: [&[Term; TERMS]; T],
     scale: S::Vector,
-    mut sum: S::Vector,
-) -> S::Vector {
+    sums: &mut [S::Vector; T],
+) {
     prefetch(lines, PREFETCH_LINES);
     prefetch(lines, PREFETCH_LINES + 1);
-    let mut partials = [simd.splat(0); TERMS];
-    for word in 0..4 {
-        let doubled =
+    let mut doubled = [simd.splat(0); 4];
+    for (word, doubled) in doubled.iter_mut().enumerate() {
+        *doubled =
             E2M1::doubled::<S, { E2M1::OFFSET }>(simd, simd.load(&lines[word / 2]), word % 2);
-        for (partial, term) in partials.iter_mut().zip(terms) {
-            *partial = simd.dot_bytes(doubled, simd.splat(term.bytes[word]), *partial);
+    }
+    for (sum, terms) in sums.iter_mut().zip(terms) {
+        for term in terms {
+            let mut partial = simd.splat(0);
+            for (&doubled, bytes) in doubled.iter().zip(term.bytes) {
+                partial = simd.dot_bytes(doubled, simd.splat(bytes), partial);
+            }
+            let dot = simd.finish_bytes(partial, simd.splat(term.correction.cast_unsigned()));
+            let scale = simd.mul(scale, simd.splat_f32(term.scale));
+            *sum = simd.mul_add(simd.i32_to_f32(dot), scale, *sum);
         }
     }
-    for (&partial, term) in partials.iter().zip(terms) {
-        let dot = simd.finish_bytes(partial, simd.splat(term.correction.cast_unsigned()));
-        sum = simd.mul_add(simd.i32_to_f32(dot), simd.mul(scale, simd.splat_f32(term.scale)), sum);
-    }
-    sum
 }

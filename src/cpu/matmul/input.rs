@@ -2,8 +2,9 @@
 
 use super::algorithm::Algorithm;
 use super::decode::{Code, with_code};
-use super::encode::{self, TILE_K_WORDS};
+use super::encode::{self, k_tile_words};
 use super::layout::{Layout, TILE_K};
+use super::outliers::{self, Outlier};
 use super::terms::{Residual, TERM_COLS, Term, quantize_i8};
 use super::weights::Weights;
 use crate::cpu::kernel::Kernel;
@@ -42,6 +43,7 @@ impl Source<'_> {
         match *self {
             Self::Rows(x) => x.read_row(token, out),
             Self::Gathered { x, rows, weights } => {
+                rows.get(token + 1).inspect(|&&next| x.upcoming(next..next + 1, 1).fetch_some());
                 x.read_row(rows[token], out);
                 if let Some(weight) = weights.get(token) {
                     out.iter_mut().for_each(|value| *value *= weight);
@@ -70,6 +72,7 @@ struct Extras {
     /// The power of two that it was divided by.
     scale: f32,
     residuals: Vec<Residual>,
+    outliers: Vec<Outlier>,
 }
 
 /// The input of a GEMV.
@@ -91,12 +94,14 @@ impl PackedInput {
     ) -> Self {
         let layout = &weights.layout;
         let cols = layout.packed_cols();
-        let token_words = match algorithm {
+        let words_of = |group: &Group| match algorithm.for_matrix(weights.norms.get(group.matrix)) {
             Algorithm::GemvF32 | Algorithm::GemvApproximate => cols + 1,
             Algorithm::GemvI8 { terms } => cols / TERM_COLS * terms * size_of::<Term>() / 4,
             Algorithm::GemmF32 => cols.next_multiple_of(TILE_K),
-            Algorithm::GemmI16 => cols.div_ceil(TILE_K) * TILE_K_WORDS,
+            Algorithm::GemmI16 => cols.div_ceil(TILE_K) * k_tile_words(2),
+            Algorithm::GemmI8 => cols.div_ceil(TILE_K) * k_tile_words(4),
         };
+        let token_words = groups.iter().map(words_of).max().unwrap_or(0);
         let tokens = groups.last().map_or(0, |group| group.tokens.end);
         let mut words = Scratch::new(tokens * token_words);
         let mut rest = cast_slice_mut::<f32, u32>(&mut words);
@@ -114,7 +119,8 @@ impl PackedInput {
         let rebias = with_code!(kernel, layout.encoding, |C| C::REBIAS);
         threads::for_each(tasks.into_iter(), tokens * layout.cols, |task| {
             let (matrix, tile, scaler, words, extras) = task;
-            let norms = || &weights.norms[matrix].relative;
+            let (algorithm, norms) =
+                (algorithm.for_matrix(weights.norms.get(matrix)), || &weights.norms[matrix]);
             let row = &mut *Scratch::new(cols.next_multiple_of(TILE_K));
             with_simd!(kernel, |simd| {
                 for (lane, token) in tile.clone().enumerate() {
@@ -129,7 +135,8 @@ impl PackedInput {
                             encode::prescaled_f32(&row[..cols], rebias, words)
                         }
                         Algorithm::GemvI8 { terms } => {
-                            extras[lane].residuals = quantize_i8(simd, row, norms(), terms, words);
+                            extras[lane].residuals =
+                                quantize_i8(simd, row, &norms().relative, terms, words);
                         }
                         Algorithm::GemmF32 => {
                             for (values, words) in k_tiles::<TILE_K>(row, words, lane, tile.len()) {
@@ -137,12 +144,17 @@ impl PackedInput {
                             }
                         }
                         Algorithm::GemmI16 => {
-                            for (value, norm) in row.iter_mut().zip(norms()) {
+                            for (value, norm) in row.iter_mut().zip(&norms().relative) {
                                 *value *= norm;
                             }
                             for (values, words) in k_tiles(row, words, lane, tile.len()) {
                                 encode::quantize_i16(values, words);
                             }
+                        }
+                        Algorithm::GemmI8 => {
+                            let slots = (&mut words.as_chunks_mut().0[lane..], tile.len());
+                            extras[lane].outliers =
+                                outliers::quantize(simd, row, norms(), rounding, slots);
                         }
                     }
                 }
@@ -153,6 +165,10 @@ impl PackedInput {
 
     pub(super) fn token(&self, token: usize) -> Token<'_> {
         Token { words: self.tile(&(token..token + 1)), residuals: &self.extras[token].residuals }
+    }
+
+    pub(super) fn outliers(&self, token: usize) -> &[Outlier] {
+        &self.extras[token].outliers
     }
 
     /// What a token's sums are to be multiplied by.

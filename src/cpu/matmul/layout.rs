@@ -8,7 +8,7 @@ use crate::cpu::simd::{LANES, Line};
 use crate::format::element::Element;
 use crate::format::{Format, ScaleType};
 
-/// The columns that a GEMM takes at a time, and that share a scale once they are I16.
+/// The columns that a GEMM takes at a time, and that share a scale once they are integers.
 pub(super) const TILE_K: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,11 +6,14 @@
 mod algorithm;
 mod decode;
 mod encode;
+mod fit;
 mod gemm;
 mod gemv;
 mod input;
 mod layout;
+mod microkernel;
 mod norms;
+mod outliers;
 mod output;
 mod terms;
 mod tile;
@@ -24,8 +27,8 @@ use super::scratch::Scratch;
 use super::simd::{LANES, Simd};
 use super::threads;
 use crate::format::InputRounding;
-use algorithm::{Algorithm, split_evenly};
-use bytemuck::{cast, cast_ref};
+use algorithm::{Algorithm, GEMV_TOKENS, split_evenly};
+use gemm::TokenBlock;
 use input::PackedInput;
 use output::Output;
 use std::ops::Range;
@@ -72,6 +75,7 @@ impl Matmul<'_> {
             // A tile takes a panel from each quarter of the task: memory serves four sequential
             // streams faster than one.
             let stride = panels.len().div_ceil(TILE_PANELS);
+            let mut sums = [Sums::default(); GEMV_TOKENS];
             for first in panels.start..panels.start + stride {
                 let weights = WeightTile::new(
                     self.kernel,
@@ -79,10 +83,12 @@ impl Matmul<'_> {
                     group.matrix,
                     (first..panels.end).step_by(stride),
                 );
-                for token in group.tokens.clone() {
-                    let sums = gemv::multiply(&weights, input.token(token), algorithm);
+                let algorithm = algorithm.for_matrix(weights.norms);
+                for token in group.tokens.clone().step_by(GEMV_TOKENS) {
+                    let sums = &mut sums[..GEMV_TOKENS.min(group.tokens.end - token)];
+                    gemv::multiply(&weights, input, token, algorithm, sums);
                     // SAFETY: no other task has these panels of this group.
-                    unsafe { self.store(&weights, group, input, token, &[sums], out) };
+                    unsafe { self.store(&weights, group, input, token, sums, out) };
                 }
             }
         });
@@ -113,6 +119,7 @@ impl Matmul<'_> {
         threads::for_each(tasks.into_iter(), cycles, |(&(group, tiles), panels)| {
             let mut sums =
                 Scratch::new(tiles.iter().map(Range::len).sum::<usize>() * TILE_PANELS * LANES);
+            let block = TokenBlock::new(input, tiles, out);
             for first in panels.clone().step_by(TILE_PANELS) {
                 let weights = WeightTile::new(
                     self.kernel,
@@ -122,7 +129,7 @@ impl Matmul<'_> {
                 );
                 sums.fill(0.);
                 let sums = bytemuck::cast_slice_mut(&mut sums);
-                gemm::multiply(&weights, input, tiles, algorithm, sums);
+                gemm::multiply(&weights, &block, algorithm.for_matrix(weights.norms), sums);
                 // SAFETY: no other task has these panels for these tokens.
                 unsafe { self.store(&weights, group, input, tiles[0].start, sums, out) };
             }
@@ -143,15 +150,21 @@ impl Matmul<'_> {
         out: &Output,
     ) {
         let bias = self.bias.map(|bias| &bias[group.matrix * self.weights.layout.panels()..]);
-        with_simd!(self.kernel, |simd| for (token, sums) in (first..).zip(sums) {
-            let token_scale = simd.splat_f32(input.scale(token));
-            for (p, sums) in sums[..weights.len].iter().enumerate() {
-                let index = weights.indices[p];
-                let bias = simd.load(cast_ref(bias.map_or(&[0.; LANES], |bias| &bias[index])));
-                let scales = simd.mul(simd.load(weights.panels[p].row_scales), token_scale);
-                let values = simd.to_line(simd.mul_add(simd.load(sums), scales, bias));
-                // SAFETY: the caller has these outputs to itself.
-                unsafe { out.write(token, index * LANES, cast(values)) };
+        with_simd!(self.kernel, |simd| {
+            let [mut scales, mut biases] = [[simd.splat(0); TILE_PANELS]; 2];
+            for p in 0..TILE_PANELS {
+                scales[p] = simd.load(weights.panels[p].row_scales);
+                biases[p] =
+                    simd.load_lanes(bias.map_or(&[0.; LANES], |all| &all[weights.indices[p]]));
+            }
+            for (token, sums) in (first..).zip(sums) {
+                let token_scale = simd.splat_f32(input.scale(token));
+                for p in 0..TILE_PANELS.min(weights.len) {
+                    let scales = simd.mul(scales[p], token_scale);
+                    let values = simd.mul_add(simd.load(&sums[p]), scales, biases[p]);
+                    // SAFETY: the caller has these outputs to itself.
+                    unsafe { out.write(simd, token, weights.indices[p] * LANES, values) };
+                }
             }
         });
     }

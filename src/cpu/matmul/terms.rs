@@ -4,14 +4,13 @@
 //! the output, such as one with an outlier, gets further terms for what the earlier ones left.
 
 use super::decode::E2M1;
-use super::encode::{SMALLEST_AMAX, integer_scale};
+use super::encode::{LARGEST_I8, SMALLEST_AMAX, integer_scale};
 use crate::cpu::float::{ROUNDING_MAGIC, amax};
 use crate::cpu::simd::{LANES, Lanes, Simd};
 use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 
 /// Columns that share a scale once they are I8: two cache lines of E2M1.
 pub(super) const TERM_COLS: usize = LANES;
-const LARGEST_I8: f32 = 127.;
 
 /// The relative errors that one term may leave, of two kinds that add in squares: as a share of the
 /// whole output, and as a share of what comes from values that are not the largest of their group.
@@ -49,9 +48,9 @@ impl Term {
             simd.mul_add(exact, simd.splat_f32(multiplier), simd.splat_f32(ROUNDING_MAGIC));
         let integers = simd.add(rounded, simd.splat_f32(-ROUNDING_MAGIC));
         *values = simd.to_lanes(simd.mul_add(integers, simd.splat_f32(-scale), exact));
-        let (words, mut bytes) = (simd.to_line(rounded), [0; TERM_COLS]);
+        let (in_order, mut bytes) = (simd.low_bytes(rounded), [0; TERM_COLS]);
         for (byte, col) in bytes.iter_mut().zip(ORDER) {
-            *byte = words[col] as u8;
+            *byte = in_order[col];
         }
         let correction = (simd.sum(integers) * -f32::from(E2M1::OFFSET)) as i32;
         // The weights are doubled.
@@ -135,7 +134,7 @@ impl<'a, S: Simd> Estimator<'a, S> {
         let mut largest = simd.splat_f32(f32::MIN_POSITIVE);
         for (values, norms) in groups.iter().zip(norms) {
             let products = simd.mul(simd.load_lanes(values), simd.load_lanes(norms));
-            largest = simd.max(largest, simd.mask(products, 0x7fff_ffff));
+            largest = simd.max(largest, simd.abs(products));
         }
         Self { simd, norms, normalizer: amax(&simd.to_lanes(largest)).recip() }
     }

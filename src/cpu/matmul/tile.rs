@@ -30,14 +30,23 @@ impl<'a> WeightTile<'a> {
         matrix: usize,
         mut panels: impl ExactSizeIterator<Item = usize>,
     ) -> Self {
-        let (len, mut last) = (panels.len(), 0);
-        let indices = [(); TILE_PANELS].map(|()| {
-            last = panels.next().unwrap_or(last);
-            last
-        });
-        let panels = indices.map(|index| weights.panel(matrix, index));
-        // Row scales lie apart from the codes, so the epilogue would miss the cache for them.
-        panels.iter().for_each(|panel| prefetch(panel.row_scales, 0));
+        let (len, mut indices) = (panels.len(), [0; TILE_PANELS]);
+        for p in 0..TILE_PANELS {
+            indices[p] = panels.next().unwrap_or(indices[p.saturating_sub(1)]);
+        }
+        let [a, b, c, d] = indices;
+        let panels = [
+            weights.panel(matrix, a),
+            weights.panel(matrix, b),
+            weights.panel(matrix, c),
+            weights.panel(matrix, d),
+        ];
+        for panel in &panels {
+            // Scales lie apart from the codes. Those of the next panel come in time for the next tile.
+            prefetch(panel.row_scales, 0);
+            prefetch(panel.row_scales, 1 + panel.scales.len());
+            prefetch(panel.row_scales, 2 + panel.scales.len());
+        }
         Self {
             kernel,
             layout: &weights.layout,

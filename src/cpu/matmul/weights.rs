@@ -19,6 +19,8 @@ pub(in crate::cpu) struct Weights {
     /// The codes of all panels, and then their scales.
     memory: MmapMut,
     scales_start: usize,
+    /// That of the layout, which takes a division to work out.
+    scale_lines: usize,
     /// For each matrix, if an algorithm that the rounding allows needs them.
     pub(super) norms: Vec<ColumnNorms>,
 }
@@ -35,9 +37,10 @@ impl Weights {
         let count = parts.len() / joined;
         let panels = count * layout.panels();
         let scales_start = panels * layout.lines;
-        let mut memory = zeroed_lines(scales_start + panels * layout.scale_lines());
+        let scale_lines = layout.scale_lines();
+        let mut memory = zeroed_lines(scales_start + panels * scale_lines);
         let (codes, scales) = cast_slice_mut::<u8, Line>(&mut memory).split_at_mut(scales_start);
-        let tasks = codes.chunks_mut(layout.lines).zip(scales.chunks_mut(layout.scale_lines()));
+        let tasks = codes.chunks_mut(layout.lines).zip(scales.chunks_mut(scale_lines));
         let cycles = scales_start * LANES;
         threads::for_each(tasks.enumerate(), cycles, |(panel, (codes, scales))| {
             let parts = &parts[panel / layout.panels() * joined..][..joined];
@@ -48,7 +51,7 @@ impl Weights {
                     pack_scales(&layout, part, row, &mut scales[1..], codes, lane).to_bits();
             }
         });
-        let mut weights = Self { layout, memory, scales_start, norms: Vec::new() };
+        let mut weights = Self { layout, memory, scales_start, scale_lines, norms: Vec::new() };
         if needs_norms(&layout, rounding) {
             weights.norms = ColumnNorms::measure(&layout, count, |m, p| weights.panel(m, p));
         }
@@ -56,17 +59,17 @@ impl Weights {
     }
 
     pub(in crate::cpu) fn bytes(&self) -> usize {
-        self.memory.len() + self.norms.iter().map(|n| size_of_val(&*n.relative)).sum::<usize>()
+        self.memory.len() + self.norms.iter().map(ColumnNorms::bytes).sum::<usize>()
     }
 
     #[inline(always)]
     pub(super) fn panel(&self, matrix: usize, panel: usize) -> Panel<'_> {
         let (lines, layout) = (cast_slice::<u8, Line>(&self.memory), &self.layout);
         let index = matrix * layout.panels() + panel;
-        let scales = &lines[self.scales_start + index * layout.scale_lines()..];
+        let scales = &lines[self.scales_start + index * self.scale_lines..];
         Panel {
             codes: &lines[index * layout.lines..][..layout.lines],
-            scales: &scales[1..layout.scale_lines()],
+            scales: &scales[1..self.scale_lines],
             row_scales: &scales[0],
         }
     }

@@ -143,6 +143,15 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn low_bytes(self, a: Self::Vector) -> [u8; 16] {
+        let [low, high] = self.mask(a, 0xff);
+        let halves =
+            each!(=> _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(low, high)));
+        let [low, high]: [__m128i; 2] = cast(halves[0]);
+        cast(each!(=> _mm_packus_epi16(low, high))[0])
+    }
+
+    #[inline(always)]
     fn scheduling_barrier(self, a: Self::Vector) -> Self::Vector {
         #[inline]
         #[target_feature(enable = "avx")]

@@ -28,6 +28,7 @@ impl Simd for Avx512 {
     type Vector = __m512i;
 
     const TILE_VECTORS: usize = 4;
+    const HAS_VNNI: bool = true;
 
     #[inline(always)]
     fn enable<T>(self, body: impl FnOnce() -> T) -> T {
@@ -150,6 +151,24 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn look_up_lanes(self, table: &Line, a: __m512i) -> Option<__m512i> {
         Some(proven!(_mm512_permutexvar_epi32(a, self.load(table))))
+    }
+
+    #[inline(always)]
+    fn low_bytes(self, a: __m512i) -> [u8; 16] {
+        bytemuck::cast(proven!(_mm512_cvtepi32_epi8(a)))
+    }
+
+    #[inline(always)]
+    fn sum(self, a: __m512i) -> f32 {
+        proven!(_mm512_reduce_add_ps(_mm512_castsi512_ps(a)))
+    }
+
+    #[inline(always)]
+    fn lanes_over(self, a: __m512i, limit: __m512i) -> u16 {
+        proven!({
+            let (a, limit) = (_mm512_castsi512_ps(self.abs(a)), _mm512_castsi512_ps(limit));
+            _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, limit)
+        })
     }
 
     #[inline(always)]

@@ -10,10 +10,12 @@ mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod prefetch;
 
 #[cfg(target_arch = "aarch64")]
 pub(super) use neon::Neon;
 pub(super) use portable::Portable;
+pub(super) use prefetch::{Upcoming, prefetch, prefetch_l2};
 #[cfg(target_arch = "x86_64")]
 pub(super) use {avx2::Avx2, avx512::Avx512};
 
@@ -32,6 +34,9 @@ pub(super) trait Simd: Copy {
 
     /// Vectors across a register tile, given that it is six tokens high.
     const TILE_VECTORS: usize;
+
+    /// Whether [`Self::dot_bytes`] takes any bytes and any number of steps, and adds them to an I32.
+    const HAS_VNNI: bool = false;
 
     /// Runs `body` compiled for these instructions. Mark it `#[inline(always)]`.
     fn enable<T>(self, body: impl FnOnce() -> T) -> T;
@@ -94,6 +99,19 @@ pub(super) trait Simd: Copy {
         None
     }
 
+    /// The low byte of each lane.
+    #[inline(always)]
+    fn low_bytes(self, a: Self::Vector) -> [u8; LANES] {
+        self.to_line(a).map(|lane| lane as u8)
+    }
+
+    /// A bit for each lane whose magnitude, as F32, is over that lane of `limit`.
+    #[inline(always)]
+    fn lanes_over(self, a: Self::Vector, limit: Self::Vector) -> u16 {
+        let (a, limit) = (self.to_lanes(a), self.to_lanes(limit));
+        (0..LANES).map(|lane| u16::from(a[lane].abs() > limit[lane]) << lane).sum()
+    }
+
     fn load(self, line: &Line) -> Self::Vector;
 
     fn to_line(self, a: Self::Vector) -> Line;
@@ -115,29 +133,25 @@ pub(super) trait Simd: Copy {
         bytemuck::cast(self.to_line(a))
     }
 
-    /// The sum of the F32 lanes. It adds by halves, which the compiler can vectorize.
+    /// The sum of the F32 lanes.
     #[inline(always)]
-    fn sum(self, a: Self::Vector) -> f32 {
-        let mut lanes = self.to_lanes(a);
-        for half in [8, 4, 2, 1] {
-            for lane in 0..half {
-                lanes[lane] += lanes[lane + half];
-            }
+    fn sum(self, mut a: Self::Vector) -> f32 {
+        for _ in 0..LANES.ilog2() {
+            a = self.add_pairs(a, a);
         }
-        lanes[0]
+        self.to_lanes(a)[0]
     }
 
     /// The largest F32 lane. A NaN may or may not come through.
     #[inline(always)]
     fn largest(self, a: Self::Vector) -> f32 {
-        let mut lanes = self.to_lanes(a);
-        for half in [8, 4, 2, 1] {
-            for lane in 0..half {
-                let (low, high) = (lanes[lane], lanes[lane + half]);
-                lanes[lane] = if low > high { low } else { high };
-            }
+        // The compiler vectorizes a maximum of integers. This maps F32 to I32 in order, and back.
+        let flip = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+        let mut largest = i32::MIN;
+        for bits in self.to_line(a) {
+            largest = largest.max(flip(bits.cast_signed()));
         }
-        lanes[0]
+        f32::from_bits(flip(largest).cast_unsigned())
     }
 
     /// `a - b`, of F32 lanes.
@@ -151,34 +165,20 @@ pub(super) trait Simd: Copy {
         self.splat(value.to_bits())
     }
 
+    /// Of F32 lanes.
+    #[inline(always)]
+    fn abs(self, a: Self::Vector) -> Self::Vector {
+        self.mask(a, 0x7fff_ffff)
+    }
+
+    /// The `bits` of each lane from `a`, and the others from `b`.
+    #[inline(always)]
+    fn select(self, bits: u32, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        self.or(self.mask(a, bits), self.mask(b, !bits))
+    }
+
     #[inline(always)]
     fn mask(self, a: Self::Vector, bits: u32) -> Self::Vector {
         self.and(a, self.splat(bits))
     }
-}
-
-/// Prefetches the cache line that lies `lines` past the start of `place`. Any address is safe.
-#[inline(always)]
-pub(super) fn prefetch<T>(place: &T, lines: usize) {
-    hint::<true>(std::ptr::from_ref(place).cast::<Line>().wrapping_add(lines));
-}
-
-/// [`prefetch`] into the L2 cache only, so that it evicts nothing from L1.
-#[inline(always)]
-pub(super) fn prefetch_l2<T>(place: &T, lines: usize) {
-    hint::<false>(std::ptr::from_ref(place).cast::<Line>().wrapping_add(lines));
-}
-
-#[inline(always)]
-fn hint<const L1: bool>(address: *const Line) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 CPU has the instruction, and it faults on no address.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-        match L1 {
-            true => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
-            false => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
-        }
-    }
-    let _ = address;
 }

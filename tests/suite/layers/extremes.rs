@@ -1,10 +1,13 @@
 //! The `auto` policy on outlier channels, and on inputs at both ends of F32's range.
 
 use super::model::{
-    Expected, Expert, Input, MAIN_SCHEMES, MXFP4, Matrix, NVFP4, SCHEMES, Scheme, Stored, tokens,
-    weights_of,
+    CHANNEL, Expected, Expert, Input, MAIN_SCHEMES, MXFP4, Matrix, NVFP4, SCHEMES, Scheme, Stored,
+    tokens, weights_of,
 };
-use crate::support::{Cases, for_all, for_each_kernel, randn, relative_error, values};
+use crate::support::{
+    Cases, for_all, for_each_kernel, for_each_named_kernel, may_multiply_in_i8, randn,
+    relative_error, values,
+};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::ActivationPolicy::{Auto, Unquantized};
@@ -17,6 +20,8 @@ use proptest::sample::select;
 on_every_device!(
     auto_keeps_its_bound_on_any_channel_scales,
     auto_keeps_its_bound_on_one_outlier_and_at_both_ends,
+    auto_keeps_its_bound_on_heavy_tails_and_few_channels,
+    small_rows_are_as_close_as_large_ones,
     auto_keeps_its_bound_in_experts,
     w4a4_under_auto_is_as_close_as_fp8,
 );
@@ -53,17 +58,26 @@ fn check_linear(matrix: &Matrix, x: &Tensor, device: &Device) -> Result<()> {
         false => Ok(exact.clone()),
     })?;
     let x = x.to_device(device)?;
-    for_each_kernel(device, || {
+    for_each_named_kernel(device, |kernel| {
         let y = x.apply(&QuantLinear::new(matrix.weight(), None, Auto, device)?)?;
         expected.judge(&y, Auto)?;
         // The gap can be huge on such inputs, and the CPU's own bounds do not depend on it.
         if device.is_cpu() && x.dtype() == DType::F32 {
-            let bound = if matches!(matrix.input, Input::Unrounded) { 5e-5 } else { 1e-2 };
+            let bound = cpu_bound(matrix, kernel, x.dim(0)?);
             let error = relative_error(&values(&y)?, &exact);
             ensure!(error < bound, "error {error:.2e} over the CPU's {bound:.0e}");
         }
         Ok(())
     })
+}
+
+/// As `docs/numerics.md` states it.
+fn cpu_bound(matrix: &Matrix, kernel: &str, tokens: usize) -> f64 {
+    match matrix.input {
+        Input::Unrounded => 5e-5,
+        _ if may_multiply_in_i8(kernel, tokens) => 2e-2,
+        _ => 1e-2,
+    }
 }
 
 /// The decimal exponents of 256 channel scales, from 0 to 12: all drawn, or a few far from the rest.
@@ -115,6 +129,60 @@ fn auto_keeps_its_bound_on_one_outlier_and_at_both_ends(device: &Device) -> Resu
                 });
             }
         }
+    }
+    cases.finish()
+}
+
+/// Each token has its large values in other channels, as between an MLP's products. When they are
+/// few, FP8 holds most of the token exactly, and the gap is small.
+fn auto_keeps_its_bound_on_heavy_tails_and_few_channels(device: &Device) -> Result<()> {
+    const COLS: usize = 640;
+    let normal = randn((70, COLS), 1)?;
+    let peaks = |every: usize, size: f64| -> Result<Tensor> {
+        let is_peak = |i: usize| (i % COLS + i / COLS).is_multiple_of(every);
+        let peaks = (0..70 * COLS).map(|i| if is_peak(i) { size as f32 } else { 0. }).collect();
+        Ok((&normal + Tensor::from_vec(peaks, (70, COLS), &Device::Cpu)?)?)
+    };
+    let inputs = [
+        ("cubes", (normal.sqr()? * &normal)?),
+        ("log-normal", (&normal * 4.)?.exp()?),
+        ("a peak in 32", peaks(32, 200.)?),
+        ("a peak in 128", peaks(128, 200.)?),
+        ("a low peak in 128", peaks(128, 8.)?),
+    ];
+    let mut cases = Cases::default();
+    for scheme in SCHEMES {
+        let matrix = Matrix::random(scheme, ROWS, COLS, 2)?;
+        for (name, x) in &inputs {
+            cases.check(format!("{}, {name}", scheme.0), || check_linear(&matrix, x, device));
+        }
+    }
+    cases.finish()
+}
+
+/// A few large rows make the whole output's norm, but the next layer may care only for the others.
+fn small_rows_are_as_close_as_large_ones(device: &Device) -> Result<()> {
+    const COLS: usize = 256;
+    let x = tokens(70, COLS, DType::F32)?;
+    let mut cases = Cases::default();
+    for (large_rows, large_cols) in
+        [(1, COLS), (2, COLS), (6, COLS), (1, 1), (16, 2), (16, 20), (16, 60), (16, 128)]
+    {
+        let is_large = |i: usize| i / COLS < large_rows && i % COLS * 77 % COLS < large_cols;
+        let sizes = (0..ROWS * COLS).map(|i| if is_large(i) { 100f32 } else { 0.1 }).collect();
+        let sizes = Tensor::from_vec(sizes, (ROWS, COLS), &Device::Cpu)?;
+        let whole = matrix(CHANNEL, &(randn((ROWS, COLS), 2)? * sizes)?)?;
+        let expected = Expected::new(1, |rounds| {
+            let all = whole.apply(&values(&x)?, rounds)?;
+            Ok(all.chunks(ROWS).flat_map(|token| &token[large_rows..]).copied().collect())
+        })?;
+        cases.check(format!("{large_rows} rows are large in {large_cols} columns"), || {
+            for_each_kernel(device, || {
+                let layer = QuantLinear::new(whole.weight(), None, Auto, device)?;
+                let y = x.to_device(device)?.apply(&layer)?;
+                expected.judge(&y.narrow(1, large_rows, ROWS - large_rows)?, Auto)
+            })
+        });
     }
     cases.finish()
 }

@@ -2,7 +2,9 @@
 
 use super::{GROUP_128, ensure_near, ensure_same, quantized, uneven};
 use crate::reference;
-use crate::support::{Cases, FORMATS, for_each_kernel, values};
+use crate::support::{
+    Cases, FORMATS, for_each_kernel, for_each_named_kernel, may_multiply_in_i8, values,
+};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::{ActivationPolicy, Format, QuantLinear, ScaledTensor, Weight, ops};
@@ -17,8 +19,12 @@ fn forward(x: &Tensor, weight: &ScaledTensor, is_weight_only: bool) -> Result<Ve
 /// The bounds of `docs/numerics.md`. FP8 activations would cost 3e-2, and BF16 ones 2e-3.
 fn check(x: &Tensor, weight: &ScaledTensor) -> Result<()> {
     let expected = reference::matmul(&values(x)?, &reference::dequantize(weight)?, x.dim(1)?);
-    let rounded_bound = if x.dim(0)? <= 12 { 1e-2 } else { 1e-3 };
-    for_each_kernel(&Device::Cpu, || {
+    for_each_named_kernel(&Device::Cpu, |kernel| {
+        let rounded_bound = match x.dim(0)? {
+            tokens if may_multiply_in_i8(kernel, tokens) => 2e-2,
+            ..=12 => 1e-2,
+            _ => 1e-3,
+        };
         for (is_weight_only, bound) in [(true, 5e-5), (false, rounded_bound)] {
             ensure_near(&forward(x, weight, is_weight_only)?, &expected, weight.dims()[0], bound)?;
         }
@@ -27,7 +33,7 @@ fn check(x: &Tensor, weight: &ScaledTensor) -> Result<()> {
 }
 
 #[test]
-fn they_are_far_finer_than_fp8() -> Result<()> {
+fn they_are_finer_than_fp8() -> Result<()> {
     let mut cases = Cases::default();
     let odd_blocks = [(3, 5), (32, 48)].map(|(rows, cols)| Format::Fp8Block { rows, cols });
     for format in FORMATS.into_iter().chain(odd_blocks) {
@@ -57,6 +63,8 @@ fn no_sum_overflows_at_any_magnitude() -> Result<()> {
             (20, 1., 0.),
             (1, -1e25, 1e-20),
             (20, 1e-25, 1e20),
+            (40, -1., 1.),
+            (40, 0., 0.),
         ] {
             cases.check(format!("{tokens} tokens of {input:e} x {format} of {weight:e}"), || {
                 let weight =
@@ -71,9 +79,14 @@ fn no_sum_overflows_at_any_magnitude() -> Result<()> {
 #[test]
 fn bad_values_stay_in_their_token() -> Result<()> {
     let weight = quantized(&[40, 200], Format::Nvfp4, 1, &Device::Cpu)?;
-    for (tokens, bad) in
-        [(2, f32::INFINITY), (2, f32::NAN), (20, f32::NEG_INFINITY), (20, f32::NAN)]
-    {
+    for (tokens, bad) in [
+        (2, f32::INFINITY),
+        (2, f32::NAN),
+        (20, f32::NEG_INFINITY),
+        (20, f32::NAN),
+        (40, f32::INFINITY),
+        (40, f32::NAN),
+    ] {
         let clean = uneven(&[tokens, 200], DType::F32, 2)?;
         let spoiled =
             clean.slice_assign(&[0..1, 199..200], &Tensor::new(&[[bad]], &Device::Cpu)?)?;

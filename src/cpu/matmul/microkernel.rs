@@ -1,0 +1,111 @@
+//! The innermost loop of a GEMM: up to six tokens times [`TILE_K`] decoded columns of a weight tile.
+
+use super::algorithm::TILE_TOKENS;
+use super::encode::k_tile_words;
+use super::layout::TILE_K;
+use super::tile::{Sums, TILE_PANELS, WeightTile};
+use crate::cpu::simd::{LANES, Line, Simd, prefetch_l2};
+use bytemuck::{Pod, Zeroable};
+
+/// [`TILE_K`] columns of a weight tile, in the type that they are multiplied in.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Decoded {
+    /// One panel after another, with a line for each word of a row. Integers leave the end unused.
+    pub lines: [Line; TILE_PANELS * TILE_K],
+    /// The F32 scale of each row of integers.
+    pub scales: [Line; TILE_PANELS],
+}
+
+/// [`TILE_K`] columns of a tile's tokens.
+#[derive(Clone, Copy)]
+pub(super) struct Tokens<'a> {
+    pub words: &'a [u32],
+    /// Where those of the next call begin. They lie too far off for the hardware to guess.
+    pub upcoming: &'a u32,
+}
+
+/// For operands with `PER_WORD` columns in 32 bits.
+pub(super) struct Microkernel<const PER_WORD: usize>;
+
+/// Adds so many words' products to the sums.
+type MicrokernelFn = fn(&WeightTile, &Decoded, usize, Tokens, &mut [Sums]);
+
+impl<const PER_WORD: usize> Microkernel<PER_WORD> {
+    pub(super) const BY_TOKENS: [MicrokernelFn; TILE_TOKENS] = [
+        Self::run::<1>,
+        Self::run::<2>,
+        Self::run::<3>,
+        Self::run::<4>,
+        Self::run::<5>,
+        Self::run::<6>,
+    ];
+
+    fn run<const TOKENS: usize>(
+        weights: &WeightTile,
+        decoded: &Decoded,
+        steps: usize,
+        tokens: Tokens,
+        sums: &mut [Sums],
+    ) {
+        with_simd!(weights.kernel, |simd| {
+            Self::across::<_, TOKENS>(simd, weights.len, decoded, steps, tokens, sums)
+        });
+    }
+
+    /// One register tile after another, across the first `panels` of a weight tile.
+    #[inline(always)]
+    fn across<S: Simd, const TOKENS: usize>(
+        simd: S,
+        panels: usize,
+        decoded: &Decoded,
+        steps: usize,
+        tokens: Tokens,
+        sums: &mut [Sums],
+    ) {
+        assert!(PER_WORD < 4 || S::HAS_VNNI);
+        let (words, most_steps) = (k_tile_words(PER_WORD), TILE_K / PER_WORD);
+        let (upcoming, lines_a_panel) =
+            (tokens.upcoming, (TOKENS * words).div_ceil(LANES * TILE_PANELS));
+        let (tokens, sums) = (&tokens.words[..TOKENS * words], &mut sums[..TOKENS]);
+        for first in (0..panels).step_by(S::TILE_VECTORS) {
+            for line in 0..S::TILE_VECTORS * lines_a_panel {
+                prefetch_l2(upcoming, first * lines_a_panel + line);
+            }
+            let lines = &decoded.lines[first * most_steps..][..S::TILE_VECTORS * most_steps];
+            let scales = &decoded.scales[first..first + S::TILE_VECTORS];
+            let mut tile = [[simd.splat(0); TILE_PANELS]; TOKENS];
+            if PER_WORD == 4 {
+                for token in 0..TOKENS {
+                    tile[token] = [simd.splat(tokens[token * words + most_steps + 1]); TILE_PANELS];
+                }
+            }
+            for step in 0..steps.min(most_steps) {
+                for token in 0..TOKENS {
+                    let value = simd.splat(tokens[token * words + step]);
+                    for p in 0..S::TILE_VECTORS {
+                        let (weights, sum) =
+                            (simd.load(&lines[p * most_steps + step]), tile[token][p]);
+                        tile[token][p] = match PER_WORD {
+                            1 => simd.mul_add(weights, value, sum),
+                            2 => simd.dot_add(weights, value, sum),
+                            _ => simd.dot_bytes(weights, value, sum),
+                        };
+                    }
+                }
+            }
+            for token in 0..TOKENS {
+                for p in 0..S::TILE_VECTORS {
+                    let sum = &mut sums[token][first + p];
+                    *sum = simd.to_line(if PER_WORD == 1 {
+                        simd.add(tile[token][p], simd.load(sum))
+                    } else {
+                        let scale = simd.splat(tokens[token * words + most_steps]);
+                        let part = simd.mul(simd.i32_to_f32(tile[token][p]), scale);
+                        simd.mul_add(part, simd.load(&scales[p]), simd.load(sum))
+                    });
+                }
+            }
+        }
+    }
+}

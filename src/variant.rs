@@ -9,6 +9,7 @@ static FROM_ENVIRONMENT: LazyLock<Option<String>> =
 
 thread_local! {
     static ON_THIS_THREAD: Cell<Option<&'static str>> = const { Cell::new(None) };
+    static LOW_LATENCY: Cell<bool> = const { Cell::new(false) };
 }
 
 /// CPU kernels that some machines lack. There the best one runs, so that one setting suits all.
@@ -48,12 +49,20 @@ pub(crate) fn check(cpu_kernels: impl Fn() -> Vec<&'static str>) -> Result<()> {
 pub(crate) struct Tuning {
     /// `mma`: the portable product.
     pub portable: bool,
+    /// `latency=0|1`: GEMMs follow small kernels such as norms, so it counts how soon they end.
+    pub low_latency: bool,
+    /// `gemv=0|1`: the kernel for a few tokens.
+    pub gemv: Option<bool>,
     /// `tokens=8|16|32|64|128`: tokens in a tile.
     pub tokens: Option<usize>,
     /// `panels=1|2|4`, or `strips=`: panels of 64 weight rows in a tile.
     pub panels: Option<usize>,
     /// `split=1|2|3|4|8`: blocks that share the K axis of a tile.
     pub split: Option<usize>,
+    /// `stream=0|1`: stream-K divides the tiles of the last wave.
+    pub stream_k: Option<bool>,
+    /// `fp8=0|1`: the portable product may take FP8 tokens.
+    pub fp8_mma: Option<bool>,
     /// `pair=0|1`: two blocks share each load of weights.
     pub paired: Option<bool>,
     /// `tma=0|1`: tokens that need no gathering come by TMA.
@@ -62,7 +71,7 @@ pub(crate) struct Tuning {
     pub dependent: Option<bool>,
     /// `sort=0|1`: FP8 tokens are copied into the order of their experts, not gathered.
     pub sort: Option<bool>,
-    /// `prepare=0|1`: the FP8 product stores through shared memory.
+    /// `stage=0|1`: the FP8 product stores through shared memory.
     pub staged: Option<bool>,
     /// `graph=0|1`: a decoder replays its steps from CUDA graphs.
     pub graph: Option<bool>,
@@ -72,7 +81,7 @@ pub(crate) struct Tuning {
 
 impl Tuning {
     pub(crate) fn current() -> Result<Self> {
-        let mut tuning = Self::default();
+        let mut tuning = Self { low_latency: LOW_LATENCY.get(), ..Self::default() };
         for setting in settings() {
             // A name without a value may be one of the CPU's.
             let Some((key, value)) = setting.split_once('=') else {
@@ -83,6 +92,10 @@ impl Tuning {
                 ("tokens", Ok(tokens @ (8 | 16 | 32 | 64 | 128))) => tuning.tokens = Some(tokens),
                 ("panels" | "strips", Ok(panels @ (1 | 2 | 4))) => tuning.panels = Some(panels),
                 ("split", Ok(split @ (1..=4 | 8))) => tuning.split = Some(split),
+                ("stream", Ok(flag @ 0..=1)) => tuning.stream_k = Some(flag == 1),
+                ("fp8", Ok(flag @ 0..=1)) => tuning.fp8_mma = Some(flag == 1),
+                ("gemv", Ok(flag @ 0..=1)) => tuning.gemv = Some(flag == 1),
+                ("latency", Ok(flag @ 0..=1)) => tuning.low_latency = flag == 1,
                 ("pair", Ok(flag @ 0..=1)) => tuning.paired = Some(flag == 1),
                 ("tma", Ok(flag @ 0..=1)) => tuning.tma = Some(flag == 1),
                 ("pdl", Ok(flag @ 0..=1)) => tuning.dependent = Some(flag == 1),
@@ -97,6 +110,18 @@ impl Tuning {
         }
         Ok(tuning)
     }
+}
+
+/// Runs `body` with `latency=1` as the default.
+pub(crate) fn with_low_latency<T>(body: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            LOW_LATENCY.set(self.0);
+        }
+    }
+    let _restore = Restore(LOW_LATENCY.replace(true));
+    body()
 }
 
 /// Runs `body` with the kernel variant `name` wherever that variant applies.

@@ -56,7 +56,6 @@ struct RopeAndCache {
   // The channels of a pair are neighbours; otherwise they are `pairs` apart.
   int32_t interleaved;
   float amplitude;
-  int32_t tune;
 };
 
 // Consecutive tokens of one sequence.
@@ -101,7 +100,6 @@ struct Attend {
   int32_t sms;
   // Lanes of a warp that report a buffer as read. One is enough, but racecheck needs all 32.
   int32_t releasing_lanes;
-  int32_t tune;
 };
 
 extern "C" {

@@ -138,7 +138,8 @@ struct InputRows {
 
 extern "C" {
 
-extern cudaError_t fp8_has_wgmma(int32_t *answer);
+// The compute capability that the device's code was compiled for, such as 89.
+extern cudaError_t fp8_compiled_for(int32_t *capability, int32_t *has_wgmma);
 
 extern cudaError_t fp8_cluster_capacity(int32_t device,
                                         int32_t size,

@@ -11,6 +11,14 @@
 // The most tokens that one TMA copy brings.
 constexpr int kBoxRows = 64;
 
+// The most warps of a block that hold sums.
+constexpr int kStreamKWarps = 8;
+
+// The shared memory that an `mma.sync` block of four warps keeps to, so that two fit an SM of sm_80.
+constexpr int kMmaSmallSharedBytes = (81 * 1024);
+
+constexpr int kGemvWarps = 8;
+
 struct Tokens {
   Const<uint8_t> data;
   // Null: row i of the GEMM is row i of `data`.
@@ -70,13 +78,16 @@ struct Schedule {
   // Thread block swizzle: 2 to this power token tiles are walked side by side.
   int32_t swizzle_log2;
   int32_t blocks;
-  // Split-K: blocks of a cluster that share one tile. Then no block has two tiles.
+  // Split-K: blocks of a cluster that share one tile. Then no block has two tiles. In the GEMV,
+  // warps that share 16 weight rows.
   int32_t split;
   // Clusters of two blocks share each load of weights, by multicast.
   int32_t paired;
   // The FP8 tensor cores' sums move to F32 after every K tile.
   int32_t promoted;
   int32_t shared_bytes;
+  // Each group has one tile of tokens, as a rule, so that L2 need not keep its weights.
+  int32_t reads_weights_once;
   // The tile list was complete before the previous kernel started work.
   int32_t tiles_are_ready;
   int32_t tokens_by_tma;
@@ -86,8 +97,26 @@ struct Schedule {
   int32_t staged;
   // Lanes of a warp that release a stage. One is enough, but racecheck needs all 32.
   int32_t releasing_lanes;
-  // The next kernel may start when the first tile has this many K tiles left to load. 0: never.
-  int32_t pdl_lead;
+  // The next kernel may start when each block has loaded this many K tiles, or has ended.
+  int32_t pdl_delay;
+};
+
+// Stream-K: the tiles that do not fill a whole wave are laid end to end, and each cluster of blocks
+// takes an equal share of their K tiles.
+struct StreamK {
+  // A tile's worth for each block.
+  Mut<float> partial_sums;
+  // `[blocks, STREAM_K_WARPS]`, with any content at the start. `launch_id` marks a warp's partial
+  // sums as written.
+  Mut<uint64_t> flags;
+  // Random, so that no earlier content of `flags` can be taken for it.
+  uint64_t launch_id;
+  // The tiles before this one are multiplied whole. A multiple of the number of clusters.
+  int32_t first_tile;
+  // Fewer than a tile has, and at least a 32nd of them. 0: no tile is shared.
+  int32_t share;
+  // The K tiles from the start of one tile to the next. Padding can cut all tiles alike.
+  int32_t tile_stride;
 };
 
 struct Gemm {
@@ -95,11 +124,16 @@ struct Gemm {
   Tokens tokens;
   Output out;
   Schedule schedule;
+  StreamK stream_k;
 };
 
 extern "C" {
 
 extern cudaError_t fp8_gemm_mma(const Gemm *args, const Queue *queue);
+
+extern cudaError_t fp8_gemm_mma_a8(const Gemm *args, const Queue *queue);
+
+extern cudaError_t fp8_gemv(const Gemm *args, const Queue *queue);
 
 extern cudaError_t fp8_gemm_a16(const Gemm *args, const Queue *queue);
 

@@ -25,7 +25,6 @@ struct Norm {
   int32_t cols;
   float x_scale;
   float eps;
-  int32_t tune;
 };
 
 // Row i of `out` is row `ids[i]` of `table`, times `scale`.

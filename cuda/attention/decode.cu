@@ -1,8 +1,8 @@
 // Attention for single queries, which is bound by reading the cache (flash-decoding).
 //
-// A block takes one split of one query's keys, and up to 16 query heads that share a key head as the
-// rows of its products. Its four warps divide a tile's keys for the scores, and the channels for the
-// values. A second kernel merges a query's splits in a fixed order.
+// A block takes one split of one query's keys, and up to 16 query heads that share a key head as
+// the rows of its products. Its four warps divide a tile's keys for the scores, and the channels
+// for the values. A second kernel merges a query's splits in a fixed order.
 #include <algorithm>
 
 #include "attention/kv_tile.cuh"
@@ -11,7 +11,9 @@
 
 namespace {
 
-constexpr int kWarps = 4, kThreads = 32 * kWarps, kHeadTile = 16, kStages = 2;
+constexpr int kWarps = 4, kThreads = 32 * kWarps, kHeadTile = 16;
+// The tiles that a block asks L2 for before it waits for the new keys.
+constexpr int kPrefetchedTiles = 3;
 
 // In a latent cache (MLA) the values are the first channels of the keys.
 template <class Number, int kKeyCount, int kKeyChannels, int kValueChannels, bool kIsLatent>
@@ -19,6 +21,7 @@ struct Shared {
   using T = Number;
   static constexpr int kKeys = kKeyCount, kKeyWidth = kKeyChannels, kValueWidth = kValueChannels;
   static constexpr bool kLatent = kIsLatent;
+  static constexpr int kStages = kKeyWidth == 64 ? 4 : 2;
 
   // A latent query would not fit a warp's registers, so two warps halve its channels.
   static constexpr int kParts = kLatent ? 2 : 1;
@@ -63,16 +66,19 @@ DEVICE void score_tile(Shared& shared, int stage, const typename Shared::QueryFr
   }
 }
 
-__host__ DEVICE int head_tiles(const Attend& p) { return ceil_div(p.heads / p.kv_heads, kHeadTile); }
+__host__ DEVICE int head_tiles(const Attend& p) {
+  return ceil_div(p.heads / p.kv_heads, kHeadTile);
+}
 
 template <class Shared>
 __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__ Attend p) {
   using T = typename Shared::T;
-  constexpr int kKeys = Shared::kKeys, kOwnCols = Shared::kValueWidth / kWarps;
+  constexpr int kKeys = Shared::kKeys, kStages = Shared::kStages;
+  constexpr int kOwnCols = Shared::kValueWidth / kWarps;
   extern __shared__ __align__(128) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
 
-  if (p.tune & 4) pdl_launch_dependents();
+  pdl_launch_dependents();
   const int blocks_a_split = p.kv_heads * head_tiles(p), split = blockIdx.x / blocks_a_split;
   const auto holds_split = [&](const QuerySplits& of) { return split < of.first + of.count; };
   const QuerySplits splits =
@@ -91,7 +97,9 @@ __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__
     const int key = min(tile, end - 1) * kKeys;
     return cache_row(p, __ldg(p.pages + query.first_page + key / kPageTokens), kv_head, key);
   };
-  const auto keys_at = [&](int64_t row) { return static_cast<const T*>(p.keys) + row * p.key_width; };
+  const auto keys_at = [&](int64_t row) {
+    return static_cast<const T*>(p.keys) + row * p.key_width;
+  };
   const auto values_at = [&](int64_t row) {
     return static_cast<const T*>(p.values) + row * p.value_width;
   };
@@ -108,16 +116,17 @@ __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__
 
   // Memory is idle while the kernel before this one writes the new keys. A prefetch cannot read
   // them too early, as a load could.
-  if (const int tile = begin + threadIdx.x; threadIdx.x < (p.tune >> 4 & 15) && tile < end) {
+  if (const int tile = begin + threadIdx.x; threadIdx.x < kPrefetchedTiles && tile < end) {
     const int64_t row = row_of(tile);
     bulk_prefetch_l2(keys_at(row), kKeys * p.key_width * sizeof(T));
     if (!Shared::kLatent) bulk_prefetch_l2(values_at(row), kKeys * p.value_width * sizeof(T));
   }
-  const int64_t first_rows[kStages] = {row_of(begin), row_of(begin + 1)};
+  int64_t first_rows[kStages];
+#pragma unroll
+  for (int stage = 0; stage < kStages; ++stage) first_rows[stage] = row_of(begin + stage);
   int64_t next_row = row_of(begin + kStages);
   const int64_t first_out = int64_t{query.token} * p.heads + first_head;
   pdl_wait();
-  pdl_launch_dependents();
 
   shared.q.template load<kThreads>(static_cast<const T*>(p.q) + first_out * p.key_width, heads,
                                    p.key_width);
@@ -174,7 +183,8 @@ __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__
 template <class Shared>
 cudaError_t launch_decode(const Attend& p, const Queue& queue) {
   const unsigned blocks = (p.splits + p.query_count) * p.kv_heads * head_tiles(p);
-  const cudaError_t status = launch<attend_split<Shared>>({blocks, kThreads, sizeof(Shared)}, queue, p);
+  const cudaError_t status =
+      launch<attend_split<Shared>>({blocks, kThreads, sizeof(Shared)}, queue, p);
   if (status || p.splits == 0) return status;
   return launch_merge<typename Shared::T, Shared::kKeys>(p, queue);
 }

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads) flash_mma(const __grid_constant__ At
 template <class T, int kKeyWidth, int kValueWidth>
 cudaError_t launch_flash(const Attend& p, const Queue& queue) {
   const LaunchShape shape{unsigned(p.tile_count * p.heads), kThreads,
-                    2 * sizeof(Stage<T, kKeyWidth, kValueWidth>)};
+                          2 * sizeof(Stage<T, kKeyWidth, kValueWidth>)};
   return launch<flash_mma<T, kKeyWidth, kValueWidth>>(shape, queue, p);
 }
 

@@ -30,7 +30,8 @@ struct RingBarriers {
   Barrier full[kBuffers], empty[kBuffers];
 
   DEVICE void init(int releasing_lanes) {
-    for (int i = 0; i < kBuffers; ++i) full[i].init(1), empty[i].init(kConsumerWarps * releasing_lanes);
+    for (int i = 0; i < kBuffers; ++i)
+      full[i].init(1), empty[i].init(kConsumerWarps * releasing_lanes);
   }
   DEVICE Barrier& await_empty(unsigned use) {
     empty[use % kBuffers].await(use / kBuffers % 2 ^ 1);
@@ -71,7 +72,8 @@ DEVICE int last_key_tile(const FlashWork& work) { return (work.keys() - 1) / kKe
 
 // Run by one thread. `rows` are those of the two boxes of each panel.
 template <int kWidth>
-DEVICE void load_panels(Panels<kWidth>& to, const TensorMap& map, int col, int2 rows, Barrier& barrier) {
+DEVICE void load_panels(Panels<kWidth>& to, const TensorMap& map, int col, int2 rows,
+                        Barrier& barrier) {
   barrier.arrive_and_expect(sizeof to);
 #pragma unroll
   for (int panel = 0; panel < kWidth / 64; ++panel) {
@@ -207,7 +209,8 @@ class Consumer {
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
-      wgmma_values<T, kValueWidth, 2 * kBoxBytes>(sums, weights[step], advanced(values, step * 16 * 128));
+      wgmma_values<T, kValueWidth, 2 * kBoxBytes>(sums, weights[step],
+                                                  advanced(values, step * 16 * 128));
     }
     wgmma_commit();
   }
@@ -269,7 +272,7 @@ cudaError_t launch_flash(const Attend& p, const Queue& queue) {
     return cudaErrorInvalidValue;
   }
   const LaunchShape shape{unsigned(std::min(p.tile_count * p.heads, p.sms)), kThreads,
-                    sizeof(Shared<kKeyWidth, kValueWidth>)};
+                          sizeof(Shared<kKeyWidth, kValueWidth>)};
   return launch<flash_wgmma<T, kKeyWidth, kValueWidth>>(shape, queue, p, maps);
 }
 
@@ -278,7 +281,9 @@ cudaError_t launch_flash(const Attend& p, const Queue& queue) {
 extern "C" cudaError_t fp8_attend_flash_wgmma(const Attend* p, const Queue* queue) {
   return with_half_type(p->dtype, [&](auto tag) {
     using T = decltype(tag);
-    const auto is = [&](int keys, int values) { return p->key_width == keys && p->value_width == values; };
+    const auto is = [&](int keys, int values) {
+      return p->key_width == keys && p->value_width == values;
+    };
     if (is(64, 64)) return launch_flash<T, 64, 64>(*p, *queue);
     if (is(128, 128)) return launch_flash<T, 128, 128>(*p, *queue);
     if (is(192, 128)) return launch_flash<T, 192, 128>(*p, *queue);

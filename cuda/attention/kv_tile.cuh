@@ -24,8 +24,8 @@ struct alignas(128) KvTile {
 #pragma unroll
       for (int panel = 0; panel < kWidth / 64; ++panel) {
         cp_async_16(panels[panel] + swizzled(first, chunk) + i * kThreads * 16,
-                      from + (row * width + 8 * chunk) + 64 * panel,
-                      row < rows && 64 * panel + 8 * chunk < width);
+                    from + (row * width + 8 * chunk) + 64 * panel,
+                    row < rows && 64 * panel + 8 * chunk < width);
       }
     }
   }
@@ -42,7 +42,8 @@ struct alignas(128) KvTile {
     }
   }
 
-  // scores[16 x 2 kCount] += q * keys^T, for the keys from `first_key` on and a part of the channels.
+  // scores[16 x 2 kCount] += q * keys^T, for the keys from `first_key` on and a part of the
+  // channels.
   template <int kParts = 1, int kCount>
   DEVICE void score(float (&scores)[kCount], const uint32_t (&q)[kWidth / 16 / kParts][4],
                     int first_key, int part = 0) const {
@@ -52,8 +53,8 @@ struct alignas(128) KvTile {
 #pragma unroll
       for (int j = 0; j < kCount / 4; ++j) {
         uint32_t b[4];
-        ldmatrix_x4(b, at(first_key + 8 * j + lane_id() % 8, 2 * step * kParts,
-                          4 * part + lane_id() / 8));
+        ldmatrix_x4(
+            b, at(first_key + 8 * j + lane_id() % 8, 2 * step * kParts, 4 * part + lane_id() / 8));
         mma_16x8<T>(scores + 4 * j, q[step], b[0], b[1]);
         mma_16x8<T>((kCount <= 8 ? odd_steps : scores) + 4 * j, q[step + 1], b[2], b[3]);
       }
@@ -73,8 +74,7 @@ struct alignas(128) KvTile {
 #pragma unroll
       for (int j = 0; j < kCount / 4; j += 2) {
         uint32_t b[4];
-        ldmatrix_x4_trans(b,
-                                 at(16 * step + lane_id() % 16, first_col / 8 + j, lane_id() / 16));
+        ldmatrix_x4_trans(b, at(16 * step + lane_id() % 16, first_col / 8 + j, lane_id() / 16));
         mma_16x8<T>(sums + 4 * j, weights[step], b[0], b[1]);
         mma_16x8<T>(sums + 4 * j + 4, weights[step], b[2], b[3]);
       }

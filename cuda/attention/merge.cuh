@@ -44,7 +44,7 @@ template <class T, int kKeys>
 __global__ void __launch_bounds__(32 * kMergeWarps)
     merge_splits(const __grid_constant__ Attend p, Readers readers) {
   __shared__ Partial of_warp[kMergeWarps][8];
-  if (p.tune & 8) pdl_launch_dependents();
+  pdl_launch_dependents();
   const QuerySplits splits =
       find_query<kKeys>(p, [](const QuerySplits& of) { return of.query == blockIdx.y; });
   const int head = (blockIdx.x * blockDim.x + threadIdx.x) / readers.threads();
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
   const int col = 4 * (blockIdx.z * readers.lanes + threadIdx.x % readers.lanes);
   const int64_t out_row = int64_t{p.queries[blockIdx.y].token} * p.heads + head;
   if (p.sinks && head < p.heads) prefetch_l1(p.sinks + head);
-  pdl_wait_and_launch_dependents();
+  pdl_wait();
   if (splits.count == 1 || head >= p.heads) return;
 
   const auto read = [&](int split) {
@@ -99,8 +99,11 @@ template <class T, int kKeys>
 cudaError_t launch_merge(const Attend& p, const Queue& queue) {
   const int splits_each = ceil_div(p.splits, p.query_count);
   const int warps = std::min(ceil_div(splits_each, 4 * kSplitsInFlight), kMergeWarps);
-  const Readers readers = splits_each <= 2 * kSplitsInFlight ? Readers{32, 1} : Readers{8, 4 * warps};
+  const Readers readers =
+      splits_each <= 2 * kSplitsInFlight ? Readers{32, 1} : Readers{8, 4 * warps};
   const int heads = warps == 1 ? kMergeWarps : 1;
-  const dim3 blocks(ceil_div(p.heads, heads), p.query_count, ceil_div(p.value_width, 4 * readers.lanes));
-  return launch<merge_splits<T, kKeys>>({blocks, unsigned(heads * readers.threads())}, queue, p, readers);
+  const dim3 blocks(ceil_div(p.heads, heads), p.query_count,
+                    ceil_div(p.value_width, 4 * readers.lanes));
+  return launch<merge_splits<T, kKeys>>({blocks, unsigned(heads * readers.threads())}, queue, p,
+                                        readers);
 }

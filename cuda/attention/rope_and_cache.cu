@@ -1,6 +1,8 @@
-// Normalizes and rotates the heads of a step's tokens, and writes their keys and values to the cache.
+// Normalizes and rotates the heads of a step's tokens, and writes their keys and values to the
+// cache.
 //
-// A block takes 16 heads of one token, counted through all the copies, and half a warp takes a head.
+// Half a warp takes a head. A block takes heads of one token, which are counted through all the
+// copies.
 #include "abi/attention.h"
 #include "common/half_mma.cuh"
 #include "common/launch.cuh"
@@ -9,6 +11,11 @@ namespace {
 
 constexpr int kThreads = 256, kLanes = 16, kHeadsInBlock = kThreads / kLanes;
 
+template <class T>
+DEVICE const T* source_of(const HeadCopy& copy, int token, int head) {
+  return static_cast<const T*>(copy.source) + token * copy.token_stride + head * copy.head_stride;
+}
+
 // One head of the source, normalized, in runs of `kEach` channels.
 template <class T, int kEach>
 class SourceHead {
@@ -16,9 +23,7 @@ class SourceHead {
   using Values = float[kEach];
 
   DEVICE SourceHead(const HeadCopy& copy, int token, int head)
-      : copy_(copy),
-        from_(static_cast<const T*>(copy.source) + token * copy.token_stride +
-              head * copy.head_stride) {
+      : copy_(copy), from_(source_of<T>(copy, token, head)) {
     if (!copy.norm) return;
     float squares = 0;
     for (int col = threadIdx.x % kLanes * kEach; col < copy.width; col += kLanes * kEach) {
@@ -71,36 +76,27 @@ DEVICE void rotate(const RopeAndCache& p, const SourceHead<T, kEach>& head, cons
   }
 }
 
-template <class T, int kEach>
-__global__ void __launch_bounds__(kThreads) rope_and_cache(const __grid_constant__ RopeAndCache p) {
-  extern __shared__ float2 turns[];
-  if (p.tune & 2) pdl_launch_dependents();
-  const Query query = p.queries[blockIdx.x];
-  int index = 0, head = blockIdx.y * kHeadsInBlock + threadIdx.x / kLanes;
+// The copy that has head `head` of all, which becomes its number within that copy. Past the last
+// head, it is not below the copy's `heads`.
+DEVICE const HeadCopy& find_copy(const RopeAndCache& p, int& head) {
+  int index = 0;
   for (; index + 1 < p.copy_count && head >= p.copies[index].heads; ++index) {
     head -= p.copies[index].heads;
   }
-  const HeadCopy& copy = p.copies[index];
-  const int first_col = threadIdx.x % kLanes * kEach;
-  for (int col = first_col; copy.norm && col < copy.width; col += kLanes * kEach) {
-    prefetch_l1(copy.norm + col);
-  }
-  for (int pair = threadIdx.x; pair < p.pairs; pair += kThreads) {
-    float sine, cosine;
-    sincosf(float(query.position) * __ldg(p.frequencies + pair), &sine, &cosine);
-    turns[pair] = {cosine * p.amplitude, sine * p.amplitude};
-  }
-  __syncthreads();
-  pdl_wait_and_launch_dependents();
-  if (head >= copy.heads || (copy.to_cache && query.slot < 0)) return;
+  return p.copies[index];
+}
 
+template <class T, int kEach>
+DEVICE void copy_head(const RopeAndCache& p, const Query& query, const float2* turns, int head) {
+  const HeadCopy& copy = find_copy(p, head);
+  if (copy.to_cache && query.slot < 0) return;
   const int64_t page = query.slot / kPageTokens;
   const int64_t row = copy.to_cache
                           ? (page * copy.heads + head) * kPageTokens + query.slot % kPageTokens
                           : int64_t{query.token} * copy.heads + head;
   T* to = static_cast<T*>(copy.out) + row * copy.out_width + copy.first_col;
   const SourceHead<T, kEach> source(copy, query.token, head);
-  for (int col = first_col; col < copy.width; col += kLanes * kEach) {
+  for (int col = threadIdx.x % kLanes * kEach; col < copy.width; col += kLanes * kEach) {
     float values[kEach];
     source.load(col, values);
     if (copy.rotates && col < 2 * p.pairs) rotate(p, source, turns, col, values);
@@ -108,7 +104,44 @@ __global__ void __launch_bounds__(kThreads) rope_and_cache(const __grid_constant
   }
 }
 
-// Whether every run of eight channels is aligned, and lies on one side of each edge of the rotation.
+// Asks L1 for a head's channels, or for its norm's weights, so that their loads overlap.
+template <class Number>
+DEVICE void prefetch_head(const Number* channels, int width) {
+  constexpr int kLine = 128 / sizeof(Number);
+  for (int col = threadIdx.x % kLanes * kLine; col < width; col += kLanes * kLine) {
+    prefetch_l1(channels + col);
+  }
+}
+
+template <class T, int kEach>
+__global__ void __launch_bounds__(kThreads)
+    rope_and_cache(const __grid_constant__ RopeAndCache p, int heads) {
+  extern __shared__ float2 turns[];
+  pdl_launch_dependents();
+  const Query query = p.queries[blockIdx.x];
+  const int first = blockIdx.y * kHeadsInBlock + threadIdx.x / kLanes;
+  const int stride = gridDim.y * kHeadsInBlock;
+  int head = first;
+  if (const HeadCopy& copy = find_copy(p, head); copy.norm) prefetch_head(copy.norm, copy.width);
+  for (int pair = threadIdx.x; pair < p.pairs; pair += kThreads) {
+    float sine, cosine;
+    sincosf(float(query.position) * __ldg(p.frequencies + pair), &sine, &cosine);
+    turns[pair] = {cosine * p.amplitude, sine * p.amplitude};
+  }
+  __syncthreads();
+  pdl_wait();
+#pragma unroll 1
+  for (int index = first + stride; index < heads; index += stride) {
+    const HeadCopy& copy = find_copy(p, head = index);
+    prefetch_head(source_of<T>(copy, query.token, head), copy.width);
+  }
+#pragma unroll 1
+  for (int index = first; index < heads; index += stride)
+    copy_head<T, kEach>(p, query, turns, index);
+}
+
+// Whether every run of eight channels is aligned, and lies on one side of each edge of the
+// rotation.
 bool is_vectorized(const RopeAndCache& p) {
   uint64_t all = p.pairs;
   for (int i = 0; i < p.copy_count; ++i) {
@@ -125,11 +158,13 @@ bool is_vectorized(const RopeAndCache& p) {
 extern "C" cudaError_t fp8_rope_and_cache(const RopeAndCache* p, const Queue* queue) {
   int heads = 0;
   for (int i = 0; i < p->copy_count; ++i) heads += p->copies[i].heads;
-  const LaunchShape shape{dim3(p->query_count, ceil_div(heads, kHeadsInBlock)), kThreads,
+  // Many tokens fill the chip with a block each, and then each angle is worked out once.
+  const int blocks_a_token = p->query_count < 1024 ? ceil_div(heads, kHeadsInBlock) : 1;
+  const LaunchShape shape{dim3(p->query_count, blocks_a_token), kThreads,
                           p->pairs * sizeof(float2)};
   return with_any_float_type(p->dtype, [&](auto tag) {
     using T = decltype(tag);
-    return is_vectorized(*p) ? launch<rope_and_cache<T, 8>>(shape, *queue, *p)
-                             : launch<rope_and_cache<T, 1>>(shape, *queue, *p);
+    return is_vectorized(*p) ? launch<rope_and_cache<T, 8>>(shape, *queue, *p, heads)
+                             : launch<rope_and_cache<T, 1>>(shape, *queue, *p, heads);
   });
 }

@@ -60,7 +60,6 @@ __global__ void __launch_bounds__(kThreads) attend_scalar(const __grid_constant_
 
 extern "C" cudaError_t fp8_attend_scalar(const Attend* p, const Queue* queue) {
   const LaunchShape shape{dim3(p->query_count, p->heads), kThreads, sizeof(float) * p->value_width};
-  return with_any_float_type(p->dtype, [&](auto tag) {
-    return launch<attend_scalar<decltype(tag)>>(shape, *queue, *p);
-  });
+  return with_any_float_type(
+      p->dtype, [&](auto tag) { return launch<attend_scalar<decltype(tag)>>(shape, *queue, *p); });
 }

@@ -127,11 +127,12 @@ struct Barrier {
   }
 };
 
-DEVICE void bulk_load(void* shared, const void* global, int bytes, Barrier& barrier) {
+DEVICE void bulk_load(void* shared, const void* global, int bytes, Barrier& barrier,
+                      uint64_t l2_policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(barrier.address())
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(barrier.address()), "l"(l2_policy)
       : "memory");
 }
 

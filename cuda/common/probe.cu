@@ -13,10 +13,11 @@ __global__ void __launch_bounds__(32) probe() {}
 
 }  // namespace
 
-extern "C" cudaError_t fp8_has_wgmma(int* answer) {
+extern "C" cudaError_t fp8_compiled_for(int* capability, int* has_wgmma) {
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
-  *answer = attributes.maxThreadsPerBlock == 64;
+  *capability = attributes.ptxVersion;
+  *has_wgmma = attributes.maxThreadsPerBlock == 64;
   return status;
 }
 

@@ -19,6 +19,15 @@ DEVICE const uint8_t* in_register(const uint8_t* pointer) {
       __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(pointer), lane_id()));
 }
 
+// Opaque, or the compiler would keep two registers for every row of a tile.
+DEVICE const uint8_t* row_address(const uint8_t* first, uint32_t row, uint32_t row_bytes) {
+  const uint8_t* address;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;"
+               : "=l"(address)
+               : "r"(row), "r"(row_bytes), "l"(first));
+  return address;
+}
+
 // Without clusters, each block is one.
 DEVICE unsigned cluster_id() {
 #if __CUDA_ARCH__ >= 900
@@ -114,6 +123,14 @@ DEVICE void cp_async_16(void* shared, const void* global, bool real = true) {
                : "memory");
 }
 
+// Tells L2 what to drop first. Weights that are read once should not push out activations and code.
+DEVICE uint64_t l2_policy(bool is_read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return is_read_once ? first : normal;
+}
+
 DEVICE void cp_async_4(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");
@@ -143,6 +160,18 @@ DEVICE void mma_bf16(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t 
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// sums[16 x 8] += a[16 x 32] * b[8 x 32]^T, from sm_89 on.
+DEVICE void mma_e4m3(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 890
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+  __trap();
+#endif
 }
 
 // The tensor cores' 128-byte swizzle: the offset of a 16-byte chunk among rows of 128 bytes.

@@ -5,6 +5,7 @@
 // neighbours in the output, or a gate and its up. A row's place in the tile is its "slot".
 //
 //   kCodeBytes, kScaleBytes  the size of a tile
+//   kWarpRunBytes            the codes that one warp decodes lie in runs of this size
 //   kTerms                   BF16 numbers that add up to one weight
 //   kPromoted                each K tile's sum has an F32 scale of its own
 //   kSumScale                what sums over `decode`'s fragments must be multiplied by
@@ -73,6 +74,7 @@ DEVICE uint4 encode_permuted_e4m3(const Chunk& v) {
 // too, and leave the value 2^kMissingExponent too small.
 struct E4M3 {
   static constexpr int kBytes = kPanelRows * kTileK, kMissingExponent = 120;
+  static constexpr int kWarpRunBytes = kBytes / 4;
 
   static DEVICE void pack(const Piece& piece) {
     for (int i = 0; i < 2; ++i) {
@@ -101,6 +103,7 @@ struct E4M3 {
 // make BF16 of them. The fourth fills the gaps, and one multiplication moves all its bits home.
 struct E2M1 {
   static constexpr int kBytes = kPanelRows * kTileK / 2, kMissingExponent = 126;
+  static constexpr int kWarpRunBytes = 32 * 16;
   static constexpr uint32_t kBits = 0x81c081c0;
   static constexpr uint32_t kSign = 0x80008000, kTopBit = 0x01000100, kLowBits = 0x00c000c0;
 
@@ -182,7 +185,7 @@ struct FormatDefaults {
 
 // E4M3 with a scale for each row or for the tensor.
 struct Fp8 : FormatDefaults {
-  static constexpr int kCodeBytes = E4M3::kBytes;
+  static constexpr int kCodeBytes = E4M3::kBytes, kWarpRunBytes = E4M3::kWarpRunBytes;
   // Codes decode to under 2, not to 448, so that sums overflow no sooner than the tokens' own
   // would.
   static constexpr int kHeadroom = 8;
@@ -218,6 +221,7 @@ template <class Element>
 struct Mx : FormatDefaults {
   using Scales = ByteScales<32>;
   static constexpr int kCodeBytes = Element::kBytes, kScaleBytes = Scales::kBytes;
+  static constexpr int kWarpRunBytes = Element::kWarpRunBytes;
   static constexpr int kAdded = Element::kMissingExponent + 1;
 
   static DEVICE void pack(Piece& piece) {
@@ -251,6 +255,7 @@ struct Mx : FormatDefaults {
 struct Nvfp4 : FormatDefaults {
   using Scales = ByteScales<16>;
   static constexpr int kCodeBytes = E2M1::kBytes, kScaleBytes = Scales::kBytes;
+  static constexpr int kWarpRunBytes = E2M1::kWarpRunBytes;
 
   static DEVICE float row_scale(const SourceRow& row) { return row.global() * 0x1p7f; }
 
@@ -276,6 +281,7 @@ template <class T, int kTermCount>
 struct Plain : FormatDefaults {
   using Fragment = Vector<T, 8>;
   static constexpr int kCodeBytes = kPanelRows * kTileK * sizeof(T), kTerms = kTermCount;
+  static constexpr int kWarpRunBytes = 32 * sizeof(Fragment);
 
   static DEVICE void pack(Piece& piece) {
     for (int i = 0; i < kPackCols; ++i) {

@@ -9,7 +9,7 @@ class SwapAbEpilogue {
   DEVICE SwapAbEpilogue() {}
 
   // Made before the main loop, which then hides the reads of the scales and the bias.
-  DEVICE SwapAbEpilogue(const Gemm& p, const WorkTile& work, int panel) : row_(even_row_of(panel)) {
+  DEVICE SwapAbEpilogue(const Gemm& p, const WorkTile& work, int even_row) : row_(even_row) {
     if (row_ >= p.weights.rows) return;
     scales_ = __ldg(reinterpret_cast<const float2*>(row_scales_of(p, work, row_)));
     if (p.out.bias) prefetch_l1(biases_of(p, work, row_));

@@ -30,7 +30,7 @@ DEVICE void multiply_tile(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>&
   const int own_panels = first_own_panel<Stage>(),
             k_slice = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0) % Stage::kKSlices;
   static_assert(!Format::kPromoted || kPanels == 1,
-                "partial sums leave no registers for two strips");
+                "partial sums leave no registers for two panels");
   SmemDescriptor tokens(ring.next().tokens);
   for (int k_tile = k_tiles.begin + k_slice; k_tile < k_tiles.end; k_tile += Stage::kKSlices) {
     Stage& stage = ring.await_full();
@@ -89,21 +89,26 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
 #ifdef HOPPER_PASS
   using Stage = A16Stage<Format, kTokens, kTilePanels>;
   constexpr int kPanels = ceil_div(kTilePanels, 2);
-  const auto consume = [&](Ring<Stage>& ring, const KTileRange& k_tiles, const WorkTile& work) {
+  const auto consume = [&](Ring<Stage>& ring, const WorkTile& work) {
     SwapAbEpilogue epilogues[kPanels];
     float sums[kPanels][kTokens / 2] = {};
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      epilogues[panel] = {p, work, work.first_panel + first_own_panel<Stage>() + panel};
+      epilogues[panel] = {p, work,
+                          even_row_of(work.first_panel + first_own_panel<Stage>() + panel)};
       fence_operands(sums[panel]);
     }
     // An expert's last tile is often nearly empty.
     if (kTokens == 128 && work.rows <= 32) {
-      multiply_tile<kTokens == 128 ? 32 : kTokens>(p, k_tiles, ring, sums);
+      multiply_tile<kTokens == 128 ? 32 : kTokens>(p, work.k_tiles, ring, sums);
     } else {
-      multiply_tile<kTokens>(p, k_tiles, ring, sums);
+      multiply_tile<kTokens>(p, work.k_tiles, ring, sums);
     }
     if (!reduce_split_k<kPanels * kTokens / 2>(p, ring, sums[0])) return;
+    if constexpr (Stage::kKSlices == 1) {
+      if (!reduce_stream_k<kPanels * kTokens / 2, kTokens, kConsumerWarps>(p, work, sums[0]))
+        return;
+    }
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       epilogues[panel].template finish<Format>(p, work, sums[panel]);

@@ -121,7 +121,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
   using Stage = A8Stage<Format, kRows>;
   using Epilogue = Fp8Epilogue<kRows>;
   constexpr bool kRowScales = !Format::kPromoted;
-  const auto consume = [&](Ring<Stage>& ring, const KTileRange& k_tiles, const WorkTile& work) {
+  const auto consume = [&](Ring<Stage>& ring, const WorkTile& work) {
     // What the epilogue reads is asked for now, so that the main loop hides the wait.
     float token_scales[2];
 #pragma unroll
@@ -139,13 +139,14 @@ __global__ void __maxnreg__(kRegisters<kRows>)
     fence_operands(sums);
     const bool has_tokens = __shfl_sync(kWholeWarp, threadIdx.x / 128 * 64 < work.rows, 0);
     if (!has_tokens) {
-      skip_tile(k_tiles, ring);
+      skip_tile(work.k_tiles, ring);
     } else if constexpr (kPromoted) {
-      multiply_promoted<kRows>(p, k_tiles, ring, sums);
+      multiply_promoted<kRows>(p, work.k_tiles, ring, sums);
     } else {
-      multiply_unpromoted<kRows>(k_tiles, ring, sums);
+      multiply_unpromoted<kRows>(work.k_tiles, ring, sums);
     }
-    if (reduce_split_k<kRows / 2>(p, ring, sums) && has_tokens) {
+    if (reduce_split_k<kRows / 2>(p, ring, sums) && has_tokens &&
+        reduce_stream_k<kRows / 2, kTokens, kConsumerWarps>(p, work, sums)) {
       if (p.out.alpha) {
         for (float& scale : token_scales) scale *= p.out.alpha[work.group];
       }

@@ -9,6 +9,7 @@
 
 #include "gemm/producers.cuh"
 #include "gemm/split_k.cuh"
+#include "gemm/stream_k.cuh"
 
 constexpr int kWeightWarp = 8, kTokenWarp = 9, kPipelineThreads = 384;
 
@@ -20,27 +21,26 @@ struct Registers {
 };
 
 template <class Stage>
-DEVICE void produce(const Gemm& p, const TensorMap& map, const KTileRange& k_tiles,
-                    Ring<Stage>& ring, int warp) {
+DEVICE void produce(const Gemm& p, const TensorMap& map, Ring<Stage>& ring, int warp) {
   const bool by_tma = p.schedule.tokens_by_tma;
   if (warp == kWeightWarp) {
-    if (elect_one()) load_weights(p, k_tiles, ring);
+    if (elect_one()) load_weights(p, ring);
   } else if (warp == kTokenWarp) {
     if (by_tma) prefetch_tensor_map(map);
     pdl_wait();
-    if (elect_one()) load_tokens(p, map, k_tiles, ring);
+    if (elect_one()) load_tokens(p, map, ring);
   } else {
     pdl_wait();
     if (!by_tma) {
-      copy_tokens<true>(p, k_tiles, ring);
+      copy_tokens<true>(p, ring);
     } else if (Stage::kAtoms == 1 && p.tokens.block_scales) {
-      copy_tokens<false>(p, k_tiles, ring);
+      copy_tokens<false>(p, ring);
     }
   }
   __syncwarp();
 }
 
-// Gives each warp its role. `consume(ring, k_tiles, work)` multiplies one tile.
+// Gives each warp its role. `consume(ring, work)` multiplies one tile.
 template <class Stage, class Registers, class Consume>
 DEVICE void run_pipeline(const Gemm& p, const TensorMap& map, int stages, Consume consume) {
   extern __shared__ __align__(1024) uint8_t shared[];
@@ -49,7 +49,6 @@ DEVICE void run_pipeline(const Gemm& p, const TensorMap& map, int stages, Consum
   Ring<Stage> ring(__cvta_shared_to_generic(__shfl_sync(kWholeWarp, shared_address(shared), 0)),
                    stages, paired, p.schedule.releasing_lanes);
   ring.init(2 + (p.schedule.tokens_by_tma && p.tokens.block_scales ? kCopierThreads : 0));
-  const KTileRange k_tiles(p);
   // The shuffle tells the compiler that the roles do not split a warp.
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   if (warp < kConsumerWarps) {
@@ -58,12 +57,12 @@ DEVICE void run_pipeline(const Gemm& p, const TensorMap& map, int stages, Consum
     pdl_wait();
     bool worked = false;
     for_each_work_tile<Stage::kTokens>(
-        p, [&](const WorkTile& work) { consume(ring, k_tiles, work), worked = true; });
+        p, [&](const WorkTile& work) { consume(ring, work), worked = true; });
     await_bulk_reads();
     if (p.schedule.split > 1 && !worked) cluster_sync();
   } else {
     shrink_registers<Registers::kProducer>();
-    produce(p, map, k_tiles, ring, warp);
+    produce(p, map, ring, warp);
     if (p.schedule.split > 1) cluster_sync();
   }
   // A block must outlive the signals that its partner sends it.

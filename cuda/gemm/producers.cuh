@@ -7,28 +7,30 @@
 
 // Run by one thread. Weights depend on no earlier kernel, so it starts before that has ended.
 template <class Stage>
-DEVICE void load_weights(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& ring) {
+DEVICE void load_weights(const Gemm& p, Ring<Stage>& ring) {
   using Format = typename Stage::Format;
   constexpr int kCodeBytes = Format::kCodeBytes, kScaleBytes = Format::kScaleBytes;
   const Weights& weights = p.weights;
   const bool paired = is_paired<Stage::kTokens>(p);
-  const int first_k_tile = k_tiles.begin / p.tokens.terms,
-            first_term = k_tiles.begin % p.tokens.terms;
+  const uint64_t policy = l2_policy(p.schedule.reads_weights_once);
   if (p.schedule.tiles && !p.schedule.tiles_are_ready) pdl_wait();
 
   for_each_work_tile<Stage::kTokens>(p, [&](const WorkTile& work) {
     const int panels = min(Stage::kPanels, weights.panels - work.first_panel);
-    uint32_t tile = tile_index(weights, work.group, work.first_panel, first_k_tile);
+    const KTileRange k_tiles = work.k_tiles;
+    uint32_t tile =
+        tile_index(weights, work.group, work.first_panel, weight_k_tile(p, k_tiles.begin));
     const auto tile_of = [&](int panel) { return uint64_t{tile + panel * weights.k_tiles}; };
     // A short tile is over before the epilogue's own read could come from memory.
     bulk_prefetch_l2(row_scales_of(p, work, work.first_panel * kPanelRows),
                      panels * kPanelRows * 4);
-    for (int k_tile = k_tiles.begin, term = first_term; k_tile < k_tiles.end; ++k_tile) {
+    int term = k_tiles.begin - weight_k_tile(p, k_tiles.begin) * p.tokens.terms;
+    for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
       Stage& stage = ring.await_empty();
       ring.full().arrive_and_expect(panels * (kCodeBytes + kScaleBytes));
       const auto load = [&](uint8_t* to, const uint8_t* from, int bytes) {
         paired ? bulk_load_to_pair(to, from, bytes, ring.full())
-               : bulk_load(to, from, bytes, ring.full());
+               : bulk_load(to, from, bytes, ring.full(), policy);
       };
 #pragma unroll
       for (int panel = 0; panel < Stage::kPanels; ++panel) {
@@ -49,16 +51,15 @@ DEVICE void load_weights(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& 
 // For gathered ones it is the fence that the tensor cores need after ordinary copies, which would
 // stall a warp that has work in flight.
 template <class Stage>
-DEVICE void load_tokens(const Gemm& p, const TensorMap& map, const KTileRange& k_tiles,
-                        Ring<Stage>& ring) {
-  const int pdl_k_tile = k_tiles.end - p.schedule.pdl_lead;
-  if (pdl_k_tile <= k_tiles.begin) pdl_launch_dependents();
+DEVICE void load_tokens(const Gemm& p, const TensorMap& map, Ring<Stage>& ring) {
+  int until_pdl = p.schedule.pdl_delay;
+  if (until_pdl == 0) pdl_launch_dependents();
   // A box is smaller only if it holds any tile whole.
   constexpr int kMostBoxes = ceil_div(Stage::kTokens, kBoxRows);
   const int box_rows = p.schedule.box_rows;
   for_each_work_tile<Stage::kTokens>(p, [&](const WorkTile& work) {
     const int boxes = kMostBoxes > 1 ? ceil_div(work.rows, kBoxRows) : 1;
-    for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
+    for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile) {
       if (p.schedule.tokens_by_tma) {
         Stage& stage = ring.await_empty();
         ring.full().arrive_and_expect(boxes * box_rows * Stage::kAtoms * 128);
@@ -76,23 +77,14 @@ DEVICE void load_tokens(const Gemm& p, const TensorMap& map, const KTileRange& k
         ring.full().arrive();
       }
       ring.advance();
-      if (k_tile == pdl_k_tile) pdl_launch_dependents();
+      if (--until_pdl == 0) pdl_launch_dependents();
     }
   });
 }
 
-// Opaque, or the compiler would keep two registers for every row of a tile.
-DEVICE const uint8_t* row_address(const uint8_t* first, uint32_t row, uint32_t row_bytes) {
-  const uint8_t* address;
-  asm volatile("mad.wide.u32 %0, %1, %2, %3;"
-               : "=l"(address)
-               : "r"(row), "r"(row_bytes), "l"(first));
-  return address;
-}
-
 // Run by `kCopierThreads`: the tokens' scales, and with `kGathers` the tokens, eight lanes a row.
 template <bool kGathers, class Stage>
-DEVICE void copy_tokens(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& ring) {
+DEVICE void copy_tokens(const Gemm& p, Ring<Stage>& ring) {
   constexpr int kRows = kGathers ? Stage::kTokens / 8 : 0;
   constexpr int kScales = Stage::kAtoms == 1 ? Stage::kTokens / kCopierThreads : 0;
   const Tokens& tokens = p.tokens;
@@ -108,7 +100,7 @@ DEVICE void copy_tokens(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& r
     for (int i = 0; i < kRows; ++i) rows[i] = source_of(first + 8 * i);
 #pragma unroll
     for (int i = 0; i < kScales; ++i) scale_rows[i] = source_of(thread + kCopierThreads * i);
-    for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
+    for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile) {
       const int byte = k_tile * Stage::kAtoms * 128 + chunk * 16;
       const uint8_t* column = in_register(tokens.data + byte);
       // A branch or a predicate for each row would make the copies wait for each other, so rows and

@@ -4,28 +4,43 @@
 #include "abi/gemm.h"
 #include "format/tiles.cuh"
 
+// The K tiles of a tile that one block sums. Each term of the tokens counts as a K tile.
+struct KTileRange {
+  int begin, end;
+};
+
 // What one block multiplies next: `rows` tokens by the panels from `first_panel` on.
 struct WorkTile {
   int group, first_row, rows, first_panel;
   int group_tiles;
+  KTileRange k_tiles;
 };
+
+DEVICE int k_tile_count(const Gemm& p) { return p.weights.k_tiles * p.tokens.terms; }
+
+// The weights' K tile that a K tile of the tokens meets. Tokens have one to three terms.
+DEVICE int weight_k_tile(const Gemm& p, unsigned k_tile) {
+  const uint32_t half_reciprocal =
+      p.tokens.terms == 3 ? (1u << 31) / 3 : (1u << 31) >> (p.tokens.terms - 1);
+  return __umulhi(2 * k_tile + 1, half_reciprocal);
+}
 
 // `value / d` for a value under 2^31, given 2^63 / d rounded up.
 DEVICE unsigned divide(unsigned value, uint64_t reciprocal) {
   return __umul64hi(2 * value, reciprocal);
 }
 
-// The K tiles that this block sums. Each term of the tokens counts as a K tile.
-struct KTileRange {
-  int begin, end;
+// The length of the tile list, or of the one that a dense GEMM implies. `__ldcg`: this read, and
+// the next function's, may precede the wait that refreshes L1.
+DEVICE int token_tile_count(const Gemm& p, int tile_rows) {
+  return p.schedule.tiles ? __ldcg(p.schedule.tile_count) : ceil_div(p.tokens.rows, tile_rows);
+}
 
-  DEVICE explicit KTileRange(const Gemm& p) {
-    const unsigned k_tiles = p.weights.k_tiles * p.tokens.terms, split = p.schedule.split;
-    const unsigned rank = blockIdx.x % split;
-    begin = k_tiles * rank / split;
-    end = k_tiles * (rank + 1) / split;
-  }
-};
+// A `Tile`. A dense GEMM's has all the rows that are left.
+DEVICE int4 token_tile(const Gemm& p, int index, int tile_rows) {
+  return p.schedule.tiles ? __ldcg(reinterpret_cast<const int4*>(p.schedule.tiles + index))
+                          : int4{0, index * tile_rows, p.tokens.rows - index * tile_rows, 0};
+}
 
 // Only the largest tiles pair, and the others' loops are the shorter for knowing it.
 template <int kTokens>
@@ -33,45 +48,95 @@ DEVICE bool is_paired(const Gemm& p) {
   return kTokens == 128 && p.schedule.paired;
 }
 
-// Calls `body(work)` for each of this block's tiles. Every warp that calls it sees the same list.
-//
-// Thread block swizzle: blocks that run together cover a few token tiles by a few weight tiles, and
-// so share L2.
-template <int kTokens, class Body>
-DEVICE void for_each_work_tile(const Gemm& p, Body body) {
-  const Schedule& schedule = p.schedule;
-  const bool paired = is_paired<kTokens>(p);
-  const int tile_rows = kTokens << paired, skipped_rows = (blockIdx.x & paired) * kTokens;
-  // `__ldcg`: these reads may precede the wait that refreshes L1.
-  const int token_tiles =
-      schedule.tiles ? __ldcg(schedule.tile_count) : ceil_div(p.tokens.rows, tile_rows);
-  const unsigned count = token_tiles * schedule.n_tiles;
-  const int swizzle = 1 << schedule.swizzle_log2;
+// Lists this block's tiles: one of each wave, and then its share of those that stream-K divides.
+// Every warp that makes one sees the same list.
+template <int kTokens>
+class TileScheduler {
+ public:
+  DEVICE explicit TileScheduler(const Gemm& p) : p_(p), index_(cluster_id()) {
+    token_tiles_ = token_tile_count(p, kTokens << is_paired<kTokens>(p));
+    end_ = token_tiles_ * p.schedule.n_tiles;
+    if (p.stream_k.share) {
+      const Share share = own_share();
+      const bool spills = share.k_tile + p.stream_k.share > p.stream_k.tile_stride;
+      const int tiles = (share.tile < end_) + (spills && share.tile + 1 < end_);
+      end_ = p.stream_k.first_tile + tiles * cluster_count();
+    }
+    if (has_next()) fetch();
+  }
 
-  // Tiles can be so short that a division would show, so only the last swizzle group has one.
-  const auto fetch = [&](unsigned index) {
-    const int first = divide(index >> schedule.swizzle_log2, schedule.n_tiles_reciprocal) * swizzle;
-    const unsigned height = min(swizzle, token_tiles - first),
-                   place = index - first * schedule.n_tiles;
-    const int column = height == swizzle ? place >> schedule.swizzle_log2 : place / height;
-    const int tile = first + place - column * height;
-    const int4 found = schedule.tiles
-                           ? __ldcg(reinterpret_cast<const int4*>(schedule.tiles + tile))
-                           : int4{0, tile * tile_rows, p.tokens.rows - tile * tile_rows, 0};
-    return WorkTile{found.x, found.y, found.z, column * schedule.tile_panels, found.w};
+  DEVICE bool has_next() const { return index_ < end_; }
+
+  // The tile after it is fetched now, which hides the read.
+  DEVICE WorkTile take() {
+    const int skipped_rows = (blockIdx.x & is_paired<kTokens>(p_)) * kTokens;
+    const WorkTile work{next_.x,
+                        next_.y + skipped_rows,
+                        max(min(next_.z - skipped_rows, kTokens), 0),
+                        next_panel_,
+                        next_.w,
+                        k_tiles()};
+    index_ += cluster_count();
+    if (has_next()) fetch();
+    return work;
+  }
+
+ private:
+  // Where a cluster's share begins.
+  struct Share {
+    unsigned tile, k_tile;
   };
 
-  unsigned index = cluster_id();
-  if (index >= count) return;
-  // The next tile is fetched one tile ahead, which hides the read.
-  for (WorkTile next = fetch(index); index < count;) {
-    WorkTile work = next;
-    index += cluster_count();
-    if (index < count) next = fetch(index);
-    work.first_row += skipped_rows;
-    work.rows = max(min(work.rows - skipped_rows, kTokens), 0);
-    body(work);
+  // Shares are dealt from the last cluster down. A tile's first share then waits only for blocks
+  // that were started before it, which cannot deadlock.
+  DEVICE Share own_share() const {
+    const StreamK& stream_k = p_.stream_k;
+    const unsigned start = (cluster_count() - 1 - cluster_id()) * stream_k.share;
+    const unsigned tile = start / stream_k.tile_stride;
+    return {stream_k.first_tile + tile, start - tile * stream_k.tile_stride};
   }
+
+  DEVICE bool is_streamed() const { return p_.stream_k.share && index_ >= p_.stream_k.first_tile; }
+
+  // Whether this is the second of the two tiles that a share can touch.
+  DEVICE bool is_spill() const { return index_ >= p_.stream_k.first_tile + cluster_count(); }
+
+  DEVICE KTileRange k_tiles() const {
+    const int all = k_tile_count(p_);
+    if (is_streamed()) {
+      const int begin = own_share().k_tile - is_spill() * p_.stream_k.tile_stride;
+      return {max(begin, 0), min(begin + p_.stream_k.share, all)};
+    }
+    const unsigned split = p_.schedule.split;
+    if (split == 1) return {0, all};
+    const unsigned rank = blockIdx.x % split;
+    return {int(all * rank / split), int(all * (rank + 1) / split)};
+  }
+
+  // Thread block swizzle: blocks that run together cover a few token tiles by a few weight tiles,
+  // and so share L2.
+  DEVICE void fetch() {
+    const Schedule& schedule = p_.schedule;
+    const unsigned index = is_streamed() ? own_share().tile + is_spill() : index_;
+    const int swizzle = 1 << schedule.swizzle_log2, tile_rows = kTokens << is_paired<kTokens>(p_);
+    // Tiles can be so short that a division would show, so only the last swizzle group has one.
+    const int first = divide(index >> schedule.swizzle_log2, schedule.n_tiles_reciprocal) * swizzle;
+    const unsigned height = min(swizzle, token_tiles_ - first);
+    const unsigned place = index - first * schedule.n_tiles;
+    const int column = height == swizzle ? place >> schedule.swizzle_log2 : place / height;
+    next_ = token_tile(p_, first + place - column * height, tile_rows);
+    next_panel_ = column * schedule.tile_panels;
+  }
+
+  const Gemm& p_;
+  unsigned index_, end_;
+  int token_tiles_, next_panel_;
+  int4 next_;  // A `Tile`.
+};
+
+template <int kTokens, class Body>
+DEVICE void for_each_work_tile(const Gemm& p, Body body) {
+  for (TileScheduler<kTokens> tiles(p); tiles.has_next();) body(tiles.take());
 }
 
 // The entry for one of this tile's weight rows, in an array over the padded rows of all groups.

@@ -32,6 +32,7 @@ __global__ void __launch_bounds__(kThreads) combine(const Combine p) {
   // Routed experts first. Null for one that is held elsewhere.
   __shared__ const Row* rows[kThreads];
   __shared__ float weights[kThreads];
+  pdl_launch_dependents();
   const int64_t token = blockIdx.x;
   const int slots = p.top_k + p.shared_experts, count = slots + (p.shared_output != nullptr);
   // The plan and the layer's input are older than the GEMM before this kernel.
@@ -45,7 +46,7 @@ __global__ void __launch_bounds__(kThreads) combine(const Combine p) {
     weights[choice] = is_routed ? weight : shared_weight;
   }
   __syncthreads();
-  pdl_wait_and_launch_dependents();
+  pdl_wait();
   const int col = (blockIdx.y * kThreads + threadIdx.x) * kCols;
   if (col >= p.cols) return;
 

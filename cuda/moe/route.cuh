@@ -47,8 +47,8 @@ class TokenRouter {
   // Calls `body(i, expert)`, also for some experts past the last: branches would be slower.
   template <class Body>
   DEVICE void for_own_experts(Body body) const {
-    const int count = kEach <= 8 ? kEach : ceil_div(p_.experts, 32);
-#pragma unroll(kEach <= 8 ? kEach : 1)
+    const int count = kEach <= 16 ? kEach : ceil_div(p_.experts, 32);
+#pragma unroll(kEach <= 16 ? kEach : 1)
     for (int i = 0; i < count; ++i) body(i, 32 * i + lane_id());
   }
 
@@ -148,6 +148,7 @@ template <class Body>
 cudaError_t with_router_size(const Route& p, Body body) {
   if (p.experts <= 32 * 4) return body(std::integral_constant<int, 4>{});
   if (p.experts <= 32 * 8) return body(std::integral_constant<int, 8>{});
+  if (p.experts <= 32 * 16) return body(std::integral_constant<int, 16>{});
   if (p.experts <= 32 * 64) return body(std::integral_constant<int, 64>{});
   return cudaErrorInvalidValue;
 }

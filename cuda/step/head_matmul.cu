@@ -25,7 +25,8 @@ DEVICE T& out_at(const HeadMatmul& p, int token, int head, int row) {
 // A block multiplies 16 weight rows by 8 tokens, and its warps divide the columns. A thread reads
 // eight neighbouring columns of both operands, whose order within the sum does not matter.
 template <class T>
-__global__ void __launch_bounds__(32 * kWarps) head_matmul_mma(const __grid_constant__ HeadMatmul p) {
+__global__ void __launch_bounds__(32 * kWarps)
+    head_matmul_mma(const __grid_constant__ HeadMatmul p) {
   __shared__ float of_warp[kWarps][32][4];
   pdl_launch_dependents();
   const int head = blockIdx.z, warp = threadIdx.x / 32;

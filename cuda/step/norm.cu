@@ -20,23 +20,23 @@ DEVICE float block_sum(float value) {
 
 template <class T>
 __global__ void __launch_bounds__(kMostThreads) rms_norm(const __grid_constant__ Norm p) {
-  if (p.tune & 1) pdl_launch_dependents();
+  pdl_launch_dependents();
   const int64_t row = blockIdx.x, first = row * p.cols;
   const int own_col = threadIdx.x * kEach, stride = blockDim.x * kEach;
-  // The sum is rounded to `T` before it is normalized, as it would be in a tensor of its own.
   const auto load = [&](int col, Values& values) {
     load_floats(values, static_cast<const T*>(p.x) + row * p.row_stride + col, p.cols - col);
     if (!p.residual) return;
     Values residual;
     load_floats(residual, static_cast<const T*>(p.residual) + first + col, p.cols - col);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] = T(fmaf(values[i], p.x_scale, residual[i]));
+    for (int i = 0; i < kEach; ++i) values[i] = fmaf(values[i], p.x_scale, residual[i]);
   };
   Values values, weights;
   load_floats(weights, p.weight + own_col, p.cols - own_col);
-  pdl_wait_and_launch_dependents();
+  pdl_wait();
 
-  // Columns are visited from the last, so that the first ones stay in registers for the second pass.
+  // Columns are visited from the last, so that the first ones stay in registers for the second
+  // pass.
   float squares = 0;
 #pragma unroll 1
   for (int col = own_col + (p.cols - 1) / stride * stride; col >= 0; col -= stride) {

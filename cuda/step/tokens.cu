@@ -29,7 +29,8 @@ DEVICE uint64_t candidate(float logit, uint32_t index) {
 
 DEVICE uint64_t warp_max(uint64_t own) {
   const uint32_t high = __reduce_max_sync(kWholeWarp, uint32_t(own >> 32));
-  return uint64_t{high} << 32 | __reduce_max_sync(kWholeWarp, own >> 32 == high ? uint32_t(own) : 0);
+  return uint64_t{high} << 32 |
+         __reduce_max_sync(kWholeWarp, own >> 32 == high ? uint32_t(own) : 0);
 }
 
 // Each warp finds the best of its share of a row.
@@ -61,9 +62,8 @@ __global__ void pick_candidate(const Argmax p) {
 
 extern "C" cudaError_t fp8_gather_rows(const GatherRows* p, const Queue* queue) {
   const LaunchShape shape{dim3(p->rows, ceil_div(p->cols, kThreads * kEach)), kThreads};
-  return with_any_float_type(p->dtype, [&](auto tag) {
-    return launch<gather_rows<decltype(tag)>>(shape, *queue, *p);
-  });
+  return with_any_float_type(
+      p->dtype, [&](auto tag) { return launch<gather_rows<decltype(tag)>>(shape, *queue, *p); });
 }
 
 extern "C" cudaError_t fp8_argmax(const Argmax* p, const Queue* queue) {

@@ -51,7 +51,6 @@ impl Attention<'_> {
                 scale: self.scale,
                 sms: call.chip.sms as i32,
                 releasing_lanes: call.tuning.lanes.unwrap_or(1) as i32,
-                tune: super::step::tune(),
                 ..Default::default()
             };
             let fits = |keys, values| key_width <= keys && value_width <= values;
@@ -92,8 +91,7 @@ impl Attention<'_> {
         }
         let (heads, kv_heads) = (args.heads as usize, self.shape.kv_heads);
         // A latent query's partial sums are as large as 28 of its keys, so it gets fewer splits.
-        let blocks = call.chip.sms
-            * if self.shape.is_latent { 1 + (args.tune as usize >> 8 & 1) } else { 2 };
+        let blocks = call.chip.sms * if self.shape.is_latent { 1 } else { 2 };
         let wanted = (blocks / (kv_heads * (heads / kv_heads).div_ceil(HEAD_TILE))).max(1);
         let splits = if queries <= MOST_SPLIT_QUERIES { wanted } else { 0 };
         let rows = if splits > 0 { (splits + queries) * heads } else { 0 };
@@ -157,7 +155,6 @@ pub(crate) fn rope_and_cache(
             dtype: dtype.into(),
             copy_count: copies.len() as i32,
             query_count: tokens as i32,
-            tune: super::step::tune(),
             ..Default::default()
         };
         if let Some((rotation, frequencies)) = rope {

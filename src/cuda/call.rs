@@ -171,7 +171,7 @@ impl Call {
     }
 
     fn is_dependent(&self) -> bool {
-        self.chip.has_wgmma && self.tuning.dependent.unwrap_or(true)
+        self.chip.has_pdl() && self.tuning.dependent.unwrap_or(true)
     }
 
     fn with_guard<T>(
@@ -199,7 +199,9 @@ impl Call {
     /// The address of a tensor whose rows are contiguous, and the strides of its `N` other axes.
     pub fn read_rows<const N: usize>(&mut self, tensor: &Tensor) -> Result<(Pointer, [i64; N])> {
         let first_row = (0..N).try_fold(tensor.clone(), |rows, axis| rows.narrow(axis, 0, 1))?;
-        Ok((self.read(&first_row)?, std::array::from_fn(|axis| tensor.stride()[axis] as i64)))
+        // An axis of one element may have any stride, which must not pass for a misalignment.
+        let stride = |axis: usize| if tensor.dims()[axis] > 1 { tensor.stride()[axis] } else { 0 };
+        Ok((self.read(&first_row)?, std::array::from_fn(|axis| stride(axis) as i64)))
     }
 
     pub fn read_optional(&mut self, tensor: Option<&Tensor>) -> Result<Pointer> {

@@ -15,6 +15,8 @@ pub(super) struct Chip {
     pub sms: usize,
     /// Whether this build has the Hopper kernels for this device.
     pub has_wgmma: bool,
+    /// The compute capability that the device's code was compiled for, such as 89.
+    pub compiled_for: i32,
     /// The shared memory of a block that has an SM to itself, and of one of two.
     pub shared_bytes: [usize; 2],
     /// For each of [`SPLITS`], the clusters that run at once with one block on an SM.
@@ -35,18 +37,34 @@ impl Chip {
         Ok(chip)
     }
 
+    /// Programmatic dependent launch.
+    pub fn has_pdl(&self) -> bool {
+        self.compiled_for >= 90
+    }
+
+    /// Whether `mma.sync` takes E4M3.
+    pub fn has_fp8_mma(&self) -> bool {
+        self.compiled_for >= 89
+    }
+
+    /// The datacenter chips from sm_90 on convert E4M3 to F16 for `mma.sync`, which gains nothing.
+    pub fn has_fast_fp8_mma(&self) -> bool {
+        self.compiled_for == 89 || self.compiled_for >= 120
+    }
+
     fn probe(context: &CudaContext) -> Result<Self> {
         let attribute = |which| context.attribute(which).map(|value| value as usize).w();
         let per_sm =
             attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
         let reserved = attribute(Attribute::CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)?;
-        let mut has_wgmma = 0;
+        let (mut compiled_for, mut has_wgmma) = (0, 0);
         let advice = "loading the kernels (was CUDA_COMPUTE_CAP set for this GPU?)";
         // SAFETY: it only writes its answer.
-        ffi::check(advice, unsafe { abi::fp8_has_wgmma(&mut has_wgmma) })?;
+        ffi::check(advice, unsafe { abi::fp8_compiled_for(&mut compiled_for, &mut has_wgmma) })?;
         let mut chip = Self {
             sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             has_wgmma: has_wgmma != 0,
+            compiled_for,
             shared_bytes: [per_sm - reserved, per_sm / 2 - reserved],
             clusters: Default::default(),
         };

@@ -5,15 +5,32 @@ use super::chip::Chip;
 use crate::format::Dispatch;
 use crate::variant::Tuning;
 
-/// The three GEMM kernels. A16 and A8 name the bits of an activation.
+/// On larger weights, the speed of the stream counts for more than that of its start and end.
+const LONGEST_GEMV_BYTES: usize = 32 << 20;
+
+/// The GEMM kernels. A16 and A8 name the bits of an activation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum GemmKernel {
+    /// `mma.sync` on up to 8 BF16 tokens a group, in many small blocks: any chip.
+    Gemv,
     /// `mma.sync` on BF16 tokens: any chip and any format.
-    Portable,
+    Mma,
+    /// `mma.sync` on FP8 tokens and FP8 weights.
+    MmaA8,
     /// `wgmma` on BF16 tokens.
     A16,
     /// `wgmma` on FP8 tokens and FP8 weights.
     A8,
+}
+
+impl GemmKernel {
+    pub fn is_mma(self) -> bool {
+        matches!(self, Self::Mma | Self::MmaA8)
+    }
+
+    pub fn takes_fp8(self) -> bool {
+        matches!(self, Self::A8 | Self::MmaA8)
+    }
 }
 
 /// Whether a GEMM's tokens can go to the tensor cores as FP8.
@@ -36,16 +53,18 @@ pub(super) struct ProblemShape {
     pub busy_rows: usize,
     /// The rows past a group's count belong to the caller, and are not to be read.
     pub is_masked: bool,
+    /// There is one group, and it has exactly `rows` rows.
+    pub is_dense: bool,
 }
 
 impl ProblemShape {
     pub fn dense(rows: usize) -> Self {
-        Self { is_masked: false, ..Self::masked(1, rows) }
+        Self { is_masked: false, is_dense: true, ..Self::masked(1, rows) }
     }
 
     pub fn masked(groups: usize, group_rows: usize) -> Self {
         let rows = groups * group_rows;
-        Self { groups, rows, group_rows, busy_rows: group_rows, is_masked: true }
+        Self { groups, rows, group_rows, busy_rows: group_rows, is_masked: true, is_dense: false }
     }
 
     pub fn routed(tokens: usize, Dispatch { top_k, experts, held, shared, .. }: Dispatch) -> Self {
@@ -53,7 +72,7 @@ impl ProblemShape {
         // Two standard deviations of uniform routing: few experts then need a second tile.
         let busy_rows = ((mean + 2. * mean.sqrt()).ceil() as usize).min(tokens);
         let (groups, rows) = (held + shared, tokens * (top_k + shared));
-        Self { groups, rows, group_rows: tokens, busy_rows, is_masked: false }
+        Self { groups, rows, group_rows: tokens, busy_rows, is_masked: false, is_dense: false }
     }
 
     /// The most tiles that the rows can take.
@@ -93,9 +112,26 @@ impl Heuristics {
         let tokens = self.tuning.tokens.unwrap_or(fitting);
         let has_two_terms =
             products.iter().any(|(weights, _)| !weights.format.traits().is_one_term);
-        if has_two_terms || !self.chip.has_wgmma || self.tuning.portable {
-            let tokens = if tokens <= 16 { 16 } else { 64 };
-            return ([GemmKernel::Portable; N], Tiling { tokens, paired: false });
+        let is_hopper = self.chip.has_wgmma && !self.tuning.portable;
+        // Hopper's FP8 GEMM rounds the next one's tokens, which saves a launch.
+        let has_fp8_tokens = is_hopper && products.iter().any(|&(_, fp8)| fp8 == Fp8Tokens::Anyway);
+        if !has_two_terms && !has_fp8_tokens && self.wants_gemv(is_hopper, products[0].0) {
+            let tokens = if self.shape.busy_rows <= 2 { 2 } else { 8 };
+            return ([GemmKernel::Gemv; N], Tiling { tokens, paired: false });
+        }
+        if has_two_terms || !is_hopper {
+            let tokens = match tokens {
+                ..=16 => 16,
+                128 if !has_two_terms => 128,
+                _ => 64,
+            };
+            let wants_fp8 = self.tuning.fp8_mma.unwrap_or(self.chip.has_fast_fp8_mma());
+            let may_use_fp8 = tokens == 128 && wants_fp8 && self.chip.has_fp8_mma();
+            let kernels = products.map(|(weights, fp8)| {
+                let is_fp8 = weights.format.traits().is_plain_fp8 && fp8 != Fp8Tokens::Never;
+                if is_fp8 && may_use_fp8 { GemmKernel::MmaA8 } else { GemmKernel::Mma }
+            });
+            return (kernels, Tiling { tokens, paired: false });
         }
         // Up to 64 tokens BF16 keeps up with memory, and saves the launch that would round them.
         let kernels =
@@ -109,6 +145,20 @@ impl Heuristics {
         let panels = products.iter().map(|(weights, _)| weights.panels as usize).min().unwrap_or(0);
         let pairs = self.tuning.paired.unwrap_or_else(|| self.pairing_pays(is_fp8, panels));
         (kernels, Tiling { tokens, paired: pairs && tokens == 128 && !self.shape.is_masked })
+    }
+
+    /// The GEMV reads the tokens once for every 16 weight rows, so it suits only a few. It ends sooner
+    /// after its tokens arrive than Hopper's kernels do, but they read long streams faster, and overlap
+    /// better with a GEMM right before them.
+    fn wants_gemv(&self, is_hopper: bool, weights: &Weights) -> bool {
+        let ProblemShape { is_dense, is_masked, busy_rows, .. } = self.shape;
+        let tiles = weights.panels as usize * weights.k_tiles as usize;
+        let is_short = is_dense && tiles * weights.format.tile_bytes() <= LONGEST_GEMV_BYTES;
+        let beats_wgmma = is_short && self.tuning.low_latency;
+        let most_rows = if is_dense { 8 } else { 2 };
+        let pays =
+            self.tuning.tokens.is_none() && busy_rows <= most_rows && (!is_hopper || beats_wgmma);
+        !is_masked && self.tuning.gemv.unwrap_or(pays)
     }
 
     /// A pair reads its weights once for 256 rows, but cannot split K, and wastes more of a last tile.

@@ -163,24 +163,30 @@ impl Product {
         let may_truncate =
             self.quantizer.allows_fp8_error() && weights.k_tiles <= MOST_UNPROMOTED_K_TILES;
         let is_consecutive = tokens.source_row == 0 && !tiles.heuristics.shape.is_masked;
+        let (schedule, stream_k) =
+            self.scheduler(kernel, tiles, tokens.terms as usize, limits).schedule();
+        let stream_k = stream_k.map(|shares| shares.args(call, &schedule)).unwrap_or_default();
         let schedule = abi::Schedule {
             tiles: tiles.list,
             tile_count: tiles.count,
             tiles_are_ready: (call.launches() > tiles.written_at).into(),
             tokens_by_tma: (is_consecutive && call.tuning.tma.unwrap_or(true)).into(),
             promoted: (tokens.block_scales != 0 || !may_truncate).into(),
-            ..self.scheduler(kernel, tiles, tokens.terms as usize, limits).schedule()
+            ..schedule
         };
+        let args = abi::Gemm { weights, tokens, out, schedule, stream_k };
         // SAFETY: the weights live as long as `self`, and the caller vouches for the rest.
-        unsafe { call.launch(kernel.launcher(), &abi::Gemm { weights, tokens, out, schedule }) }
+        unsafe { call.launch(kernel.launcher(), &args) }
     }
 }
 
 impl GemmKernel {
     fn launcher(self) -> Launcher<abi::Gemm> {
-        static LOGGED: [Once; 3] = [const { Once::new() }; 3];
+        static LOGGED: [Once; 5] = [const { Once::new() }; 5];
         let (launcher, path): (Launcher<abi::Gemm>, _) = match self {
-            Self::Portable => (abi::fp8_gemm_mma, "mma.sync on BF16 tokens"),
+            Self::Gemv => (abi::fp8_gemv, "mma.sync on a few BF16 tokens"),
+            Self::Mma => (abi::fp8_gemm_mma, "mma.sync on BF16 tokens"),
+            Self::MmaA8 => (abi::fp8_gemm_mma_a8, "mma.sync on FP8 tokens"),
             Self::A16 => (abi::fp8_gemm_a16, "wgmma on BF16 tokens"),
             Self::A8 => (abi::fp8_gemm_a8, "wgmma on FP8 tokens"),
         };

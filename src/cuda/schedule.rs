@@ -1,8 +1,9 @@
 //! The width of a GEMM's tiles, its split of K and its grid, as pure functions of the shapes.
 
-use super::abi::{BOX_ROWS, Schedule, WeightPrefetch, Weights};
+use super::abi::{BOX_ROWS, MMA_SMALL_SHARED_BYTES, Schedule, WeightPrefetch, Weights};
 use super::chip::SPLITS;
 use super::heuristics::{GemmKernel, Heuristics, Tiling};
+use super::stream_k::{Shares, Waves};
 use super::weights::FP8_TILE_BYTES;
 
 /// With more weight tiles than this for each SM, the start and the end of a GEMM count for little.
@@ -11,6 +12,8 @@ const LONG_PRODUCT: usize = 64;
 const SWIZZLE_ROWS: usize = 2048;
 /// What memory delivers between two dense FP8 GEMMs.
 const PREFETCH_BYTES: usize = 18 << 20;
+/// What memory delivers to each SM when all of them read.
+const BYTES_PER_CYCLE: usize = 13;
 
 /// What a caller asks of one GEMM's schedule.
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,20 +35,35 @@ pub(super) struct Scheduler<'a> {
     pub limits: Limits,
 }
 
+/// How a GEMM is cut into the work of its blocks.
+#[derive(Clone, Copy, Debug)]
+struct Partition {
+    panels: usize,
+    /// The blocks of a cluster that share a tile's K axis.
+    split: usize,
+    stream_k: Option<Shares>,
+}
+
 impl Scheduler<'_> {
-    pub fn schedule(&self) -> Schedule {
-        if self.kernel == GemmKernel::Portable {
-            let blocks = self.tiles(1).min(self.limits.blocks.unwrap_or(i32::MAX as usize));
-            return Schedule { split: 1, blocks: blocks as i32, ..self.tiled(1) };
+    pub fn schedule(&self) -> (Schedule, Option<Shares>) {
+        if self.kernel == GemmKernel::Gemv {
+            return (
+                super::gemv::schedule(self.heuristics, self.tiling, self.weights, self.terms),
+                None,
+            );
         }
         let Heuristics { chip, shape, tuning } = self.heuristics;
-        let (panels, split) = self.best_shape();
-        let blocks = self.blocks(panels, split);
+        let partition @ Partition { panels, split, stream_k } = self.partition();
+        let blocks = self.blocks(partition);
+        let k_tiles = match stream_k {
+            Some(Shares { first_tile: 0, share, .. }) => share,
+            _ => self.k_tiles() / split,
+        };
         // The narrow FP8 tile leaves room for the kernel that rounds the next layer's tokens.
         let spare_bytes = if self.kernel == GemmKernel::A8 && panels == 2 { 8 * 1024 } else { 0 };
         // Staging takes room from the ring, and pays if a next tile can start while stores drain.
         let has_more_tiles = self.tiles(panels) > self.workers();
-        Schedule {
+        let schedule = Schedule {
             blocks: blocks as i32,
             split: split as i32,
             paired: self.tiling.paired.into(),
@@ -53,10 +71,16 @@ impl Scheduler<'_> {
             // TMA is slow to fill in rows that do not exist.
             box_rows: self.tiling.tokens.min(BOX_ROWS).min(shape.group_rows) as i32,
             staged: tuning.staged.unwrap_or(has_more_tiles).into(),
+            reads_weights_once: self.is_one_tile().into(),
             releasing_lanes: tuning.lanes.unwrap_or(1) as i32,
-            pdl_lead: self.pdl_lead(blocks).map_or(i32::MAX, |lead| lead.div_ceil(panels) as i32),
+            pdl_delay: match self.pdl_lead(blocks).map(|lead| lead.div_ceil(panels)) {
+                Some(0) => i32::MAX,
+                Some(lead) if lead < k_tiles => (k_tiles - lead + 1) as i32,
+                _ => 0,
+            },
             ..self.tiled(panels)
-        }
+        };
+        (schedule, stream_k)
     }
 
     /// The weights that a dense FP8 GEMM reads first. They are empty if it reads its weights more
@@ -66,7 +90,10 @@ impl Scheduler<'_> {
         if !self.is_one_tile() {
             return WeightPrefetch { codes, ..WeightPrefetch::default() };
         }
-        let (parts, tiles) = (self.best_shape().1 as i32, (PREFETCH_BYTES / FP8_TILE_BYTES) as i32);
+        let Partition { split, stream_k, .. } = self.partition();
+        let streamed = stream_k.filter(|shares| shares.first_tile == 0);
+        let parts = streamed.map_or(split, |shares| shares.tile_stride / shares.share) as i32;
+        let tiles = (PREFETCH_BYTES / FP8_TILE_BYTES) as i32;
         let first_k_tiles = (tiles / (panels * parts)).min(k_tiles / parts);
         WeightPrefetch {
             codes,
@@ -108,8 +135,13 @@ impl Scheduler<'_> {
         self.tiles(1) * self.k_tiles() > LONG_PRODUCT * self.workers()
     }
 
+    /// Whether to end sooner on both halves of each SM, at the cost of the next GEMM's early start.
+    fn spreads(&self) -> bool {
+        self.heuristics.tuning.low_latency
+    }
+
     fn may_split(&self) -> bool {
-        !self.limits.unsplit && !self.tiling.paired
+        !self.limits.unsplit && !self.tiling.paired && !self.kernel.is_mma()
     }
 
     fn tiled(&self, panels: usize) -> Schedule {
@@ -126,26 +158,68 @@ impl Scheduler<'_> {
         }
     }
 
-    /// The panels of a tile, and the blocks that share its K axis.
-    fn best_shape(&self) -> (usize, usize) {
-        // A long GEMM gains more from both halves of each SM than from leaving one to the next.
-        let per_sm = 1 + usize::from(self.shares_sms() && self.is_long());
-        let shapes = self
-            .panel_counts()
-            .flat_map(|panels| self.splits(panels, per_sm).map(move |split| (panels, split)));
-        let cost = |&(panels, split): &(usize, usize)| {
-            let rounds = self.tiles(panels).div_ceil(self.workers() * per_sm);
-            // Blocks of a single panel are not persistent, and a second round of them starts cold.
-            (panels == 1 && rounds > 1, rounds * self.tile_cycles(panels, split))
+    /// The blocks that are to run on an SM at once.
+    fn blocks_per_sm(&self, panels: usize) -> usize {
+        let takes_two = if self.kernel.is_mma() {
+            panels < 4 && self.heuristics.chip.shared_bytes[1] >= MMA_SMALL_SHARED_BYTES
+        } else {
+            // A long GEMM gains more from both halves of each SM than from leaving one to the next.
+            self.shares_sms() && (self.is_long() || self.spreads())
         };
-        shapes.min_by_key(cost).unwrap_or((2, 1))
+        1 + usize::from(takes_two && self.limits.blocks.is_none())
+    }
+
+    fn waves(&self, panels: usize) -> Waves {
+        Waves {
+            tiles: self.tiles(panels),
+            k_tiles: self.k_tiles(),
+            workers: self.workers() * self.blocks_per_sm(panels),
+            is_routed: !self.heuristics.shape.is_dense,
+        }
+    }
+
+    fn partition(&self) -> Partition {
+        let unstreamed = self.panel_counts().flat_map(|panels| {
+            self.splits(panels).map(move |split| Partition { panels, split, stream_k: None })
+        });
+        let cost = |&partition: &Partition| {
+            let Waves { tiles, workers, .. } = self.waves(partition.panels);
+            let (main_loops, tail) = self.cycles(partition);
+            // Blocks of a single panel are not persistent, and a second round of them starts cold.
+            (partition.panels == 1 && tiles > workers, main_loops + tail)
+        };
+        let fallback = Partition { panels: 2, split: 1, stream_k: None };
+        let unstreamed = unstreamed.min_by_key(cost).unwrap_or(fallback);
+
+        let tuning = self.heuristics.tuning;
+        if self.limits.unsplit || !tuning.stream_k.unwrap_or(tuning.split.is_none()) {
+            return unstreamed;
+        }
+        let can_stream = |&panels: &usize| panels > 1 || self.kernel.is_mma();
+        let streamed = self.panel_counts().filter(can_stream).flat_map(|panels| {
+            let divisions = self.waves(panels).divisions();
+            divisions.map(move |shares| Partition { panels, split: 1, stream_k: Some(shares) })
+        });
+        // More blocks at work gain nothing once they wait for memory.
+        let least = self.memory_cycles();
+        let cost = |&partition: &Partition| {
+            let (main_loops, tail) = self.cycles(partition);
+            (main_loops.max(least) + tail, main_loops)
+        };
+        let pays = |streamed: &Partition| 20 * cost(streamed).0 < 19 * cost(&unstreamed).0;
+        let best = streamed.min_by_key(cost);
+        best.filter(|best| tuning.stream_k.is_some() || pays(best)).unwrap_or(unstreamed)
     }
 
     fn panel_counts(&self) -> impl Iterator<Item = usize> {
+        let format = self.weights.format;
         let counts: &[usize] = match (self.kernel, self.tiling.tokens) {
             _ if self.limits.wide => &[4],
-            (GemmKernel::A8, _) => &[4, 2],
-            (_, 128) if self.weights.format.traits().fits_four_panels => &[4, 2],
+            (GemmKernel::A8 | GemmKernel::MmaA8, _) => &[4, 2],
+            (GemmKernel::Mma, _) if !format.traits().is_one_term => &[1],
+            (GemmKernel::Mma, 128) if format.tile_bytes() < 2 * FP8_TILE_BYTES => &[4, 2],
+            (GemmKernel::Mma, _) => &[2],
+            (_, 128) if format.traits().fits_four_panels => &[4, 2],
             // The two warpgroups split the K axis of a single panel.
             (_, ..=32) if self.may_split() => &[2, 1],
             _ => &[2],
@@ -155,29 +229,59 @@ impl Scheduler<'_> {
     }
 
     /// Splitting pays only while all the clusters run at once.
-    fn splits(&self, panels: usize, per_sm: usize) -> impl Iterator<Item = usize> {
+    fn splits(&self, panels: usize) -> impl Iterator<Item = usize> {
         let Heuristics { chip, tuning, .. } = self.heuristics;
         let forced = if self.may_split() && panels < 4 { tuning.split } else { Some(1) };
-        let wanted = self.tiles(panels).div_ceil(per_sm);
+        let wanted = self.tiles(panels).div_ceil(self.blocks_per_sm(panels));
         let all = [(1, usize::MAX)].into_iter().chain(SPLITS.into_iter().zip(chip.clusters));
         all.filter(move |&(split, room)| forced.map_or(wanted <= room, |only| split == only))
             .map(|(split, _)| split)
     }
 
-    /// A rough model of one tile's time on an H100, good enough to rank shapes.
-    fn tile_cycles(&self, panels: usize, split: usize) -> usize {
+    /// A rough model of the time on an H100, good enough to rank partitions: the cycles until the last
+    /// main loop ends, and those after it.
+    fn cycles(&self, Partition { panels, split, stream_k }: Partition) -> (usize, usize) {
+        let Waves { tiles, k_tiles, workers, .. } = self.waves(panels);
         let area = self.tiling.tokens * panels;
-        let products = if self.kernel == GemmKernel::A8 { 2 * area } else { 4 * area };
-        let k_tile = products.max(200 * panels) + 65 * panels.min(2);
+        let products = match self.kernel {
+            GemmKernel::A8 => 2 * area,
+            GemmKernel::A16 | GemmKernel::MmaA8 => 4 * area,
+            GemmKernel::Mma | GemmKernel::Gemv => 7 * area,
+        };
+        let mut k_tile = products.max(200 * panels) + 65 * panels.min(2);
+        if self.kernel.is_mma() {
+            k_tile *= self.blocks_per_sm(panels);
+        }
         let epilogue = 4 * area + if panels == 1 { 600 } else { 300 };
-        let exchange = if split > 1 { 500 + 8 * area } else { 0 };
-        let main_loop = self.k_tiles().div_ceil(split) * k_tile;
+        if let Some(shares) = stream_k {
+            let whole = shares.first_tile / workers * (k_tiles * k_tile + epilogue);
+            let exchange = 4000 + 10 * area * shares.parts();
+            return (whole + shares.share * k_tile, exchange + epilogue);
+        }
+        let main_loop = k_tiles.div_ceil(split) * k_tile;
         // The blocks of a larger cluster often get both halves of one SM.
-        let crowding = if self.shares_sms() && split > 2 { main_loop / 2 } else { 0 };
-        main_loop + crowding + epilogue + exchange
+        let crowding =
+            if self.shares_sms() && split > 2 && !self.spreads() { main_loop / 2 } else { 0 };
+        let tail = epilogue + if split > 1 { 500 + 8 * area } else { 0 };
+        (tiles.div_ceil(workers) * (main_loop + crowding + tail) - tail, tail)
     }
 
-    fn blocks(&self, panels: usize, split: usize) -> usize {
+    /// The time to read the weights once.
+    fn memory_cycles(&self) -> usize {
+        let Heuristics { chip, shape, .. } = self.heuristics;
+        let Weights { format, panels, k_tiles, .. } = *self.weights;
+        let tiles = shape.groups.min(shape.rows) * panels as usize * k_tiles as usize;
+        tiles * format.tile_bytes() / (BYTES_PER_CYCLE * chip.sms)
+    }
+
+    fn blocks(&self, Partition { panels, split, stream_k }: Partition) -> usize {
+        if let Some(shares) = stream_k {
+            return shares.workers << usize::from(self.tiling.paired);
+        }
+        if self.kernel.is_mma() {
+            let Waves { tiles, workers, .. } = self.waves(panels);
+            return tiles.min(workers);
+        }
         let tiles = self.tiles(panels);
         if split > 1 || panels == 1 {
             return tiles * split;
@@ -187,7 +291,7 @@ impl Scheduler<'_> {
         let doubles = self.shares_sms() && self.limits.blocks.is_none();
         let workers = self.workers() << usize::from(doubles);
         // Where the host knows the tiles, the fewest blocks that need no more rounds end together.
-        let is_dense = self.heuristics.shape.groups == 1;
+        let is_dense = self.heuristics.shape.is_dense;
         let used =
             if is_dense { tiles.div_ceil(tiles.div_ceil(workers)) } else { tiles.min(workers) };
         used << usize::from(self.tiling.paired)
@@ -219,6 +323,7 @@ mod tests {
     const H100: Chip = Chip {
         sms: 132,
         has_wgmma: true,
+        compiled_for: 90,
         shared_bytes: [227 * 1024, 113 * 1024],
         clusters: [66, 39, 30, 15],
     };
@@ -226,10 +331,13 @@ mod tests {
     fn schedule(shape: ProblemShape, format: TileFormat, panels: i32, limits: Limits) -> Schedule {
         let weights =
             Weights { format, rows: 64 * panels, panels, k_tiles: 56, ..Default::default() };
-        let heuristics = Heuristics { chip: H100, tuning: Default::default(), shape };
+        let tuning = crate::variant::Tuning { gemv: Some(false), ..Default::default() };
+        let heuristics = Heuristics { chip: H100, tuning, shape };
         let ([kernel], tiling) = heuristics.products([(&weights, Fp8Tokens::IfFaster)]);
         let weights = &weights;
-        Scheduler { heuristics: &heuristics, kernel, tiling, weights, terms: 1, limits }.schedule()
+        Scheduler { heuristics: &heuristics, kernel, tiling, weights, terms: 1, limits }
+            .schedule()
+            .0
     }
 
     fn shapes() -> impl Iterator<Item = (usize, TileFormat, i32)> {
@@ -254,7 +362,7 @@ mod tests {
         for (tokens, format, panels) in shapes() {
             let limits = Limits { unsplit: true, blocks: Some(7), ..Limits::default() };
             let found = schedule(ProblemShape::masked(4, tokens), format, panels, limits);
-            assert!((1..=7).contains(&found.blocks) && found.pdl_lead == 0, "{found:?}");
+            assert!((1..=7).contains(&found.blocks) && found.pdl_delay == i32::MAX, "{found:?}");
         }
     }
 }

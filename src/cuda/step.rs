@@ -4,10 +4,6 @@ use super::abi;
 use super::call::Call;
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 
-pub(super) fn tune() -> i32 {
-    std::env::var("TUNE").ok().and_then(|tune| tune.parse().ok()).unwrap_or(47)
-}
-
 /// With a residual and the scale of `x`, the result is the norms and then the sums.
 pub(crate) fn rms_norm(
     device: &CudaDevice,
@@ -33,7 +29,6 @@ pub(crate) fn rms_norm(
             cols: cols as i32,
             x_scale: residual.map_or(1., |(_, scale)| scale),
             eps,
-            tune: tune(),
         };
         // SAFETY: the op checked the shapes, and there are sums only with a residual.
         unsafe { call.launch(abi::fp8_rms_norm, &args) }

@@ -64,14 +64,14 @@ impl InputQuantizer {
     }
 
     fn recipe(&self, kernel: GemmKernel) -> Option<Recipe> {
-        match (&self.rounding, kernel) {
+        match (&self.rounding, kernel.takes_fp8()) {
             (InputRounding::Dynamic(recipe) | InputRounding::Calibrated(recipe, _), _) => {
                 Some(*recipe)
             }
-            (InputRounding::Within(ErrorAllowance::Fp8 { group: usize::MAX }), GemmKernel::A8) => {
+            (InputRounding::Within(ErrorAllowance::Fp8 { group: usize::MAX }), true) => {
                 Some(Format::Fp8Channel.into())
             }
-            (_, GemmKernel::A8) => Some(FP8_GROUPS.into()),
+            (_, true) => Some(FP8_GROUPS.into()),
             _ => None,
         }
     }
@@ -131,7 +131,7 @@ impl InputQuantizer {
 
         let format = quantized.or(recipe.map(|recipe| recipe.format));
         let has_row_scales = format.is_some_and(has_row_scale);
-        let (layout, tokens) = if kernel == GemmKernel::A8 {
+        let (layout, tokens) = if kernel.takes_fp8() {
             (Layout::Fp8Tokens, abi::Tokens::fp8(call, rows, cols, !has_row_scales))
         } else {
             let terms = quantized.map_or(self.terms(dtype), terms_of);
@@ -177,7 +177,7 @@ impl InputQuantizer {
             copies: 1,
             ..Default::default()
         };
-        (kernel == GemmKernel::A8 && is_dynamic && has_scales && is_plain && fits)
+        (kernel.takes_fp8() && is_dynamic && has_scales && is_plain && fits)
             .then_some(FastQuantize { args, by_blocks: recipe.format == FP8_GROUPS })
     }
 }

@@ -5,9 +5,17 @@ use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, Result};
 
 /// Between them these reach every kernel and every way of feeding one.
-const HOPPER_VARIANTS: [&str; 12] = [
-    "default",
+const MMA_VARIANTS: [&str; 6] = [
     "mma",
+    "mma,gemv=1",
+    "mma,tokens=16,stream=1",
+    "mma,tokens=128,panels=2,fp8=0,stream=1",
+    "mma,tokens=128,panels=4,fp8=0",
+    "mma,tokens=128,panels=4,fp8=1,stream=1",
+];
+const HOPPER_VARIANTS: [&str; 14] = [
+    "default",
+    "latency=1",
     "tokens=8,panels=1,split=1",
     "tokens=8,panels=2,split=8",
     "tokens=16,panels=1,split=3,tma=0",
@@ -18,10 +26,13 @@ const HOPPER_VARIANTS: [&str; 12] = [
     "tokens=128,panels=2,split=4,stage=1",
     "tokens=128,panels=4,pair=1,sort=1,stage=1",
     "tokens=128,panels=4,tma=0",
+    "tokens=16,panels=2,stream=1",
+    "tokens=128,panels=4,pair=1,stream=1",
 ];
 
 pub(crate) fn kernel_names(device: &CudaDevice) -> Result<Vec<&'static str>> {
     let stream = device.cuda_stream();
     stream.context().bind_to_thread().w()?;
-    Ok(if Chip::of(stream.context())?.has_wgmma { HOPPER_VARIANTS.to_vec() } else { vec!["mma"] })
+    let hopper = if Chip::of(stream.context())?.has_wgmma { &HOPPER_VARIANTS[..] } else { &[] };
+    Ok([hopper, &MMA_VARIANTS].concat())
 }

@@ -146,6 +146,12 @@ impl TileFormat {
         }
     }
 
+    /// The bytes of one K tile of one panel.
+    pub(super) fn tile_bytes(self) -> usize {
+        let (codes, scales) = self.panel_bytes(1, 0);
+        codes + scales
+    }
+
     /// The bytes of one panel's codes and of its scales.
     fn panel_bytes(self, k_tiles: usize, blocks: usize) -> (usize, usize) {
         let elements = PANEL_ROWS * TILE_K * k_tiles;

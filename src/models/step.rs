@@ -4,6 +4,7 @@ use super::decoder::Decoder;
 use crate::format::{BatchEntry, PAGE_TOKENS, is_decoding};
 use crate::nn::{KvCache, SequenceId};
 use crate::ops::{self, Batch, KvPages};
+use crate::variant::with_low_latency;
 use candle_core::{DType, Result, Tensor, bail};
 
 /// A longer step runs in chunks of this many tokens, which bounds its scratch memory.
@@ -206,6 +207,17 @@ impl Decoder {
 
     /// The logits of all tokens, or of the `rows` among them, before their multiplier.
     fn forward(
+        &self,
+        ids: &Tensor,
+        pages: &[KvPages],
+        batch: &Batch,
+        sum: Option<Sum>,
+        rows: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        with_low_latency(|| self.run_layers(ids, pages, batch, sum, rows))
+    }
+
+    fn run_layers(
         &self,
         ids: &Tensor,
         pages: &[KvPages],

@@ -44,7 +44,7 @@ impl RmsNorm {
         Self { x_scale: scale as f32, ..self }
     }
 
-    /// The norm of `residual + x`, and that sum. The sum is rounded to its dtype first.
+    /// The norm of `residual + x`, and that sum. Each is rounded to its dtype once.
     pub fn forward_residual(&self, x: &Tensor, residual: &Tensor) -> Result<(Tensor, Tensor)> {
         if (residual.dims(), residual.dtype()) != (x.dims(), x.dtype()) {
             let (found, expected) = ((residual.dtype(), residual.dims()), (x.dtype(), x.dims()));

@@ -147,7 +147,7 @@ fn check_launches(device: &Device) -> Result<()> {
             launches(&moe.with_shared_expert(mlp(Auto)?), device)?,
         ];
         // Only Hopper's FP8 product can round its own output.
-        let rounding = if ops::kernel_variants(device)? == ["mma"] { 2 } else { 1 };
+        let rounding = if ops::kernel_variants(device)?[0] == "mma" { 2 } else { 1 };
         ensure!(found == [2, 2 + rounding, 5, 7], "{activation:?}: {found:?}");
     }
     Ok(())

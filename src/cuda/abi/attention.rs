@@ -68,7 +68,6 @@ pub struct Attend {
     pub sms: i32,
     /// Lanes of a warp that report a buffer as read. One is enough, but racecheck needs all 32.
     pub releasing_lanes: i32,
-    pub tune: i32,
 }
 
 /// Some channels of every head, on their way from a projection to the queries or to the cache.
@@ -107,7 +106,6 @@ pub struct RopeAndCache {
     /// The channels of a pair are neighbours; otherwise they are `pairs` apart.
     pub interleaved: i32,
     pub amplitude: f32,
-    pub tune: i32,
 }
 
 unsafe extern "C" {

@@ -155,7 +155,8 @@ pub struct InputRows {
 }
 
 unsafe extern "C" {
-    pub fn fp8_has_wgmma(answer: &mut i32) -> Status;
+    /// The compute capability that the device's code was compiled for, such as 89.
+    pub fn fp8_compiled_for(capability: &mut i32, has_wgmma: &mut i32) -> Status;
     pub fn fp8_cluster_capacity(
         device: i32,
         size: i32,

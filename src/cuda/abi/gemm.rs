@@ -7,6 +7,11 @@ use std::ffi::c_void;
 
 /// The most tokens that one TMA copy brings.
 pub const BOX_ROWS: usize = 64;
+/// The most warps of a block that hold sums.
+pub const STREAM_K_WARPS: usize = 8;
+/// The shared memory that an `mma.sync` block of four warps keeps to, so that two fit an SM of sm_80.
+pub const MMA_SMALL_SHARED_BYTES: usize = 81 * 1024;
+pub const GEMV_WARPS: usize = 8;
 
 /// Consecutive rows of one group: as many as a thread block, or a pair of them, multiplies at once.
 #[repr(C, align(16))]
@@ -74,13 +79,16 @@ pub struct Schedule {
     /// Thread block swizzle: 2 to this power token tiles are walked side by side.
     pub swizzle_log2: i32,
     pub blocks: i32,
-    /// Split-K: blocks of a cluster that share one tile. Then no block has two tiles.
+    /// Split-K: blocks of a cluster that share one tile. Then no block has two tiles. In the GEMV,
+    /// warps that share 16 weight rows.
     pub split: i32,
     /// Clusters of two blocks share each load of weights, by multicast.
     pub paired: i32,
     /// The FP8 tensor cores' sums move to F32 after every K tile.
     pub promoted: i32,
     pub shared_bytes: i32,
+    /// Each group has one tile of tokens, as a rule, so that L2 need not keep its weights.
+    pub reads_weights_once: i32,
     /// The tile list was complete before the previous kernel started work.
     pub tiles_are_ready: i32,
     pub tokens_by_tma: i32,
@@ -90,8 +98,28 @@ pub struct Schedule {
     pub staged: i32,
     /// Lanes of a warp that release a stage. One is enough, but racecheck needs all 32.
     pub releasing_lanes: i32,
-    /// The next kernel may start when the first tile has this many K tiles left to load. 0: never.
-    pub pdl_lead: i32,
+    /// The next kernel may start when each block has loaded this many K tiles, or has ended.
+    pub pdl_delay: i32,
+}
+
+/// Stream-K: the tiles that do not fill a whole wave are laid end to end, and each cluster of blocks
+/// takes an equal share of their K tiles.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StreamK {
+    /// A tile's worth for each block.
+    pub partial_sums: Mut<f32>,
+    /// `[blocks, STREAM_K_WARPS]`, with any content at the start. `launch_id` marks a warp's partial
+    /// sums as written.
+    pub flags: Mut<u64>,
+    /// Random, so that no earlier content of `flags` can be taken for it.
+    pub launch_id: u64,
+    /// The tiles before this one are multiplied whole. A multiple of the number of clusters.
+    pub first_tile: i32,
+    /// Fewer than a tile has, and at least a 32nd of them. 0: no tile is shared.
+    pub share: i32,
+    /// The K tiles from the start of one tile to the next. Padding can cut all tiles alike.
+    pub tile_stride: i32,
 }
 
 #[repr(C)]
@@ -101,10 +129,13 @@ pub struct Gemm {
     pub tokens: Tokens,
     pub out: Output,
     pub schedule: Schedule,
+    pub stream_k: StreamK,
 }
 
 unsafe extern "C" {
     pub fn fp8_gemm_mma(args: &Gemm, queue: &Queue) -> Status;
+    pub fn fp8_gemm_mma_a8(args: &Gemm, queue: &Queue) -> Status;
+    pub fn fp8_gemv(args: &Gemm, queue: &Queue) -> Status;
     pub fn fp8_gemm_a16(args: &Gemm, queue: &Queue) -> Status;
     pub fn fp8_gemm_a8(args: &Gemm, queue: &Queue) -> Status;
 }

@@ -18,9 +18,9 @@ macro_rules! variants {
 
 layout!(HeadCopy, 72, source: 0, norm: 8, out: 16, token_stride: 24, head_stride: 32, heads: 40, width: 44, out_width: 48, first_col: 52, eps: 56, rotates: 60, to_cache: 64);
 layout!(Query, 16, token: 0, position: 4, slot: 8, first_page: 12);
-layout!(RopeAndCache, 408, copies: 0, queries: 360, frequencies: 368, dtype: 376, copy_count: 380, query_count: 384, pairs: 388, interleaved: 392, amplitude: 396, tune: 400);
+layout!(RopeAndCache, 400, copies: 0, queries: 360, frequencies: 368, dtype: 376, copy_count: 380, query_count: 384, pairs: 388, interleaved: 392, amplitude: 396);
 layout!(QueryTile, 8, first_query: 0, queries: 4);
-layout!(Attend, 144, q: 0, keys: 8, values: 16, sinks: 24, out: 32, queries: 40, tiles: 48, pages: 56, partial_sums: 64, partial_totals: 72, dtype: 80, tokens: 84, query_count: 88, tile_count: 92, pool_pages: 96, heads: 100, kv_heads: 104, key_width: 108, value_width: 112, window: 116, scale: 120, splits: 124, sms: 128, releasing_lanes: 132, tune: 136);
+layout!(Attend, 136, q: 0, keys: 8, values: 16, sinks: 24, out: 32, queries: 40, tiles: 48, pages: 56, partial_sums: 64, partial_totals: 72, dtype: 80, tokens: 84, query_count: 88, tile_count: 92, pool_pages: 96, heads: 100, kv_heads: 104, key_width: 108, value_width: 112, window: 116, scale: 120, splits: 124, sms: 128, releasing_lanes: 132);
 layout!(CaptureTail, 16, kernel: 0, last_free: 8);
 variants!(Type, F32: 0, F16: 1, Bf16: 2, E4M3: 3, E2M1: 4, E8M0: 5);
 variants!(Function, None: 0, Swish: 1, GeluErf: 2, GeluTanh: 3, Relu: 4, Relu2: 5, Relu6: 6, Sigmoid: 7, HardSigmoid: 8, HardSwish: 9, Mish: 10, Elu: 11, LeakyRelu: 12);
@@ -36,8 +36,9 @@ layout!(InputRows, 144, source: 0, rows: 64, row_weights: 112, activation: 120, 
 layout!(Tokens, 48, data: 0, source_row: 8, block_scales: 16, row_scales: 24, rows: 32, row_bytes: 36, readable_rows: 40, terms: 44);
 layout!(Output, 88, data: 0, bias: 8, alpha: 16, row_weights: 24, block_scales: 32, finished: 40, completed: 48, dtype: 56, activation: 60, rounding: 80, rows: 84);
 layout!(Tile, 16, group: 0, first_row: 4, rows: 8, group_tiles: 12);
-layout!(Schedule, 88, tiles: 0, tile_count: 8, n_tiles_reciprocal: 16, tile_tokens: 24, tile_panels: 28, n_tiles: 32, swizzle_log2: 36, blocks: 40, split: 44, paired: 48, promoted: 52, shared_bytes: 56, tiles_are_ready: 60, tokens_by_tma: 64, box_rows: 68, staged: 72, releasing_lanes: 76, pdl_lead: 80);
-layout!(Gemm, 272, weights: 0, tokens: 48, out: 96, schedule: 184);
+layout!(Schedule, 88, tiles: 0, tile_count: 8, n_tiles_reciprocal: 16, tile_tokens: 24, tile_panels: 28, n_tiles: 32, swizzle_log2: 36, blocks: 40, split: 44, paired: 48, promoted: 52, shared_bytes: 56, reads_weights_once: 60, tiles_are_ready: 64, tokens_by_tma: 68, box_rows: 72, staged: 76, releasing_lanes: 80, pdl_delay: 84);
+layout!(StreamK, 40, partial_sums: 0, flags: 8, launch_id: 16, first_tile: 24, share: 28, tile_stride: 32);
+layout!(Gemm, 312, weights: 0, tokens: 48, out: 96, schedule: 184, stream_k: 272);
 variants!(Scoring, Softmax: 0, Sigmoid: 1, SqrtSoftplus: 2);
 layout!(Route, 72, logits: 0, bias: 8, weights: 16, ids: 24, dtype: 32, tokens: 36, experts: 40, top_k: 44, groups: 48, kept_groups: 52, scoring: 56, renormalize: 60, scaling_factor: 64);
 layout!(Plan, 136, route: 0, tiles: 72, tile_count: 80, source_row: 88, groups: 96, row_weights: 104, slot_row: 112, first_expert: 120, experts: 124, shared_experts: 128, tile_rows: 132);
@@ -52,7 +53,7 @@ layout!(WeightPrefetch, 24, codes: 0, panels: 8, k_tiles: 12, parts: 16, bytes: 
 layout!(QuantizeTokens, 96, source: 0, values: 8, block_scales: 16, row_scales: 24, out_row: 32, counts: 40, prefetch: 56, rounding: 80, rows: 84, cols: 88, copies: 92);
 layout!(Dequantize, 88, source: 0, out: 64, rows: 72, dtype: 80);
 layout!(Swizzle, 48, from: 0, out: 8, matrices: 16, rows: 24, cols: 32, inverse: 40);
-layout!(Norm, 72, x: 0, residual: 8, weight: 16, sum: 24, out: 32, row_stride: 40, dtype: 48, rows: 52, cols: 56, x_scale: 60, eps: 64, tune: 68);
+layout!(Norm, 72, x: 0, residual: 8, weight: 16, sum: 24, out: 32, row_stride: 40, dtype: 48, rows: 52, cols: 56, x_scale: 60, eps: 64);
 layout!(GatherRows, 40, table: 0, ids: 8, out: 16, dtype: 24, rows: 28, cols: 32, scale: 36);
 layout!(Argmax, 32, logits: 0, candidates: 8, ids: 16, rows: 24, cols: 28);
 layout!(HeadMatmul, 64, x: 0, weight: 8, out: 16, token_stride: 24, head_stride: 32, dtype: 40, tokens: 44, heads: 48, rows: 52, cols: 56);

@@ -24,7 +24,6 @@ pub struct Norm {
     pub cols: i32,
     pub x_scale: f32,
     pub eps: f32,
-    pub tune: i32,
 }
 
 /// Row i of `out` is row `ids[i]` of `table`, times `scale`.

@@ -24,10 +24,7 @@ fn norms_match_their_twin(device: &Device) -> Result<()> {
                 .context(name)?;
             let (normed, sum) = norm.forward_residual(&x, &residual)?;
             ensure_within(&values(&sum)?, &sums, bound(dtype)).context(name)?;
-            ensure!(
-                values(&normed)? == values(&norm.forward(&sum)?)?,
-                "{name}: not the norm of the sum"
-            );
+            ensure_within(&values(&normed)?, &twin(&sums), bound(dtype)).context(name)?;
         }
         let stack = x.to_device(device)?.reshape((3, 1, cols))?;
         ensure!(norm.forward(&stack)?.dims() == [3, 1, cols]);

@@ -25,7 +25,9 @@ fn few_tokens(device: &Device) -> Result<()> {
 
 /// Small tiles would only repeat the test above, which takes racecheck minutes.
 fn many_tokens(device: &Device) -> Result<()> {
-    let is_large = |kernel: &str| !["=8,", "=16,", "=32,"].iter().any(|size| kernel.contains(size));
+    let is_large = |kernel: &str| {
+        !["=8,", "=16,", "=32,", "gemv", "latency"].iter().any(|size| kernel.contains(size))
+    };
     linear_layers(&[(136, Auto)], (328, 6 * 128 + 32), is_large, device)
 }
 

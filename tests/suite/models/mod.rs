@@ -76,7 +76,11 @@ impl Folder {
         let error = relative_error(&values(found)?, &values(expected)?);
         let line = format!("{what}: error {error:.2e}, bound {bound:.2e}");
         println!("{:?} {}: {line}", found.device().location(), self.name);
-        ensure!(error < bound, line);
+        // A token that has changed experts stands out from the rest.
+        let of_token =
+            |row| Ok(relative_error(&values(&found.get(row)?)?, &values(&expected.get(row)?)?));
+        let by_token = || (0..found.dim(0)?.min(32)).map(of_token).collect::<Result<Vec<_>>>();
+        ensure!(error < bound, "{line}; by token {:.2?}", by_token()?);
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ use std::path::PathBuf;
 #[derive(Parser)]
 #[command(about = "Times whole layers, after checking the output of each")]
 struct Args {
-    /// Runs the cases whose names match. The `masked`, `sweep` and `variants` groups run only when it names them
+    /// Runs the cases whose names match. The `masked`, `random`, `sweep` and `variants` groups run only when it names them
     #[arg(default_value = "", value_parser = Regex::new, hide_default_value = true)]
     regex: Regex,
     /// Writes the results to this file
@@ -29,6 +29,9 @@ struct Args {
     /// Replaces the token counts
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..))]
     tokens: Vec<u32>,
+    /// Draws the shapes of the `random` group
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
     /// Runs on the CPU even if there is a GPU
     #[arg(long)]
     cpu: bool,

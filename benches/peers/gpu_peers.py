@@ -29,13 +29,18 @@ Case = tuple[int, dict[str, Callable[[], Calls]], float, int]
 Pair = tuple[Tensor, Tensor]
 Json = dict[str, Any]
 
-TOKENS = (1, 16, 128, 4096)
-LINEAR = ((4096, 7168), (7168, 2048), (28672, 4096))  # (N, K)
 MOE = {  # experts, top-k, hidden, intermediate
     "mixtral-8x7b": (8, 2, 4096, 14336),
     "qwen3-30b-a3b": (128, 8, 2048, 768),
     "deepseek-v3-tp8": (256, 8, 7168, 256),
+    "qwen3-next": (512, 10, 2048, 512),
+    "glm-air": (128, 8, 4096, 1408),
 }
+SETS = [  # token counts, linear (N, K), their formats, MoE models
+    ((1, 16, 128, 4096), ((4096, 7168), (7168, 2048), (28672, 4096)), ("fp8-block", "fp8-channel", "mxfp8", "nvfp4"),
+     ("mixtral-8x7b", "qwen3-30b-a3b", "deepseek-v3-tp8")),
+    ((4, 48, 256, 1024), ((5120, 2048), (5120, 13824)), ("fp8-block", "fp8-channel", "nvfp4"), ("qwen3-next", "glm-air")),
+]
 FP8, BF16, I32 = torch.float8_e4m3fn, torch.bfloat16, torch.int32
 COLD_BYTES = 256 << 20  # weights rotate through this much memory, so that L2 never holds them
 COMPILE_ONLY = "COMPILE_ONLY" in os.environ
@@ -153,14 +158,14 @@ def humming_layer(weight: Tensor, fmt: str) -> Any:
     return layer
 
 
-def linear_cases(n: int, k: int, fmt: str) -> Iterator[Case]:
+def linear_cases(tokens: tuple[int, ...], n: int, k: int, fmt: str) -> Iterator[Case]:
     """Yields (tokens, {peer: function returning the calls to time}, bytes moved, FLOP)."""
     copies = max(8, int(COLD_BYTES / (n * k * BYTES_PER_WEIGHT[fmt])))
     ws, dense = [fp8_weight(n, k) for _ in range(copies)], [randn(n, k) for _ in range(copies)]
     block, channel = weight_scale(k, n // 128, k // 128), weight_scale(k, 1, n)
     exact = ws[0].float() * channel.t() if fmt == "fp8-channel" else blockwise(ws[0], block)
     layers = functools.cache(lambda scheme: [humming_layer(exact, scheme) for _ in ws])
-    for m in TOKENS:
+    for m in tokens:
         x = randn(m, k)
 
         def deepgemm(j: int) -> Tensor:
@@ -229,7 +234,7 @@ def triton_configs(m: int, e: int, top_k: int, h: int, i: int) -> dict[str, Json
     return configs
 
 
-def moe_cases(model: str, fmt: str) -> Iterator[Case]:
+def moe_cases(tokens: tuple[int, ...], model: str, fmt: str) -> Iterator[Case]:
     """Yields as linear_cases does. A layer runs from router logits to the weighted sum of its experts."""
     e, top_k, h, i = MOE[model]
     w1, w2 = fp8_weight(e, 2 * i, h), fp8_weight(e, h, i)
@@ -244,7 +249,7 @@ def moe_cases(model: str, fmt: str) -> Iterator[Case]:
     fp4 = marlin_weight(2 * i, h), marlin_weight(h, i)
     layers = functools.cache(lambda scheme: [humming_layer(blockwise(w, s), scheme) for w, s in ((w1, s1), (w2, s2))])
     locks = torch.zeros(torch.cuda.get_device_properties(0).multi_processor_count * 4, dtype=I32, device="cuda")
-    for m in TOKENS:
+    for m in tokens:
         x, logits = randn(m, h), [randn(m, e) for _ in range(32 if m <= 16 else 8)]
         no_sort = torch.zeros(1, dtype=I32, device="cuda")
 
@@ -351,10 +356,11 @@ def ceilings() -> dict[str, float]:
 
 
 def main(archive: str, out: str, pattern: str = "") -> None:
-    groups: dict[str, tuple[Any, ...]]
-    groups = {f"linear/{n}x{k}/{fmt}/": (linear_cases, n, k, fmt) for n, k in LINEAR for fmt in BYTES_PER_WEIGHT}
-    groups |= {f"moe/{model}/{fmt}/": (moe_cases, model, fmt) for model in MOE for fmt in ("fp8-block", "nvfp4")}
-    chosen = [group for group in groups if any(re.search(pattern, f"{group}{m}") for m in TOKENS)]
+    groups: dict[str, tuple[Any, ...]] = {}
+    for tokens, shapes, formats, models in SETS:
+        groups |= {f"linear/{n}x{k}/{fmt}/": (linear_cases, tokens, n, k, fmt) for n, k in shapes for fmt in formats}
+        groups |= {f"moe/{model}/{fmt}/": (moe_cases, tokens, model, fmt) for model in models for fmt in ("fp8-block", "nvfp4")}
+    chosen = [group for group, (_, tokens, *_) in groups.items() if any(re.search(pattern, f"{group}{m}") for m in tokens)]
     if not COMPILE_ONLY:  # the JIT compilers are serial, so fill their caches from several processes
         unpack(archive)
         with ThreadPoolExecutor(8) as pool:

@@ -7,6 +7,7 @@ mod graph;
 mod linear;
 mod masked;
 mod moe;
+mod random;
 pub mod timer;
 
 use crate::report::Report;
@@ -18,6 +19,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 const TOKENS: [usize; 4] = [1, 16, 128, 4096];
+/// Of the second set of cases, whose shapes fill no whole waves.
+const SECOND_TOKENS: [usize; 4] = [4, 48, 256, 1024];
 const SWEEP_TOKENS: [usize; 21] =
     [1, 2, 4, 7, 8, 16, 17, 32, 33, 64, 65, 128, 129, 256, 300, 512, 1000, 1024, 2048, 4096, 8192];
 
@@ -80,6 +83,14 @@ fn groups(args: &Args) -> Vec<Group> {
     add("", &[(4096, 7168), (7168, 2048), (28672, 4096)].map(linear), &every_format, &TOKENS);
     let models = [moe::MIXTRAL, moe::QWEN3, moe::DEEPSEEK_V3].map(Layer::Moe);
     add("", &models, &[Fp8Block, Nvfp4], &TOKENS);
+    let shapes = [(5120, 2048), (5120, 13824)].map(linear);
+    add("", &shapes, &[Fp8Block, Fp8Channel, Nvfp4], &SECOND_TOKENS);
+    add("", &[moe::QWEN3_NEXT, moe::GLM_AIR].map(Layer::Moe), &[Fp8Block, Nvfp4], &SECOND_TOKENS);
+    if args.regex.as_str().contains("random") {
+        for (shape, scheme, tokens) in random::cases(args.seed, &every_format) {
+            add("random/", &[linear(shape)], &[scheme], &[tokens]);
+        }
+    }
     if args.regex.as_str().contains("masked") {
         add("", &[Layer::Masked], &[Nvfp4, Nvfp4W4a4, Fp8Block], &[8, masked::ROWS]);
     }
@@ -99,6 +110,7 @@ fn groups(args: &Args) -> Vec<Group> {
 
 pub fn run(args: &'static Args, device: &Device, report: &mut Report) -> Result<()> {
     report.note("gpu", timer::device_name(device)?);
+    let mut random_times = Vec::new();
     for group in groups(args) {
         let workload = match group.layer.build(group.scheme, device) {
             Ok(workload) => workload,
@@ -121,6 +133,8 @@ pub fn run(args: &'static Args, device: &Device, report: &mut Report) -> Result<
                 let figures = case.measure(group.scheme, device);
                 if let Ok(figures) = &figures {
                     times.entry(kernel.into()).or_default().push((batch, figures[0].1));
+                    let is_random = group.name.starts_with("random/") && kernel.is_empty();
+                    random_times.extend(is_random.then_some((figures[0].1, case.floor_us)));
                 }
                 report.record(&format!("{name}{kernel}"), figures);
             });
@@ -129,6 +143,7 @@ pub fn run(args: &'static Args, device: &Device, report: &mut Report) -> Result<
             println!("{}{kernel}: {}", group.name, cliffs::verdict(times));
         }
     }
+    random::summary(&random_times).inspect(|summary| println!("{summary}"));
     Ok(())
 }
 

@@ -42,6 +42,10 @@ pub const DEEPSEEK_V3: Model = Model {
     width: 256,
     variant: PLAIN,
 };
+pub const QWEN3_NEXT: Model =
+    Model { name: "qwen3-next", experts: 512, top_k: 10, hidden: 2048, width: 512, variant: PLAIN };
+pub const GLM_AIR: Model =
+    Model { name: "glm-air", experts: 128, top_k: 8, hidden: 4096, width: 1408, variant: PLAIN };
 pub const DEEPSEEK_V2_LITE: Model = Model {
     name: "deepseek-v2-lite",
     experts: 64,

@@ -13,10 +13,13 @@ const LANES: usize = 16;
 /// Replaces the standard `scales` of a row of whole NVFP4 blocks.
 #[inline(always)]
 pub(super) fn nvfp4(scales: &mut [BlockScale], row: &[f32], global: GlobalScale) {
-    // Eight codes double a scale, so these put a block's largest magnitude near 6 or near 4.
-    const STEPS: [i32; 6] = [0, -1, 1, 4, 5, 6];
+    // Eight codes double a scale, so these put a block's largest magnitude between 4 and 6 or so.
+    const STEPS: [i32; 8] = [0, -1, 1, 2, 3, 4, 5, 6];
     const LARGEST_E4M3: i32 = 0x7e;
-    search::<16>(scales, row, &STEPS, |code| {
+    // As far as rounding the standard scale can clip. More would lower the squared error a little,
+    // but shrink the weights on average.
+    const MOST_CLIPPED: f32 = 6. * 17. / 16.;
+    search::<16>(scales, row, &STEPS, MOST_CLIPPED, |code| {
         let code = code.clamp(1, LARGEST_E4M3) as u8;
         BlockScale { divisor: decode_e4m3(code) * global.multiplier, code }
     });
@@ -26,19 +29,21 @@ pub(super) fn nvfp4(scales: &mut [BlockScale], row: &[f32], global: GlobalScale)
 /// half of it rounds the small elements more finely.
 #[inline(always)]
 pub(super) fn mxfp4(scales: &mut [BlockScale], row: &[f32]) {
-    search::<32>(scales, row, &[0, -1], |code| {
+    search::<32>(scales, row, &[0, -1], f32::INFINITY, |code| {
         let code = code.max(0) as u8;
         BlockScale { divisor: decode_e8m0(code), code }
     });
 }
 
-/// Tries `scale_of(code + step)` for each step, and keeps the first of the best. A block that is
-/// not finite has no best, and keeps its NaN scale.
+/// Tries `scale_of(code + step)` for each step, and keeps the first of the best. A step down counts
+/// only if no value is above `most_clipped` times its scale. A block that is not finite has no best,
+/// and keeps its NaN scale.
 #[inline(always)]
 fn search<const WIDTH: usize>(
     scales: &mut [BlockScale],
     row: &[f32],
     steps: &[i32],
+    most_clipped: f32,
     scale_of: impl Fn(i32) -> BlockScale,
 ) {
     for (scales, blocks) in scales.chunks_mut(LANES).zip(row.as_chunks::<WIDTH>().0.chunks(LANES)) {
@@ -57,7 +62,8 @@ fn search<const WIDTH: usize>(
                 let divisor = scale_of(codes[lane] + step).divisor;
                 (reciprocals[lane], ratios[lane]) = (divisor.recip(), divisor / units[lane]);
             }
-            let errors = squared_errors(&columns, &reciprocals);
+            let limit = if *step < 0 { most_clipped } else { f32::INFINITY };
+            let errors = squared_errors(&columns, &reciprocals, limit);
             for lane in 0..LANES {
                 let error = errors[lane] * ratios[lane] * ratios[lane];
                 let is_better = error < least[lane];
@@ -73,15 +79,20 @@ fn search<const WIDTH: usize>(
     }
 }
 
-/// For each lane, the squared error of rounding its values, times its reciprocal, to E2M1.
+/// For each lane, the squared error of rounding its values, times its reciprocal, to E2M1. It is
+/// infinite if one of those products is above `limit`.
 #[inline(always)]
-fn squared_errors(columns: &[[f32; LANES]], reciprocals: &[f32; LANES]) -> [f32; LANES] {
+fn squared_errors(
+    columns: &[[f32; LANES]],
+    reciprocals: &[f32; LANES],
+    limit: f32,
+) -> [f32; LANES] {
     let mut errors = [0.; LANES];
     for column in columns {
         for lane in 0..LANES {
             let quotient = column[lane].abs() * reciprocals[lane];
             let miss = quotient - nearest_e2m1(quotient);
-            errors[lane] += miss * miss;
+            errors[lane] += if quotient > limit { f32::INFINITY } else { miss * miss };
         }
     }
     errors

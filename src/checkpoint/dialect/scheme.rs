@@ -107,7 +107,11 @@ impl Scheme {
         let rules = formats.flat_map(|format| {
             let calibrated = match format {
                 Format::Nvfp4 => Input::Calibrated(Recipe::new(format).with_rounding(rounding)),
-                _ => Input::STATIC_FP8,
+                Format::Fp8Tensor
+                | Format::Fp8Channel
+                | Format::Fp8Block { .. }
+                | Format::Mxfp8
+                | Format::Mxfp4 => Input::STATIC_FP8,
             };
             [Rule::new(format, Input::Unrounded), Rule::new(format, calibrated)]
         });

@@ -110,7 +110,11 @@ impl<'a> Quantized<'a> {
     ) -> Result<Self> {
         let scales = match format {
             Format::Fp8Tensor => Scales::PerMatrix(TensorScales::read(&scales, shape)?),
-            _ => Scales::Grid(scales),
+            Format::Fp8Channel
+            | Format::Fp8Block { .. }
+            | Format::Mxfp8
+            | Format::Nvfp4
+            | Format::Mxfp4 => Scales::Grid(scales),
         };
         let global_scale =
             global_scale.map(|scale| TensorScales::read(&scale, shape)).transpose()?;

@@ -16,7 +16,7 @@ pub(crate) fn share(format: Option<Format>, width: usize, shard: Shard) -> Resul
         Some(format @ (Format::Nvfp4 | Format::Mxfp4)) => in_blocks(format),
         // Unlike FP4 blocks, these can be divided if they are too few.
         Some(format @ Format::Mxfp8) => in_blocks(format).or_else(|_| equal()),
-        _ => equal(),
+        Some(Format::Fp8Tensor | Format::Fp8Channel | Format::Fp8Block { .. }) | None => equal(),
     }
 }
 

@@ -89,8 +89,7 @@ impl Block {
         expected: &Tensor,
         device: &Device,
     ) -> Result<()> {
-        let splits: [(fn(Shard) -> MoeSplit, usize); 2] =
-            [(MoeSplit::Experts, 3), (MoeSplit::Width, 2)];
+        let splits = [(MoeSplit::Experts as fn(Shard) -> MoeSplit, 3), (MoeSplit::Width, 2)];
         let config = self.config()?;
         let is_one_block = is_mxfp4 && config.expert_width() == 32;
         for &(split, world) in &splits[..if is_one_block { 1 } else { 2 }] {

@@ -8,7 +8,7 @@ use super::decode::{Code, decode_panel, with_code};
 use super::encode::{LARGEST_I8, integer_scale, k_tile_words};
 use super::fit::divide_by_norms;
 use super::input::PackedInput;
-use super::layout::TILE_K;
+use super::layout::{Layout, TILE_K};
 use super::microkernel::{Decoded, Microkernel, Tokens};
 use super::outliers::{ByKTile, WEIGHT_OFFSET};
 use super::output::Output;
@@ -31,8 +31,15 @@ pub(super) struct TokenBlock<'a> {
 }
 
 impl<'a> TokenBlock<'a> {
-    pub(super) fn new(input: &'a PackedInput, tiles: &'a [Range<usize>], out: &'a Output) -> Self {
-        let outliers = ByKTile::new(tiles.iter().cloned().flatten().map(|t| input.outliers(t)));
+    pub(super) fn new(
+        layout: &Layout,
+        input: &'a PackedInput,
+        tiles: &'a [Range<usize>],
+        out: &'a Output,
+    ) -> Self {
+        let tokens = tiles[0].start..tiles[tiles.len() - 1].end;
+        let k_tiles = layout.packed_cols().div_ceil(TILE_K);
+        let outliers = ByKTile::new(tokens.map(|token| input.outliers(token)), k_tiles);
         Self { input, tiles, outliers, out }
     }
 }

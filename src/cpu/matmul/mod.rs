@@ -119,7 +119,7 @@ impl Matmul<'_> {
         threads::for_each(tasks.into_iter(), cycles, |(&(group, tiles), panels)| {
             let mut sums =
                 Scratch::new(tiles.iter().map(Range::len).sum::<usize>() * TILE_PANELS * LANES);
-            let block = TokenBlock::new(input, tiles, out);
+            let block = TokenBlock::new(&self.weights.layout, input, tiles, out);
             for first in panels.clone().step_by(TILE_PANELS) {
                 let weights = WeightTile::new(
                     self.kernel,

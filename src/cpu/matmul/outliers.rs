@@ -26,7 +26,7 @@ const VECTORS: usize = TILE_K / LANES;
 
 type KTile = [u32; k_tile_words(4)];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Outlier {
     col: u32,
     /// The activation times the norm of its column.
@@ -60,7 +60,7 @@ pub(super) fn quantize<S: Simd>(
     let budget = ERRORS[0].powi(2) * output + ERRORS[1].powi(2) * (output - of_largest).max(0.);
 
     let mut limit = OUTLIER_RATIO * (output / (shares.len() * LANES) as f32).sqrt();
-    let mut outliers = Vec::new();
+    let mut outliers = Vec::with_capacity(16);
     loop {
         take_outliers(simd, shares, unit, limit, &mut outliers);
         let mut errors = simd.splat(0);
@@ -146,19 +146,30 @@ fn round<S: Simd>(
 }
 
 /// The outliers of some tokens by K tile, each with the index of its token among those.
-pub(super) struct ByKTile(Vec<Vec<(u32, Outlier)>>);
+pub(super) struct ByKTile {
+    outliers: Vec<(u32, Outlier)>,
+    /// Where those of each K tile begin, and where the last ones end.
+    starts: Vec<usize>,
+}
 
 impl ByKTile {
-    pub(super) fn new<'a>(tokens: impl Iterator<Item = &'a [Outlier]>) -> Self {
-        let mut tiles = Vec::<Vec<_>>::new();
-        for (token, outliers) in (0..).zip(tokens) {
-            for &outlier in outliers {
-                let k_tile = outlier.col as usize / TILE_K;
-                tiles.resize_with(tiles.len().max(k_tile + 1), Vec::new);
-                tiles[k_tile].push((token, outlier));
+    /// A counting sort, which keeps each token's order.
+    pub(super) fn new<'a>(
+        tokens: impl Iterator<Item = &'a [Outlier]> + Clone,
+        k_tiles: usize,
+    ) -> Self {
+        let mut starts = vec![0; k_tiles + 2];
+        tokens.clone().flatten().for_each(|outlier| starts[outlier.col as usize / TILE_K + 2] += 1);
+        (1..starts.len()).for_each(|index| starts[index] += starts[index - 1]);
+        let mut outliers = vec![Default::default(); starts[k_tiles + 1]];
+        for (token, of_token) in (0..).zip(tokens) {
+            for &outlier in of_token {
+                let next = &mut starts[outlier.col as usize / TILE_K + 1];
+                outliers[*next] = (token, outlier);
+                *next += 1;
             }
         }
-        Self(tiles)
+        Self { outliers, starts }
     }
 
     /// Adds the products with a K tile of one panel, whose evened-out weights are `columns`.
@@ -170,7 +181,9 @@ impl ByKTile {
         columns: &[Line; TILE_K],
         sums: &mut [Sums],
     ) {
-        for &(token, Outlier { col, value }) in self.0.get(k_tile).map_or(&[][..], Vec::as_slice) {
+        for &(token, Outlier { col, value }) in
+            &self.outliers[self.starts[k_tile]..self.starts[k_tile + 1]]
+        {
             let (column, sum) = (&columns[col as usize % TILE_K], &mut sums[token as usize][panel]);
             *sum = simd.to_line(simd.mul_add(
                 simd.load(column),

@@ -112,10 +112,12 @@ impl Chunk {
         Source::Gathered { x, rows: &self.rows[tokens], weights }
     }
 
-    /// Whether the threads would finish at about the same time if each took whole experts.
-    pub fn splits_evenly_by_expert(&self) -> bool {
+    /// Whether threads should take whole experts: there are enough tokens for the cache to matter,
+    /// and the threads would finish at about the same time.
+    pub fn suits_whole_experts(&self) -> bool {
         let threads = threads::count();
-        self.groups.len() >= 4 * threads
+        self.group_size > 8
+            && self.groups.len() >= 4 * threads
             && self.groups.iter().all(|group| group.tokens.len() * threads <= self.rows.len())
     }
 

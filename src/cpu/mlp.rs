@@ -84,7 +84,7 @@ impl Mlp {
     fn add_outputs(&self, x: &Matrices, batch: &Batch, mut out: Vec<f32>) -> Vec<f32> {
         for chunk in &batch.chunks {
             let mut results = Scratch::new(chunk.rows.len() * x.cols);
-            if chunk.splits_evenly_by_expert() {
+            if chunk.suits_whole_experts() {
                 self.multiply_by_expert(x, chunk, &mut results);
             } else {
                 let source = chunk.source(x, 0..chunk.rows.len());

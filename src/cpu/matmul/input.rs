@@ -117,7 +117,8 @@ impl PackedInput {
             }
         }
         let rebias = with_code!(kernel, layout.encoding, |C| C::REBIAS);
-        threads::for_each(tasks.into_iter(), tokens * layout.cols, |task| {
+        let cycles_a_value = if matches!(algorithm, Algorithm::GemvI8 { .. }) { 8 } else { 1 };
+        threads::for_each(tasks.into_iter(), tokens * layout.cols * cycles_a_value, |task| {
             let (matrix, tile, scaler, words, extras) = task;
             let (algorithm, norms) =
                 (algorithm.for_matrix(weights.norms.get(matrix)), || &weights.norms[matrix]);

@@ -2,11 +2,9 @@
 
 use super::float::dot;
 use super::kernel::Kernel;
-use super::matrices::{Float, Matrices, Values};
+use super::matrices::Matrices;
 use super::simd::Simd;
 use super::threads;
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Norm<'a> {
@@ -40,7 +38,6 @@ impl Norm<'_> {
                 for (sum, value) in sums.iter_mut().zip(&*normed) {
                     *sum += x_scale * value;
                 }
-                round_like(x.values, sums);
                 normed.copy_from_slice(sums);
                 self.normalize(simd, normed);
             })
@@ -54,26 +51,5 @@ impl Norm<'_> {
         for (value, weight) in row.iter_mut().zip(self.weight) {
             *value *= factor * weight;
         }
-    }
-}
-
-/// Rounds `values` to numbers that the type of `like` holds.
-#[inline(always)]
-fn round_like(like: Values, values: &mut [f32]) {
-    const CHUNK: usize = 256;
-    match like {
-        Values::F16(_) => {
-            for values in values.chunks_mut(CHUNK) {
-                let halves = &mut [f16::ZERO; CHUNK][..values.len()];
-                f16::round_all(values, halves);
-                halves.convert_to_f32_slice(values);
-            }
-        }
-        Values::Bf16(_) => {
-            for value in values {
-                *value = bf16::from_f32(*value).to_f32();
-            }
-        }
-        Values::F32(_) | Values::Scaled(_) => {}
     }
 }

@@ -38,7 +38,10 @@ impl Algorithm {
         let [most_for_gemv, most_for_gemv_i8] = if kernel.has_vnni() { [8, 32] } else { [4, 12] };
         // From here, faster products pay for turning weights into integers.
         const FEWEST_FOR_GEMM_I16: usize = 12;
+        // I8 has ten times the error of I16, and a small matrix takes too little time to be worth it.
+        const FEWEST_WEIGHTS_FOR_I8: usize = 1 << 16;
 
+        let is_large = layout.rows * layout.cols >= FEWEST_WEIGHTS_FOR_I8;
         let allows_fp8 = allows_fp8(rounding);
         let terms = if allows_fp8 { 1 } else { 2 };
         let may_round = matches!(rounding, InputRounding::Within(_));
@@ -50,7 +53,7 @@ impl Algorithm {
                 Self::GemvApproximate
             }
             _ if tokens <= most_for_gemv => Self::GemvF32,
-            _ if allows_fp8 && kernel.has_vnni() => Self::GemmI8,
+            _ if allows_fp8 && kernel.has_vnni() && is_large => Self::GemmI8,
             _ if allows_fp8 && kernel.has_fast_integers && tokens >= FEWEST_FOR_GEMM_I16 => {
                 Self::GemmI16
             }

@@ -26,7 +26,8 @@ on_every_device!(
     w4a4_under_auto_is_as_close_as_fp8,
 );
 
-const ROWS: usize = 64;
+/// Enough for the CPU to multiply in 8-bit integers.
+const ROWS: usize = 256;
 
 /// One count for each algorithm of the CPU, and one for which a GPU rounds to FP8.
 const TOKEN_COUNTS: [usize; 5] = [1, 5, 9, 16, 70];
@@ -75,7 +76,7 @@ fn check_linear(matrix: &Matrix, x: &Tensor, device: &Device) -> Result<()> {
 fn cpu_bound(matrix: &Matrix, kernel: &str, tokens: usize) -> f64 {
     match matrix.input {
         Input::Unrounded => 5e-5,
-        _ if may_multiply_in_i8(kernel, tokens) => 2e-2,
+        _ if may_multiply_in_i8(kernel, tokens, ROWS * matrix.cols()) => 2e-2,
         _ => 1e-2,
     }
 }

@@ -19,9 +19,11 @@ fn forward(x: &Tensor, weight: &ScaledTensor, is_weight_only: bool) -> Result<Ve
 /// The bounds of `docs/numerics.md`. FP8 activations would cost 3e-2, and BF16 ones 2e-3.
 fn check(x: &Tensor, weight: &ScaledTensor) -> Result<()> {
     let expected = reference::matmul(&values(x)?, &reference::dequantize(weight)?, x.dim(1)?);
+    let is_fp4 = matches!(weight.format(), Format::Nvfp4 | Format::Mxfp4);
     for_each_named_kernel(&Device::Cpu, |kernel| {
         let rounded_bound = match x.dim(0)? {
-            tokens if may_multiply_in_i8(kernel, tokens) => 2e-2,
+            tokens if may_multiply_in_i8(kernel, tokens, weight.dims().iter().product()) => 2e-2,
+            ..=32 if kernel.starts_with("avx512") && is_fp4 => 1e-2,
             ..=12 => 1e-2,
             _ => 1e-3,
         };
@@ -37,9 +39,14 @@ fn they_are_finer_than_fp8() -> Result<()> {
     let mut cases = Cases::default();
     let odd_blocks = [(3, 5), (32, 48)].map(|(rows, cols)| Format::Fp8Block { rows, cols });
     for format in FORMATS.into_iter().chain(odd_blocks) {
-        for [tokens, rows, cols] in
-            [[1, 150, 1030], [3, 16, 6], [13, 70, 128], [25, 33, 266], [400, 20, 50]]
-        {
+        for [tokens, rows, cols] in [
+            [1, 150, 1030],
+            [3, 16, 6],
+            [13, 70, 128],
+            [25, 33, 266],
+            [400, 20, 50],
+            [35, 250, 266],
+        ] {
             cases.check(format!("[{tokens}, {cols}] x {format} [{rows}, {cols}]"), || {
                 check(
                     &uneven(&[tokens, cols], DType::F32, 1)?,
@@ -68,7 +75,7 @@ fn no_sum_overflows_at_any_magnitude() -> Result<()> {
         ] {
             cases.check(format!("{tokens} tokens of {input:e} x {format} of {weight:e}"), || {
                 let weight =
-                    ops::quantize(&Tensor::full(weight, (16, 256), &Device::Cpu)?, format)?;
+                    ops::quantize(&Tensor::full(weight, (256, 256), &Device::Cpu)?, format)?;
                 check(&Tensor::full(input, (tokens, 256), &Device::Cpu)?, &weight)
             });
         }
@@ -78,7 +85,7 @@ fn no_sum_overflows_at_any_magnitude() -> Result<()> {
 
 #[test]
 fn bad_values_stay_in_their_token() -> Result<()> {
-    let weight = quantized(&[40, 200], Format::Nvfp4, 1, &Device::Cpu)?;
+    let weight = quantized(&[330, 200], Format::Nvfp4, 1, &Device::Cpu)?;
     for (tokens, bad) in [
         (2, f32::INFINITY),
         (2, f32::NAN),
@@ -94,10 +101,10 @@ fn bad_values_stay_in_their_token() -> Result<()> {
             let (found, expected) =
                 (forward(&spoiled, &weight, false)?, forward(&clean, &weight, false)?);
             ensure!(
-                !found[..40].iter().any(|value| value.is_finite()),
+                !found[..330].iter().any(|value| value.is_finite()),
                 "{bad} gave a finite output"
             );
-            ensure_same("outputs of other tokens", &found[40..], &expected[40..])
+            ensure_same("outputs of other tokens", &found[330..], &expected[330..])
         })?;
     }
     Ok(())

@@ -34,14 +34,15 @@ impl Algorithm {
         rounding: &InputRounding,
         tokens: usize,
     ) -> Self {
-        // Up to these counts, decoding again for every few tokens costs less than decoding into the cache.
-        let [most_for_gemv, most_for_gemv_i8] = if kernel.has_vnni() { [8, 32] } else { [4, 12] };
+        // I8 has ten times the error of I16, and fewer products take too little time to be worth it.
+        const FEWEST_PRODUCTS_FOR_VNNI: usize = 1 << 22;
         // From here, faster products pay for turning weights into integers.
         const FEWEST_FOR_GEMM_I16: usize = 12;
-        // I8 has ten times the error of I16, and a small matrix takes too little time to be worth it.
-        const FEWEST_WEIGHTS_FOR_I8: usize = 1 << 16;
 
-        let is_large = layout.rows * layout.cols >= FEWEST_WEIGHTS_FOR_I8;
+        let products = tokens.saturating_mul(layout.rows * layout.cols);
+        let uses_vnni = kernel.has_vnni() && products >= FEWEST_PRODUCTS_FOR_VNNI;
+        // Up to these counts, decoding again for every few tokens costs less than decoding into the cache.
+        let [most_for_gemv, most_for_gemv_i8] = if uses_vnni { [8, 32] } else { [4, 12] };
         let allows_fp8 = allows_fp8(rounding);
         let terms = if allows_fp8 { 1 } else { 2 };
         let may_round = matches!(rounding, InputRounding::Within(_));
@@ -53,7 +54,7 @@ impl Algorithm {
                 Self::GemvApproximate
             }
             _ if tokens <= most_for_gemv => Self::GemvF32,
-            _ if allows_fp8 && kernel.has_vnni() && is_large => Self::GemmI8,
+            _ if allows_fp8 && uses_vnni => Self::GemmI8,
             _ if allows_fp8 && kernel.has_fast_integers && tokens >= FEWEST_FOR_GEMM_I16 => {
                 Self::GemmI16
             }

@@ -26,7 +26,7 @@ on_every_device!(
     w4a4_under_auto_is_as_close_as_fp8,
 );
 
-/// Enough for the CPU to multiply in 8-bit integers.
+/// Enough for the CPU to multiply 70 tokens in 8-bit integers.
 const ROWS: usize = 256;
 
 /// One count for each algorithm of the CPU, and one for which a GPU rounds to FP8.

@@ -19,11 +19,9 @@ fn forward(x: &Tensor, weight: &ScaledTensor, is_weight_only: bool) -> Result<Ve
 /// The bounds of `docs/numerics.md`. FP8 activations would cost 3e-2, and BF16 ones 2e-3.
 fn check(x: &Tensor, weight: &ScaledTensor) -> Result<()> {
     let expected = reference::matmul(&values(x)?, &reference::dequantize(weight)?, x.dim(1)?);
-    let is_fp4 = matches!(weight.format(), Format::Nvfp4 | Format::Mxfp4);
     for_each_named_kernel(&Device::Cpu, |kernel| {
         let rounded_bound = match x.dim(0)? {
             tokens if may_multiply_in_i8(kernel, tokens, weight.dims().iter().product()) => 2e-2,
-            ..=32 if kernel.starts_with("avx512") && is_fp4 => 1e-2,
             ..=12 => 1e-2,
             _ => 1e-3,
         };
@@ -45,7 +43,7 @@ fn they_are_finer_than_fp8() -> Result<()> {
             [13, 70, 128],
             [25, 33, 266],
             [400, 20, 50],
-            [35, 250, 266],
+            [70, 250, 266],
         ] {
             cases.check(format!("[{tokens}, {cols}] x {format} [{rows}, {cols}]"), || {
                 check(
@@ -70,8 +68,8 @@ fn no_sum_overflows_at_any_magnitude() -> Result<()> {
             (20, 1., 0.),
             (1, -1e25, 1e-20),
             (20, 1e-25, 1e20),
-            (40, -1., 1.),
-            (40, 0., 0.),
+            (70, -1., 1.),
+            (70, 0., 0.),
         ] {
             cases.check(format!("{tokens} tokens of {input:e} x {format} of {weight:e}"), || {
                 let weight =
@@ -91,8 +89,8 @@ fn bad_values_stay_in_their_token() -> Result<()> {
         (2, f32::NAN),
         (20, f32::NEG_INFINITY),
         (20, f32::NAN),
-        (40, f32::INFINITY),
-        (40, f32::NAN),
+        (70, f32::INFINITY),
+        (70, f32::NAN),
     ] {
         let clean = uneven(&[tokens, 200], DType::F32, 2)?;
         let spoiled =

@@ -52,7 +52,9 @@ struct Output {
   Type dtype;
   // If gated, it combines each even weight row with the odd one after it.
   Activation activation;
+  // The rule for the scales of `Type::E4M3`, and the largest magnitude that they cover.
   Rounding rounding;
+  float amax_bound;
   int32_t rows;
 };
 

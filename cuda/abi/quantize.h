@@ -73,6 +73,7 @@ struct QuantizeTokens {
   // What the next GEMM reads first. Given only if that GEMM needs no list of tiles.
   WeightPrefetch prefetch;
   Rounding rounding;
+  float amax_bound;
   int32_t rows;
   int32_t cols;
   int32_t copies;

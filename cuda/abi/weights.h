@@ -32,6 +32,8 @@ struct Weights {
   Mut<uint8_t> scales;
   // `[groups, 64 * panels]`
   Mut<float> row_scales;
+  // Not zero if an MX scale is too large or too small for the usual decoding.
+  Mut<uint32_t> has_extreme_scales;
   TileFormat format;
   int32_t rows;
   int32_t panels;

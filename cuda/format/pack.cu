@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(32 * kWarps) pack_rows(const __grid_constant__
                 p.weights.codes + tile * Format::kCodeBytes,
                 p.weights.scales + tile * Format::kScaleBytes,
                 slot_of(row),
-                col};
+                col,
+                p.weights.has_extreme_scales};
     for (int i = 0; i < 2; ++i) {
       source.load(col + i * kChunk, piece.values[i]);
       for (float value : piece.values[i]) has_nan |= isnan(value);

@@ -8,6 +8,7 @@
 //   kWarpRunBytes            the codes that one warp decodes lie in runs of this size
 //   kTerms                   BF16 numbers that add up to one weight
 //   kPromoted                each K tile's sum has an F32 scale of its own
+//   kChecksScales            `decode` is faster if it is told that no scale is extreme
 //   kSumScale                what sums over `decode`'s fragments must be multiplied by
 //   pack                     writes 32 columns of one row
 //   row_scale                what the epilogue multiplies the row's sums by
@@ -36,6 +37,7 @@ struct TileView {
   const uint8_t* scales;
   const Weights& weights;
   int group, panel, k_tile;
+  bool may_have_extreme_scales = true;
 };
 
 // 32 columns of one row on their way into a tile.
@@ -46,6 +48,7 @@ struct Piece {
   uint8_t* codes;
   uint8_t* scales;
   int slot, col;
+  uint32_t* has_extreme_scales;
 
   DEVICE int chunk() const { return col % kTileK / kChunk; }
   // The thread of a panel that decodes columns 2 t, 2 t + 1, 2 t + 8 and 2 t + 9 of this row.
@@ -178,7 +181,7 @@ struct ByteScales {
 
 struct FormatDefaults {
   static constexpr int kScaleBytes = 0, kTerms = 1;
-  static constexpr bool kPromoted = false;
+  static constexpr bool kPromoted = false, kChecksScales = false;
   static constexpr float kSumScale = 1;
   static DEVICE float row_scale(const SourceRow&) { return 1; }
 };
@@ -223,10 +226,15 @@ struct Mx : FormatDefaults {
   static constexpr int kCodeBytes = Element::kBytes, kScaleBytes = Scales::kBytes;
   static constexpr int kWarpRunBytes = Element::kWarpRunBytes;
   static constexpr int kAdded = Element::kMissingExponent + 1;
+  static constexpr bool kChecksScales = true;
 
   static DEVICE void pack(Piece& piece) {
     Element::pack(piece);
-    Scales::pack(piece, 0, piece.source.scale_code(piece.col / 32) + kAdded);
+    const uint8_t byte = piece.source.scale_code(piece.col / 32) + kAdded;
+    Scales::pack(piece, 0, byte);
+    for (int i = 0; i < kPackCols; ++i) {
+      if (byte < 0x80 && piece.values[i / kChunk][i % kChunk] != 0) *piece.has_extreme_scales = 1;
+    }
   }
 
   static DEVICE void decode(const TileView& tile, int half, int, Fragments& a) {
@@ -236,7 +244,11 @@ struct Mx : FormatDefaults {
     const auto exponents = [](uint32_t word, bool second) {
       return (second ? word >> 1 : word << 7) & 0x7f807f80;
     };
-    if (__builtin_expect(__any_sync(kWholeWarp, ~word & 0x80808080), 0)) {
+    if (!tile.may_have_extreme_scales) {
+      // Blocks of zeros may have any scale, which must not borrow from its neighbour.
+      word = (word | 0x80808080) - 0x01010101;
+      Scales::apply(words, a, exponents);
+    } else if (__builtin_expect(__any_sync(kWholeWarp, ~word & 0x80808080), 0)) {
       multiply_all(a, bf16_power_of_two(Element::kMissingExponent));
       word = __vsub4(word, kAdded * 0x01010101);
       // Code 0 is 2^-127, a BF16 subnormal.

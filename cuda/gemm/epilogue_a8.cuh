@@ -9,8 +9,8 @@
 // Outputs of 16 bits can leave through shared memory, so that TMA stores them while the
 // next tile is multiplied.
 __host__ DEVICE bool is_staged(const Gemm& p) {
-  return p.schedule.staged && !p.out.activation.gated && p.out.dtype != Type::F32 &&
-         p.weights.rows % 8 == 0;
+  const bool has_16_bits = p.out.dtype == Type::Bf16 || p.out.dtype == Type::F16;
+  return p.schedule.staged && !p.out.activation.gated && has_16_bits && p.weights.rows % 8 == 0;
 }
 
 // The padding spreads four rows over all banks.
@@ -227,7 +227,7 @@ class Fp8Epilogue {
     uint32_t amax = max(magnitude_bits(largest), magnitude_bits(kE4M3Max * FLT_MIN));
     amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 1));
     amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 2));
-    const Recipe recipe{Type::E4M3, Type::F32, p_.out.rounding, INFINITY, 1, kTileK};
+    const Recipe recipe{Type::E4M3, Type::F32, p_.out.rounding, p_.out.amax_bound, 1, kTileK};
     return block_scale(recipe, __uint_as_float(amax)).stored;
   }
 

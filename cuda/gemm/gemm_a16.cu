@@ -23,7 +23,7 @@ template <int kTokens>
 constexpr int kRegisters = kTokens <= 32 ? 80 : 168;
 
 // Multiplies the first `kUsed` tokens of each stage.
-template <int kUsed, class Stage, int kPanels, int kSums>
+template <int kUsed, bool kExtremeScales, class Stage, int kPanels, int kSums>
 DEVICE void multiply_tile(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& ring,
                           float (&sums)[kPanels][kSums]) {
   using Format = typename Stage::Format;
@@ -39,7 +39,8 @@ DEVICE void multiply_tile(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>&
     // Piece i is half i / kPanels of panel i % kPanels.
     const auto decode = [&](int piece) {
       const int panel = own_panels + piece % kPanels;
-      const TileView tile{stage.codes[panel], stage.weight_scales(panel), p.weights};
+      const TileView tile{stage.codes[panel], stage.weight_scales(panel), p.weights, 0, 0, 0,
+                          kExtremeScales};
       Format::decode(tile, piece / kPanels, 0, a[piece % 2]);
     };
     const auto multiply = [&](int piece) {
@@ -89,6 +90,9 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
 #ifdef HOPPER_PASS
   using Stage = A16Stage<Format, kTokens, kTilePanels>;
   constexpr int kPanels = ceil_div(kTilePanels, 2);
+  // Checking each scale would part decoding from the products that it should overlap.
+  const bool has_extreme_scales =
+      Format::kChecksScales && __shfl_sync(kWholeWarp, __ldg(p.weights.has_extreme_scales), 0);
   const auto consume = [&](Ring<Stage>& ring, const WorkTile& work) {
     SwapAbEpilogue epilogues[kPanels];
     float sums[kPanels][kTokens / 2] = {};
@@ -98,11 +102,13 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
                           even_row_of(work.first_panel + first_own_panel<Stage>() + panel)};
       fence_operands(sums[panel]);
     }
-    // An expert's last tile is often nearly empty.
-    if (kTokens == 128 && work.rows <= 32) {
-      multiply_tile<kTokens == 128 ? 32 : kTokens>(p, work.k_tiles, ring, sums);
+    if (has_extreme_scales) {
+      multiply_tile<kTokens, true>(p, work.k_tiles, ring, sums);
+    } else if (kTokens == 128 && work.rows <= 32) {
+      // An expert's last tile is often nearly empty.
+      multiply_tile<kTokens == 128 ? 32 : kTokens, false>(p, work.k_tiles, ring, sums);
     } else {
-      multiply_tile<kTokens>(p, work.k_tiles, ring, sums);
+      multiply_tile<kTokens, false>(p, work.k_tiles, ring, sums);
     }
     if (!reduce_split_k<kPanels * kTokens / 2>(p, ring, sums[0])) return;
     if constexpr (Stage::kKSlices == 1) {

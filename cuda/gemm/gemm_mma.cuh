@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(Ring::kThreads, 1) gemm_mma(const __grid_const
   MmaLoader<Ring> loader(p, ring);
   int weight_stage = 0, token_stage = 0;
 
-  for_each_work_tile<kTokens>(p, [&](const WorkTile& work) {
+  TileScheduler<kTokens>(p).for_each([&](const WorkTile& work) {
     SwapAbEpilogue epilogues[kOwnPanels];
     float sums[kOwnPanels][kTokens / 2] = {};
 #pragma unroll

@@ -21,20 +21,20 @@ struct Registers {
 };
 
 template <class Stage>
-DEVICE void produce(const Gemm& p, const TensorMap& map, Ring<Stage>& ring, int warp) {
+DEVICE void produce(const Gemm& p, const TensorMap& map, Ring<Stage>& ring,
+                    TileScheduler<Stage::kTokens>& tiles, int warp) {
   const bool by_tma = p.schedule.tokens_by_tma;
   if (warp == kWeightWarp) {
-    if (elect_one()) load_weights(p, ring);
+    if (elect_one()) load_weights(p, ring, tiles);
   } else if (warp == kTokenWarp) {
-    if (by_tma) prefetch_tensor_map(map);
     pdl_wait();
-    if (elect_one()) load_tokens(p, map, ring);
+    if (elect_one()) load_tokens(p, map, ring, tiles);
   } else {
     pdl_wait();
     if (!by_tma) {
-      copy_tokens<true>(p, ring);
+      copy_tokens<true>(p, ring, tiles);
     } else if (Stage::kAtoms == 1 && p.tokens.block_scales) {
-      copy_tokens<false>(p, ring);
+      copy_tokens<false>(p, ring, tiles);
     }
   }
   __syncwarp();
@@ -51,18 +51,25 @@ DEVICE void run_pipeline(const Gemm& p, const TensorMap& map, int stages, Consum
   ring.init(2 + (p.schedule.tokens_by_tma && p.tokens.block_scales ? kCopierThreads : 0));
   // The shuffle tells the compiler that the roles do not split a warp.
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+  if (warp == kTokenWarp && p.schedule.tokens_by_tma) prefetch_tensor_map(map);
+  // Where it can, a warp finds its first tile while the kernel before still runs.
+  const auto find_tiles = [&] {
+    if (p.schedule.tiles && !p.schedule.tiles_are_ready) pdl_wait();
+    return TileScheduler<Stage::kTokens>(p);
+  };
   if (warp < kConsumerWarps) {
     grow_registers<Registers::kConsumer>();
     ring.advance(warp / Stage::kSliceWarps);
+    auto tiles = find_tiles();
+    const bool worked = tiles.has_next();
     pdl_wait();
-    bool worked = false;
-    for_each_work_tile<Stage::kTokens>(
-        p, [&](const WorkTile& work) { consume(ring, work), worked = true; });
+    tiles.for_each([&](const WorkTile& work) { consume(ring, work); });
     await_bulk_reads();
     if (p.schedule.split > 1 && !worked) cluster_sync();
   } else {
     shrink_registers<Registers::kProducer>();
-    produce(p, map, ring, warp);
+    auto tiles = find_tiles();
+    produce(p, map, ring, tiles, warp);
     if (p.schedule.split > 1) cluster_sync();
   }
   // A block must outlive the signals that its partner sends it.

@@ -7,15 +7,14 @@
 
 // Run by one thread. Weights depend on no earlier kernel, so it starts before that has ended.
 template <class Stage>
-DEVICE void load_weights(const Gemm& p, Ring<Stage>& ring) {
+DEVICE void load_weights(const Gemm& p, Ring<Stage>& ring, TileScheduler<Stage::kTokens>& tiles) {
   using Format = typename Stage::Format;
   constexpr int kCodeBytes = Format::kCodeBytes, kScaleBytes = Format::kScaleBytes;
   const Weights& weights = p.weights;
   const bool paired = is_paired<Stage::kTokens>(p);
   const uint64_t policy = l2_policy(p.schedule.reads_weights_once);
-  if (p.schedule.tiles && !p.schedule.tiles_are_ready) pdl_wait();
 
-  for_each_work_tile<Stage::kTokens>(p, [&](const WorkTile& work) {
+  tiles.for_each([&](const WorkTile& work) {
     const int panels = min(Stage::kPanels, weights.panels - work.first_panel);
     const KTileRange k_tiles = work.k_tiles;
     uint32_t tile =
@@ -51,13 +50,14 @@ DEVICE void load_weights(const Gemm& p, Ring<Stage>& ring) {
 // For gathered ones it is the fence that the tensor cores need after ordinary copies, which would
 // stall a warp that has work in flight.
 template <class Stage>
-DEVICE void load_tokens(const Gemm& p, const TensorMap& map, Ring<Stage>& ring) {
+DEVICE void load_tokens(const Gemm& p, const TensorMap& map, Ring<Stage>& ring,
+                        TileScheduler<Stage::kTokens>& tiles) {
   int until_pdl = p.schedule.pdl_delay;
   if (until_pdl == 0) pdl_launch_dependents();
   // A box is smaller only if it holds any tile whole.
   constexpr int kMostBoxes = ceil_div(Stage::kTokens, kBoxRows);
   const int box_rows = p.schedule.box_rows;
-  for_each_work_tile<Stage::kTokens>(p, [&](const WorkTile& work) {
+  tiles.for_each([&](const WorkTile& work) {
     const int boxes = kMostBoxes > 1 ? ceil_div(work.rows, kBoxRows) : 1;
     for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile) {
       if (p.schedule.tokens_by_tma) {
@@ -84,14 +84,14 @@ DEVICE void load_tokens(const Gemm& p, const TensorMap& map, Ring<Stage>& ring) 
 
 // Run by `kCopierThreads`: the tokens' scales, and with `kGathers` the tokens, eight lanes a row.
 template <bool kGathers, class Stage>
-DEVICE void copy_tokens(const Gemm& p, Ring<Stage>& ring) {
+DEVICE void copy_tokens(const Gemm& p, Ring<Stage>& ring, TileScheduler<Stage::kTokens>& tiles) {
   constexpr int kRows = kGathers ? Stage::kTokens / 8 : 0;
   constexpr int kScales = Stage::kAtoms == 1 ? Stage::kTokens / kCopierThreads : 0;
   const Tokens& tokens = p.tokens;
   const int thread = threadIdx.x % kCopierThreads, first = thread / 8, chunk = thread % 8;
   const uint32_t row_bytes = in_register(tokens.row_bytes);
 
-  for_each_work_tile<Stage::kTokens>(p, [&](const WorkTile& work) {
+  tiles.for_each([&](const WorkTile& work) {
     const auto source_of = [&](int row) {
       return row < work.rows ? source_row_of(tokens, work.first_row + row) : 0;
     };

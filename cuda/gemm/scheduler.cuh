@@ -70,15 +70,17 @@ class TileScheduler {
   // The tile after it is fetched now, which hides the read.
   DEVICE WorkTile take() {
     const int skipped_rows = (blockIdx.x & is_paired<kTokens>(p_)) * kTokens;
-    const WorkTile work{next_.x,
-                        next_.y + skipped_rows,
-                        max(min(next_.z - skipped_rows, kTokens), 0),
-                        next_panel_,
-                        next_.w,
-                        k_tiles()};
+    const WorkTile work{
+        next_.x, next_.y + skipped_rows, max(min(next_.z - skipped_rows, kTokens), 0), next_panel_,
+        next_.w, next_k_tiles_};
     index_ += cluster_count();
     if (has_next()) fetch();
     return work;
+  }
+
+  template <class Body>
+  DEVICE void for_each(Body body) {
+    while (has_next()) body(take());
   }
 
  private:
@@ -126,18 +128,15 @@ class TileScheduler {
     const int column = height == swizzle ? place >> schedule.swizzle_log2 : place / height;
     next_ = token_tile(p_, first + place - column * height, tile_rows);
     next_panel_ = column * schedule.tile_panels;
+    next_k_tiles_ = k_tiles();
   }
 
   const Gemm& p_;
   unsigned index_, end_;
   int token_tiles_, next_panel_;
   int4 next_;  // A `Tile`.
+  KTileRange next_k_tiles_;
 };
-
-template <int kTokens, class Body>
-DEVICE void for_each_work_tile(const Gemm& p, Body body) {
-  for (TileScheduler<kTokens> tiles(p); tiles.has_next();) body(tiles.take());
-}
 
 // The entry for one of this tile's weight rows, in an array over the padded rows of all groups.
 DEVICE const float* entry_of(const float* array, const Gemm& p, const WorkTile& work, int row) {

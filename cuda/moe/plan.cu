@@ -89,8 +89,7 @@ __global__ void __launch_bounds__(1024) plan(const __grid_constant__ Plan p) {
   const int begin = blockIdx.x * share, end = min(begin + share, slots);
   uint32_t* ids = kRoutes ? shared_words + 2 * groups : p.route.ids;
   for (int e = threadIdx.x; e < 2 * groups; e += blockDim.x) earlier[e] = 0;
-  // Whatever follows waits before it reads the plan.
-  pdl_wait_and_launch_dependents(true);
+  pdl_wait_and_launch_dependents();
   if constexpr (kRoutes) route_tokens<kEach>(p.route, ids, ids + slots);
   __syncthreads();
 

@@ -47,7 +47,7 @@ __global__ void __maxnreg__(32) quantize_tokens(const QuantizeTokens p) {
   }
   if (col / kTileK >= k_tiles) return;
 
-  const Recipe recipe{Type::E4M3, Type::F32, p.rounding, INFINITY};
+  const Recipe recipe{Type::E4M3, Type::F32, p.rounding, p.amax_bound};
   const float scale = block_scale(recipe, __uint_as_float(amax)).stored;
   Chunk values;
 #pragma unroll

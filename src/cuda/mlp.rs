@@ -162,6 +162,7 @@ impl Mlp {
                 dtype: Type::E4M3,
                 activation,
                 rounding: abi::Recipe::from(recipe).rounding,
+                amax_bound: abi::Recipe::from(recipe).amax_bound,
                 rows: rows.len() as i32,
                 ..Default::default()
             };

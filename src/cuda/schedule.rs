@@ -201,10 +201,9 @@ impl Scheduler<'_> {
             divisions.map(move |shares| Partition { panels, split: 1, stream_k: Some(shares) })
         });
         // More blocks at work gain nothing once they wait for memory.
-        let least = self.memory_cycles();
         let cost = |&partition: &Partition| {
             let (main_loops, tail) = self.cycles(partition);
-            (main_loops.max(least) + tail, main_loops)
+            (main_loops.max(self.memory_cycles(partition)) + tail, main_loops)
         };
         let pays = |streamed: &Partition| 20 * cost(streamed).0 < 19 * cost(&unstreamed).0;
         let best = streamed.min_by_key(cost);
@@ -266,11 +265,19 @@ impl Scheduler<'_> {
         (tiles.div_ceil(workers) * (main_loop + crowding + tail) - tail, tail)
     }
 
-    /// The time to read the weights once.
-    fn memory_cycles(&self) -> usize {
+    /// The time to read the weights.
+    fn memory_cycles(&self, partition: Partition) -> usize {
         let Heuristics { chip, shape, .. } = self.heuristics;
+        // Tiles that are cut unalike reach the same weights at different times, and L2 has lost them.
+        let is_out_of_step = |shares: Shares| {
+            shares.first_tile == 0 && !shares.tile_stride.is_multiple_of(shares.share)
+        };
+        let reads = match partition.stream_k.is_some_and(is_out_of_step) {
+            true => shape.tiles(self.tiling.rows()),
+            false => shape.groups.min(shape.rows),
+        };
         let Weights { format, panels, k_tiles, .. } = *self.weights;
-        let tiles = shape.groups.min(shape.rows) * panels as usize * k_tiles as usize;
+        let tiles = reads * panels as usize * k_tiles as usize;
         tiles * format.tile_bytes() / (BYTES_PER_CYCLE * chip.sms)
     }
 

@@ -56,7 +56,7 @@ impl InputQuantizer {
         match (quantized.or(rounded.map(|recipe| recipe.format)), &self.rounding) {
             (Some(Format::Fp8Tensor | Format::Fp8Channel), _) => Fp8Tokens::Anyway,
             (Some(Format::Fp8Block { cols: TILE_K, .. }), _) => Fp8Tokens::Anyway,
-            (None, InputRounding::Within(ErrorAllowance::Fp8 { group: TILE_K.. })) => {
+            (None, InputRounding::Within(ErrorAllowance::Fp8 { group: TILE_K.., .. })) => {
                 Fp8Tokens::IfFaster
             }
             _ => Fp8Tokens::Never,
@@ -68,8 +68,10 @@ impl InputQuantizer {
             (InputRounding::Dynamic(recipe) | InputRounding::Calibrated(recipe, _), _) => {
                 Some(*recipe)
             }
-            (InputRounding::Within(ErrorAllowance::Fp8 { group: usize::MAX }), true) => {
-                Some(Format::Fp8Channel.into())
+            (&InputRounding::Within(ErrorAllowance::Fp8 { group, amax_bound }), true) => {
+                let format = if group == usize::MAX { Format::Fp8Channel } else { FP8_GROUPS };
+                let amax_bound = amax_bound.is_finite().then_some(amax_bound);
+                Some(Recipe { amax_bound, ..format.into() })
             }
             (_, true) => Some(FP8_GROUPS.into()),
             _ => None,
@@ -78,9 +80,9 @@ impl InputQuantizer {
 
     /// The recipe, if the epilogue of an FP8 GEMM may do this rounding, with a scale for each K tile.
     pub fn blockwise_recipe(&self) -> Option<Recipe> {
-        let recipe =
-            if self.allows_fp8_error() { FP8_GROUPS.into() } else { self.recipe(GemmKernel::A8)? };
-        (recipe.format == FP8_GROUPS && recipe.amax_bound.is_none()).then_some(recipe)
+        let recipe = self.recipe(GemmKernel::A8)?;
+        let format = if self.allows_fp8_error() { FP8_GROUPS } else { recipe.format };
+        (format == FP8_GROUPS).then_some(Recipe { format, ..recipe })
     }
 
     /// The BF16 numbers that stand for one activation of a model that runs in `dtype`.
@@ -162,7 +164,7 @@ impl InputQuantizer {
     ) -> Option<FastQuantize> {
         const WIDEST: usize = 16384;
         let (source, cols, recipe) = (input.source, input.cols(), self.recipe(kernel)?);
-        let is_dynamic = self.scales.is_none() && recipe.amax_bound.is_none();
+        let is_dynamic = self.scales.is_none();
         let has_scales = matches!(recipe.format, Format::Fp8Channel | FP8_GROUPS);
         let is_plain = source.dtype == Type::Bf16
             && input.activation.is_none()
@@ -172,6 +174,7 @@ impl InputQuantizer {
             source: source.data,
             counts: input.rows.counts,
             rounding: abi::Recipe::from(recipe).rounding,
+            amax_bound: abi::Recipe::from(recipe).amax_bound,
             rows: input.rows.len() as i32,
             cols: cols as i32,
             copies: 1,

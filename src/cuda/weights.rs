@@ -70,12 +70,14 @@ impl Weights {
         let [code_bytes, scale_bytes, row_scale_bytes] = [code_bytes, scale_bytes, 4 * PANEL_ROWS]
             .map(|bytes| (groups * panels * bytes).next_multiple_of(256));
         // The last tile reads row scales for all of its width.
-        let bytes = code_bytes + scale_bytes + row_scale_bytes + 4 * (WIDEST_TILE - PANEL_ROWS);
+        let flag = code_bytes + scale_bytes + row_scale_bytes + 4 * (WIDEST_TILE - PANEL_ROWS);
+        let bytes = flag + size_of::<u32>();
         let memory = Buffer::zeros(device, DType::U8, bytes)?;
         let tiles = abi::Weights {
             codes: memory.pointer(),
             scales: memory.pointer() + code_bytes as u64,
             row_scales: memory.pointer() + (code_bytes + scale_bytes) as u64,
+            has_extreme_scales: memory.pointer() + flag as u64,
             format,
             rows: rows as i32,
             panels: panels as i32,

@@ -3,12 +3,14 @@
 use super::Recipe;
 
 /// The most error that a kernel may add to activations when that makes it faster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ErrorAllowance {
     /// As much as rounding to BF16.
     Bf16,
     /// As much as E4M3 with a dynamic scale for `group` columns; `usize::MAX` is a whole row.
-    Fp8 { group: usize },
+    /// A scheme that clips at `amax_bound` keeps the small values beside an outlier, and a kernel
+    /// that rounds to E4M3 must clip there too to do as well.
+    Fp8 { group: usize, amax_bound: f32 },
 }
 
 /// The rounding of a projection's input. A "group" is one expert, or the whole of a linear layer.

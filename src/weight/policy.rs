@@ -1,7 +1,7 @@
 //! Whether layers round their input: a policy, applied to the schemes of some weights.
 
 use super::{InputScheme, Weight};
-use crate::format::{ErrorAllowance, InputRounding};
+use crate::format::{ErrorAllowance, Format, InputRounding, Recipe};
 use candle_core::{Error, Result, bail};
 use std::fmt;
 use std::str::FromStr;
@@ -40,7 +40,7 @@ impl ActivationPolicy {
     pub(crate) fn rounding(self, groups: &[&Weight]) -> Option<InputRounding> {
         let schemes = groups.iter().map(|weight| weight.input);
         match self {
-            Self::Auto => schemes.map(allowance).min_by_key(tolerance).map(InputRounding::Within),
+            Self::Auto => schemes.map(allowance).reduce(stricter).map(InputRounding::Within),
             Self::Checkpoint => as_the_checkpoint(&schemes.collect::<Vec<_>>()),
             Self::Unquantized => Some(InputRounding::Never),
         }
@@ -53,20 +53,30 @@ impl ActivationPolicy {
 }
 
 fn allowance(scheme: InputScheme) -> ErrorAllowance {
+    // Also for FP4: an outlier spoils its whole group, so a wider one could do worse.
+    let fp8 = |recipe: Recipe, amax_bound: Option<f32>| ErrorAllowance::Fp8 {
+        group: recipe.format.block().1,
+        amax_bound: amax_bound.unwrap_or(f32::INFINITY),
+    };
     match scheme {
         InputScheme::Unrounded => ErrorAllowance::Bf16,
-        InputScheme::QuantizedOnLoad => ErrorAllowance::Fp8 { group: 128 },
-        InputScheme::Dynamic(recipe) | InputScheme::Calibrated(recipe, _) => {
-            // Also for FP4: an outlier spoils its whole group, so a wider one could do worse.
-            ErrorAllowance::Fp8 { group: recipe.format.block().1 }
-        }
+        InputScheme::QuantizedOnLoad => fp8(Format::Fp8Block { rows: 1, cols: 128 }.into(), None),
+        InputScheme::Dynamic(recipe) => fp8(recipe, recipe.amax_bound),
+        InputScheme::Calibrated(recipe, scale) => fp8(
+            recipe,
+            (recipe.format == Format::Fp8Tensor).then_some(recipe.format.element().max() * scale),
+        ),
     }
 }
 
-fn tolerance(allowance: &ErrorAllowance) -> usize {
-    match allowance {
-        ErrorAllowance::Bf16 => 0,
-        ErrorAllowance::Fp8 { group } => *group,
+/// The narrower groups, and no clipping that either lacks.
+fn stricter(a: ErrorAllowance, b: ErrorAllowance) -> ErrorAllowance {
+    use ErrorAllowance::{Bf16, Fp8};
+    match (a, b) {
+        (Fp8 { group, amax_bound }, Fp8 { group: other_group, amax_bound: other_bound }) => {
+            Fp8 { group: group.min(other_group), amax_bound: amax_bound.max(other_bound) }
+        }
+        (Bf16, _) | (_, Bf16) => Bf16,
     }
 }
 

@@ -52,7 +52,7 @@ pub(super) fn quantize<S: Simd>(
     let unit = amax(values).clamp(f32::MIN_POSITIVE, f32::INFINITY);
     let shares: &mut [Lanes] = values.as_chunks_mut().0;
     let [output, of_largest] = match rounding {
-        InputRounding::Within(ErrorAllowance::Fp8 { group: ..TILE_K }) => {
+        InputRounding::Within(ErrorAllowance::Fp8 { group: ..TILE_K, .. }) => {
             normalize::<S, 2>(simd, shares, unit)
         }
         _ => normalize::<S, VECTORS>(simd, shares, unit),

@@ -60,7 +60,9 @@ pub struct Output {
     pub dtype: Type,
     /// If gated, it combines each even weight row with the odd one after it.
     pub activation: Activation,
+    /// The rule for the scales of `Type::E4M3`, and the largest magnitude that they cover.
     pub rounding: Rounding,
+    pub amax_bound: f32,
     pub rows: i32,
 }
 

@@ -81,6 +81,7 @@ pub struct QuantizeTokens {
     /// What the next GEMM reads first. Given only if that GEMM needs no list of tiles.
     pub prefetch: WeightPrefetch,
     pub rounding: Rounding,
+    pub amax_bound: f32,
     pub rows: i32,
     pub cols: i32,
     pub copies: i32,

@@ -32,6 +32,8 @@ pub struct Weights {
     pub scales: Mut<u8>,
     /// `[groups, 64 * panels]`
     pub row_scales: Mut<f32>,
+    /// Not zero if an MX scale is too large or too small for the usual decoding.
+    pub has_extreme_scales: Mut<u32>,
     pub format: TileFormat,
     pub rows: i32,
     pub panels: i32,

@@ -57,8 +57,10 @@ fn rounding_costs_no_more_than_the_scheme_does(device: &Device) -> Result<()> {
             None => HALF_BOUND,
         };
         [Checkpoint, Auto].into_iter().try_for_each(|policy| {
-            // `auto` never rounds activations to FP4, whose gap would hide a wrong scale.
-            let skips_fp4 = policy == Auto && folder.name.contains("fp4");
+            // `auto` never rounds activations to FP4, whose gap would hide a wrong scale. It may
+            // round those of a mixed checkpoint's FP8 layers.
+            let skips_fp4 =
+                policy == Auto && folder.name.contains("fp4") && !folder.name.contains("fp8");
             let bound = if skips_fp4 { bound.min(HALF_BOUND) } else { bound };
             let found = folder.one_pass(&folder.load(dtype, policy, device)?)?;
             folder.compare(

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the table of docs/performance.md, and draws its chart.
+"""Prints the tables of docs/performance.md, and draws its chart.
 
 Usage: report.py OURS.json PEERS.json CHART.svg
 """
@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 from compare import best_peer
 
-TOKEN_COLOURS = {1: "#0072b2", 16: "#009e73", 128: "#e69f00", 4096: "#cc79a7"}
+TOKEN_COLOURS = {
+    1: "#0072b2", 4: "#56b4e9", 16: "#009e73", 48: "#999933",
+    128: "#e69f00", 256: "#d55e00", 1024: "#882255", 4096: "#cc79a7",
+}
 LEFT, TOP, ROW_HEIGHT, UNIT_WIDTH = 270, 50, 24, 400
-LOWEST, HIGHEST = 0.8, 2.1
+LOWEST, HIGHEST = 0.6, 2.1
 
 
 class Result(NamedTuple):
@@ -41,10 +44,13 @@ def read(ours_path: Path, peers_path: Path) -> Layers:
     return layers
 
 
-def table(layers: Layers) -> str:
-    rows = [["Layer", *(f"{tokens} token{'s' * (tokens > 1)}" for tokens in TOKEN_COLOURS)]]
+def table(layers: Layers, counts: tuple[int, ...]) -> str:
+    """The layers that ran at these token counts."""
+    rows = [["Layer", *(f"{tokens} token{'s' * (tokens > 1)}" for tokens in counts)]]
     rows.append(["---"] * len(rows[0]))
-    rows += [[f"`{layer}`", *(results[t].cell() for t in TOKEN_COLOURS)] for layer, results in layers.items()]
+    for layer, results in layers.items():
+        if tuple(results) == counts:
+            rows.append([f"`{layer}`", *(result.cell() for result in results.values())])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -55,20 +61,21 @@ def chart(layers: Layers) -> str:
     bottom = TOP + ROW_HEIGHT * len(layers)
     width, height = x_of(HIGHEST) + 20, bottom + 50
     parts = [f'<rect width="{width}" height="{height}" fill="white"/>']
-    for tenths in range(8, 22, 2):
+    for tenths in range(6, 22, 2):
         x, colour = x_of(tenths / 10), "black" if tenths == 10 else "#ddd"
         parts.append(f'<path d="M{x} {TOP - 10}V{bottom}" stroke="{colour}"/>')
         parts.append(f'<text x="{x}" y="{bottom + 16}" text-anchor="middle">{tenths / 10:.1f}</text>')
     parts.append(f'<text x="{x_of(1.4)}" y="{bottom + 38}" text-anchor="middle">Speed-up over the best peer</text>')
-    for index, (tokens, colour) in enumerate(TOKEN_COLOURS.items()):
-        x = LEFT + 120 * index
+    for index, tokens in enumerate(sorted({tokens for results in layers.values() for tokens in results})):
+        x, colour = 40 + 105 * index, TOKEN_COLOURS[tokens]
         parts.append(f'<circle cx="{x}" cy="20" r="5" fill="{colour}"/>')
         parts.append(f'<text x="{x + 10}" y="24">{tokens} token{"s" * (tokens > 1)}</text>')
     for index, (layer, results) in enumerate(layers.items()):
         y = TOP + ROW_HEIGHT * index
         parts.append(f'<text x="{LEFT - 15}" y="{y + 4}" text-anchor="end">{layer}</text>')
         parts.append(f'<path d="M{LEFT} {y}H{x_of(HIGHEST)}" stroke="#eee"/>')
-        for tokens, colour in TOKEN_COLOURS.items():
+        for tokens in results:
+            colour = TOKEN_COLOURS[tokens]
             parts.append(f'<circle cx="{x_of(results[tokens].speedup)}" cy="{y}" r="5" fill="{colour}" opacity=".85"/>')
     head = (f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
             'font-family="sans-serif" font-size="13">')
@@ -79,4 +86,5 @@ if __name__ == "__main__":
     ours_file, peers_file, chart_file = map(Path, sys.argv[1:])
     all_layers = read(ours_file, peers_file)
     chart_file.write_text(chart(all_layers))
-    print(table(all_layers))
+    for token_counts in dict.fromkeys(tuple(results) for results in all_layers.values()):
+        print(table(all_layers, token_counts), end="\n\n")

@@ -1,4 +1,5 @@
-//! One compact decoder for Mixtral, DeepSeek-V2 and V3, Qwen3, Qwen3-MoE, Granite MoE and Llama.
+//! One compact decoder for the families that `docs/support.md` lists, such as Llama, Mixtral,
+//! DeepSeek, Qwen and gpt-oss.
 //!
 //! It runs a checkpoint end to end, out of this crate's public layers and ops. A [`Sequence`] is the
 //! simple way to use it, and [`Decoder::step`] takes several sequences at once.

@@ -262,12 +262,16 @@ fn a_thread_that_writes_the_input_cannot_hang_a_layer(device: &Device) -> Result
     let (done, outcome) = mpsc::channel();
     let reader = std::thread::spawn(move || {
         let mut calls = layers.iter().cycle().take(400);
-        done.send(calls.try_for_each(|(_, layer)| layer.forward(&input).map(drop)))
+        let result = calls.try_for_each(|(_, layer)| layer.forward(&input).map(drop));
+        done.send(result.and(input.device().synchronize()))
     });
-    std::thread::spawn(
-        move || while !reader.is_finished() && x.slice_set(&values, 0, 0).is_ok() {},
-    );
-    Ok(outcome.recv_timeout(Duration::from_secs(120))??)
+    let writer = std::thread::spawn(move || {
+        while !reader.is_finished() && x.slice_set(&values, 0, 0).is_ok() {}
+        // The CUDA driver can hang on a thread that ends with work queued.
+        x.device().synchronize()
+    });
+    outcome.recv_timeout(Duration::from_secs(120))??;
+    Ok(writer.join().expect("the writer panicked")?)
 }
 
 fn an_unknown_kernel_is_an_error(device: &Device) -> Result<()> {

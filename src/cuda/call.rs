@@ -3,7 +3,7 @@
 use super::abi::{self, Pointer};
 use super::chip::Chip;
 use super::ffi::{self, Launcher};
-use super::graph::{Pass, with_pass};
+use super::pass::{ALIGNMENT, Pass, with_pass};
 use super::side_allocation::SideAllocation;
 use super::storage::with_storage;
 use crate::tensor::Operand;
@@ -16,10 +16,6 @@ use candle_core::cuda::cudarc::driver::{
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, DType, Tensor, bail};
 use std::sync::Arc;
-
-/// Of scratch memory. A dry run's made-up addresses start here: aligned and not null, they make it
-/// take the same branches as the real run.
-pub(super) const ALIGNMENT: usize = 256;
 
 /// Applies `$body` to the `CudaSlice` in a storage of any dtype that the ops use.
 macro_rules! with_slice {

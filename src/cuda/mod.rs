@@ -13,6 +13,7 @@ mod heuristics;
 mod linear;
 mod mlp;
 mod moe;
+mod pass;
 mod product;
 mod quantize;
 mod route;

@@ -21,16 +21,16 @@ pub(super) fn attend<S: Simd>(simd: S, task: &Task, out: &mut [f32]) {
     }
 }
 
-/// A strip is the `V` vectors of rows that go through the registers together.
+/// A row tile is the `V` vectors of rows that go through the registers together.
 #[inline(always)]
 fn attend_in_strips<S: Simd, const V: usize>(simd: S, task: &Task, out: &mut [f32]) {
     let attention = task.attention;
     let (key_width, value_width) = (attention.shape.key_width, attention.shape.value_width);
-    let (strips, channels) =
+    let (row_tiles, channels) =
         (task.rows.len().div_ceil(V * LANES), value_width.next_multiple_of(TILE));
     let mut buffers = Buffers::new([
-        strips * V * key_width,
-        strips * V * (channels + 2),
+        row_tiles * V * key_width,
+        row_tiles * V * (channels + 2),
         V * PAGE_TOKENS,
         PAGE_TOKENS * key_width.div_ceil(LANES),
         PAGE_TOKENS * value_width.div_ceil(LANES),
@@ -41,14 +41,14 @@ fn attend_in_strips<S: Simd, const V: usize>(simd: S, task: &Task, out: &mut [f3
 
     queries.fill([[0.; LANES]; V]);
     for (index, row) in task.rows.clone().enumerate() {
-        let (query, (strip, lane)) =
+        let (query, (row_tile, lane)) =
             (&mut key_buffer.as_flattened_mut()[..key_width], place(index));
         task.read_query(simd, row, query);
-        for (channel, &value) in queries[strip * key_width..].iter_mut().zip(&*query) {
+        for (channel, &value) in queries[row_tile * key_width..].iter_mut().zip(&*query) {
             channel.as_flattened_mut()[lane] = value;
         }
     }
-    // A strip's state is its sum for each channel, its peaks, and its totals.
+    // A row tile's state is its sum for each channel, its peaks, and its totals.
     states.fill([[0.; LANES]; V]);
     states.chunks_exact_mut(channels + 2).for_each(|state| state[channels] = [[NO_PEAK; LANES]; V]);
 
@@ -56,8 +56,8 @@ fn attend_in_strips<S: Simd, const V: usize>(simd: S, task: &Task, out: &mut [f3
         let keys = Rows::read(simd, &attention.keys, run.rows.clone(), key_width, key_buffer);
         let values =
             Rows::read(simd, &attention.values, run.rows.clone(), value_width, value_buffer);
-        let strips = queries.chunks_exact(key_width).zip(states.chunks_exact_mut(channels + 2));
-        for (first, (queries, state)) in task.rows.clone().step_by(V * LANES).zip(strips) {
+        let row_tiles = queries.chunks_exact(key_width).zip(states.chunks_exact_mut(channels + 2));
+        for (first, (queries, state)) in task.rows.clone().step_by(V * LANES).zip(row_tiles) {
             let rows = first..task.rows.end.min(first + V * LANES);
             let len = task.visible(rows.end - 1, &run).end;
             score(simd, keys, queries, &mut scores[..len.next_multiple_of(TILE)]);
@@ -69,8 +69,8 @@ fn attend_in_strips<S: Simd, const V: usize>(simd: S, task: &Task, out: &mut [f3
     }
 
     for (index, out) in out.chunks_exact_mut(attention.partial_len()).enumerate() {
-        let (strip, lane) = place(index);
-        let (sums, state) = states[strip * (channels + 2)..].split_at(channels);
+        let (row_tile, lane) = place(index);
+        let (sums, state) = states[row_tile * (channels + 2)..].split_at(channels);
         let (out_sums, out_state) = out.split_at_mut(value_width);
         for (out, from) in [(out_sums, sums), (out_state, state)] {
             for (out, from) in out.iter_mut().zip(from) {

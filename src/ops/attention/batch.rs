@@ -1,12 +1,11 @@
 //! The sequences of one step.
 
-use super::expand::Expansion;
 #[cfg(feature = "cuda")]
 use crate::cuda;
 use crate::format::limits::MAX_TOKENS;
 use crate::format::{BatchEntry, PAGE_TOKENS};
 use crate::ops::check;
-use candle_core::{Device, Result, bail};
+use candle_core::{Device, Result, Tensor, bail};
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
@@ -143,4 +142,32 @@ impl Contents {
 /// Makes a value for the first layer that asks, and keeps it for the others.
 fn made_once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
     cell.get().map_or_else(|| make().map(|value| cell.get_or_init(|| value)), Ok)
+}
+
+/// A batch's sequences, laid one after the other in a pool that lasts for one call of
+/// `Attention::forward_expanded`.
+#[derive(Debug)]
+pub(super) struct Expansion {
+    /// U32: the row in the latent cache of every token of every sequence.
+    pub slots: Tensor,
+    pub pages: usize,
+    /// In the new pool: all of each sequence, and its new tokens.
+    pub whole: Batch,
+    pub new: Batch,
+}
+
+impl Expansion {
+    fn new(batch: &Batch) -> Result<Self> {
+        let (mut slots, mut whole, mut new, mut pages) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        for entry in batch.entries() {
+            slots.extend((0..entry.end()).map(|position| entry.slot(position) as u32));
+            let own: Vec<u32> = (pages as u32..).take(entry.end().div_ceil(PAGE_TOKENS)).collect();
+            pages += own.len();
+            whole.push(BatchEntry::new(own.clone(), 0, entry.end()));
+            new.push(BatchEntry::new(own, entry.past, entry.tokens));
+        }
+        let device = batch.device();
+        let (whole, new) = (Batch::new(whole, device)?, Batch::new(new, device)?);
+        Ok(Self { slots: Tensor::new(slots, device)?, pages, whole, new })
+    }
 }

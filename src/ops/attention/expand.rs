@@ -3,36 +3,9 @@
 
 use super::write::{Part, Writer};
 use super::{Attention, Batch, KvPages};
-use crate::format::{BatchEntry, KvShape, PAGE_TOKENS};
+use crate::format::KvShape;
 use crate::ops::gather_rows;
 use candle_core::{Result, Tensor, bail};
-
-/// A batch's sequences, laid one after the other in a pool that lasts for one call.
-#[derive(Debug)]
-pub(super) struct Expansion {
-    /// U32: the row in the latent cache of every token of every sequence.
-    slots: Tensor,
-    pages: usize,
-    /// In the new pool: all of each sequence, and its new tokens.
-    whole: Batch,
-    new: Batch,
-}
-
-impl Expansion {
-    pub(super) fn new(batch: &Batch) -> Result<Self> {
-        let (mut slots, mut whole, mut new, mut pages) = (Vec::new(), Vec::new(), Vec::new(), 0);
-        for entry in batch.entries() {
-            slots.extend((0..entry.end()).map(|position| entry.slot(position) as u32));
-            let own: Vec<u32> = (pages as u32..).take(entry.end().div_ceil(PAGE_TOKENS)).collect();
-            pages += own.len();
-            whole.push(BatchEntry::new(own.clone(), 0, entry.end()));
-            new.push(BatchEntry::new(own, entry.past, entry.tokens));
-        }
-        let device = batch.device();
-        let (whole, new) = (Batch::new(whole, device)?, Batch::new(new, device)?);
-        Ok(Self { slots: Tensor::new(slots, device)?, pages, whole, new })
-    }
-}
 
 impl Attention {
     /// Attention over a latent cache with queries that are not absorbed, which suits prompts.

@@ -38,7 +38,7 @@ enum Packed {
     /// One expert, on the grouped products of a MoE layer.
     Fused(ops::Mlp),
     /// Gate and up differ in format or in the rounding of their input, and so take a product each.
-    Separate { gate_up: QuantLinear, activation: FusedActivation, down: Projection },
+    Separate { gate_up: QuantLinear, activation: FusedActivation, down: Box<Projection> },
 }
 
 impl GatedMlp {
@@ -59,7 +59,8 @@ impl GatedMlp {
                     gate_up: QuantLinear::new_fused(&gate_up, None, policy, device)?,
                     activation: FusedActivation::new(activation, weights.gate.is_some())?,
                     down: pack::projections(std::slice::from_ref(&weights.down), policy, device)?
-                        .remove(0),
+                        .remove(0)
+                        .into(),
                 }
             }
         };

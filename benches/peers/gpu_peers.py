@@ -39,7 +39,8 @@ MOE = {  # experts, top-k, hidden, intermediate
 SETS = [  # token counts, linear (N, K), their formats, MoE models
     ((1, 16, 128, 4096), ((4096, 7168), (7168, 2048), (28672, 4096)), ("fp8-block", "fp8-channel", "mxfp8", "nvfp4"),
      ("mixtral-8x7b", "qwen3-30b-a3b", "deepseek-v3-tp8")),
-    ((4, 48, 256, 1024), ((5120, 2048), (5120, 13824)), ("fp8-block", "fp8-channel", "nvfp4"), ("qwen3-next", "glm-air")),
+    ((4, 48, 256, 1024), ((5120, 2048), (5120, 13824)), ("fp8-block", "fp8-channel", "nvfp4"),
+     ("qwen3-next", "glm-air")),
 ]
 FP8, BF16, I32 = torch.float8_e4m3fn, torch.bfloat16, torch.int32
 COLD_BYTES = 256 << 20  # weights rotate through this much memory, so that L2 never holds them
@@ -359,8 +360,9 @@ def main(archive: str, out: str, pattern: str = "") -> None:
     groups: dict[str, tuple[Any, ...]] = {}
     for tokens, shapes, formats, models in SETS:
         groups |= {f"linear/{n}x{k}/{fmt}/": (linear_cases, tokens, n, k, fmt) for n, k in shapes for fmt in formats}
-        groups |= {f"moe/{model}/{fmt}/": (moe_cases, tokens, model, fmt) for model in models for fmt in ("fp8-block", "nvfp4")}
-    chosen = [group for group, (_, tokens, *_) in groups.items() if any(re.search(pattern, f"{group}{m}") for m in tokens)]
+        for fmt in ("fp8-block", "nvfp4"):
+            groups |= {f"moe/{model}/{fmt}/": (moe_cases, tokens, model, fmt) for model in models}
+    chosen = [name for name, (_, tokens, *_) in groups.items() if any(re.search(pattern, f"{name}{m}") for m in tokens)]
     if not COMPILE_ONLY:  # the JIT compilers are serial, so fill their caches from several processes
         unpack(archive)
         with ThreadPoolExecutor(8) as pool:

@@ -15,7 +15,9 @@
 
 namespace {
 
-constexpr int kKeys = 2 * kPageTokens, kConsumerWarps = 8, kThreads = 384;
+constexpr int kKeys = 2 * kPageTokens, kThreads = 384;
+// Other chips compile an empty kernel.
+[[maybe_unused]] constexpr int kConsumerWarps = 8;
 constexpr int kBoxBytes = 64 * 128;  // One TMA copy: 64 rows of 64 channels.
 
 // 128 rows of 16-bit numbers, as swizzled panels of 64 channels.
@@ -60,15 +62,17 @@ struct Maps {
 
 // This block's work in a round. Rounds run back and forth over the blocks, which evens out the
 // falling lengths.
-DEVICE int work_index(int round) {
+[[maybe_unused]] DEVICE int work_index(int round) {
   return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
 }
 
-DEVICE int first_key_tile(const Attend& p, const FlashWork& work) {
+[[maybe_unused]] DEVICE int first_key_tile(const Attend& p, const FlashWork& work) {
   return first_visible(work.position, p.window) / kKeys;
 }
 
-DEVICE int last_key_tile(const FlashWork& work) { return (work.keys() - 1) / kKeys; }
+[[maybe_unused]] DEVICE int last_key_tile(const FlashWork& work) {
+  return (work.keys() - 1) / kKeys;
+}
 
 // Run by one thread. `rows` are those of the two boxes of each panel.
 template <int kWidth>

@@ -13,7 +13,8 @@ thread_local! {
 }
 
 /// CPU kernels that some machines lack. There the best one runs, so that one setting suits all.
-const CPU_KERNELS: [&str; 5] = ["avx512", "avx512-subnormal", "avx2", "avx2-subnormal", "neon"];
+const CPU_KERNELS: [&str; 7] =
+    ["avx512", "avx512-subnormal", "avx512bw", "avx2", "avx2-subnormal", "neon-dotprod", "neon"];
 
 /// This thread's comma-separated settings, and then the environment's.
 fn settings() -> impl Iterator<Item = &'static str> {

@@ -6,11 +6,15 @@ use std::sync::{LazyLock, Once};
 #[derive(Clone, Copy, Debug)]
 pub(super) enum InstructionSet {
     #[cfg(target_arch = "x86_64")]
-    Avx512(simd::Avx512),
+    Avx512Vnni(simd::Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(simd::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(simd::Avx2),
     #[cfg(target_arch = "aarch64")]
-    Neon(simd::Neon),
+    NeonDotprod(simd::Neon<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(simd::Neon<false>),
     Portable(simd::Portable),
 }
 
@@ -20,9 +24,13 @@ macro_rules! with_simd {
         use $crate::cpu::kernel::InstructionSet;
         match $kernel.instructions {
             #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512Vnni(token) => with_simd!(@enable token, $simd, $body),
+            #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx512(token) => with_simd!(@enable token, $simd, $body),
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2(token) => with_simd!(@enable token, $simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::NeonDotprod(token) => with_simd!(@enable token, $simd, $body),
             #[cfg(target_arch = "aarch64")]
             InstructionSet::Neon(token) => with_simd!(@enable token, $simd, $body),
             InstructionSet::Portable(token) => with_simd!(@enable token, $simd, $body),
@@ -44,7 +52,9 @@ pub(super) struct Kernel {
     /// subnormal. That is twice as fast as going through F16, but Intel's cores stall on them.
     pub uses_subnormals: bool,
     /// Whether 16-bit integers multiply faster than F32.
-    pub has_fast_integers: bool,
+    pub has_fast_i16: bool,
+    /// The same for 8-bit integers.
+    pub has_fast_i8: bool,
 }
 
 /// Best first.
@@ -53,7 +63,8 @@ static AVAILABLE: LazyLock<Vec<Kernel>> = LazyLock::new(|| {
         name: "portable",
         instructions: InstructionSet::Portable(simd::Portable),
         uses_subnormals: false,
-        has_fast_integers: false,
+        has_fast_i16: false,
+        has_fast_i8: false,
     };
     native_kernels().into_iter().chain([portable]).collect()
 });
@@ -61,28 +72,33 @@ static AVAILABLE: LazyLock<Vec<Kernel>> = LazyLock::new(|| {
 #[cfg(target_arch = "x86_64")]
 fn native_kernels() -> Vec<Kernel> {
     let is_amd = std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
-    let sets = [
-        (simd::Avx512::detect().map(InstructionSet::Avx512), ["avx512", "avx512-subnormal"]),
-        (simd::Avx2::detect().map(InstructionSet::Avx2), ["avx2", "avx2-subnormal"]),
-    ];
-    let both_decoders = |(instructions, names): (Option<_>, [_; 2])| {
+    let kernel = |name, instructions: Option<_>, uses_subnormals| {
         let instructions = instructions?;
-        Some([is_amd, !is_amd].map(|uses_subnormals| {
-            let name = names[usize::from(uses_subnormals)];
-            Kernel { name, instructions, uses_subnormals, has_fast_integers: true }
-        }))
+        Some(Kernel { name, instructions, uses_subnormals, has_fast_i16: true, has_fast_i8: true })
     };
-    sets.into_iter().filter_map(both_decoders).flatten().collect()
+    let both_decoders = |names: [_; 2], instructions| {
+        [is_amd, !is_amd].map(|uses| kernel(names[usize::from(uses)], instructions, uses))
+    };
+    let vnni = simd::Avx512::detect().map(InstructionSet::Avx512Vnni);
+    let kernels = [
+        &both_decoders(["avx512", "avx512-subnormal"], vnni)[..],
+        &[kernel("avx512bw", simd::Avx512::detect().map(InstructionSet::Avx512), false)],
+        &both_decoders(["avx2", "avx2-subnormal"], simd::Avx2::detect().map(InstructionSet::Avx2)),
+    ];
+    kernels.concat().into_iter().flatten().collect()
 }
 
 #[cfg(target_arch = "aarch64")]
 fn native_kernels() -> Vec<Kernel> {
-    Vec::from_iter(simd::Neon::detect().map(|neon| Kernel {
-        name: "neon",
-        instructions: InstructionSet::Neon(neon),
-        uses_subnormals: true,
-        has_fast_integers: false,
-    }))
+    let kernel = |name, instructions: Option<_>, has_fast_i8| {
+        let instructions = instructions?;
+        Some(Kernel { name, instructions, uses_subnormals: true, has_fast_i16: false, has_fast_i8 })
+    };
+    let kernels = [
+        kernel("neon-dotprod", simd::Neon::detect().map(InstructionSet::NeonDotprod), true),
+        kernel("neon", simd::Neon::detect().map(InstructionSet::Neon), false),
+    ];
+    kernels.into_iter().flatten().collect()
 }
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
@@ -101,12 +117,13 @@ impl Kernel {
         kernel
     }
 
-    /// Whether 8-bit integers multiply faster than 16-bit ones.
-    pub(super) fn has_vnni(self) -> bool {
-        fn of<S: simd::Simd>(_: S) -> bool {
-            S::HAS_VNNI
-        }
-        with_simd!(self, |simd| of(simd))
+    /// Whether products of bytes are summed in I16, which leaves activations fewer than 8 bits.
+    #[inline]
+    pub(super) fn sums_bytes_in_i16(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return matches!(self.instructions, InstructionSet::Avx512(_) | InstructionSet::Avx2(_));
+        #[cfg(not(target_arch = "x86_64"))]
+        false
     }
 }
 

@@ -5,7 +5,7 @@ use super::simd::{LANES, Simd, Upcoming};
 use super::threads;
 use crate::format::element::{Element, decode_e2m1, decode_e4m3, decode_e8m0};
 use crate::format::{Format, ScaleType};
-use bytemuck::cast_slice;
+use bytemuck::{cast_ref, cast_slice};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use std::ops::Range;
@@ -158,11 +158,7 @@ fn widen_bf16(values: &[bf16], out: &mut [f32]) {
 fn widen_f16(simd: impl Simd, values: &[f16], out: &mut [f32]) {
     let ((values, rest), (out, out_rest)) = (values.as_chunks::<LANES>(), out.as_chunks_mut());
     for (out, values) in out.iter_mut().zip(values) {
-        let mut words = [0; LANES];
-        for lane in 0..LANES {
-            words[lane] = u32::from(values[lane].to_bits());
-        }
-        *out = simd.to_lanes(simd.f16_to_f32(simd.load(&words))[0]);
+        *out = simd.to_lanes(simd.load_f16(cast_ref(values)));
     }
     for (out, value) in out_rest.iter_mut().zip(rest) {
         *out = value.to_f32();

@@ -63,7 +63,9 @@ pub fn for_each_named_kernel(
 
 /// Whether `auto` may round both operands to 8-bit integers, if it is allowed the error of FP8.
 pub fn may_multiply_in_i8(kernel: &str, tokens: usize, weights: usize) -> bool {
-    kernel.starts_with("avx512") && tokens > 8 && tokens * weights >= 1 << 22
+    (kernel.starts_with("avx") || kernel == "neon-dotprod")
+        && tokens > 8
+        && tokens * weights >= 1 << 22
 }
 
 /// Runs a table of cases to its end, so that one run shows every failure.

@@ -112,7 +112,7 @@ impl Task<'_> {
     /// A rough estimate. Reading a key costs about as much as four rows' products with it.
     pub(super) fn cycles(&self) -> usize {
         let shape = self.attention.shape;
-        (self.rows.len() + 4) * self.keys.len() * (shape.key_width + shape.value_width) / 16
+        (self.rows.len() + 4) * self.keys.len() * (shape.key_width + shape.value_width) / 8
     }
 
     pub(super) fn runs(&self) -> impl Iterator<Item = Run> {

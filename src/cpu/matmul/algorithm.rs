@@ -35,14 +35,14 @@ impl Algorithm {
         tokens: usize,
     ) -> Self {
         // I8 has ten times the error of I16, and fewer products take too little time to be worth it.
-        const FEWEST_PRODUCTS_FOR_VNNI: usize = 1 << 22;
+        const FEWEST_PRODUCTS_FOR_I8: usize = 1 << 22;
         // From here, faster products pay for turning weights into integers.
         const FEWEST_FOR_GEMM_I16: usize = 12;
 
         let products = tokens.saturating_mul(layout.rows * layout.cols);
-        let uses_vnni = kernel.has_vnni() && products >= FEWEST_PRODUCTS_FOR_VNNI;
+        let uses_i8 = kernel.has_fast_i8 && products >= FEWEST_PRODUCTS_FOR_I8;
         // Up to these counts, decoding again for every few tokens costs less than decoding into the cache.
-        let [most_for_gemv, most_for_gemv_i8] = if uses_vnni { [8, 32] } else { [4, 12] };
+        let [most_for_gemv, most_for_gemv_i8] = if uses_i8 { [8, 32] } else { [4, 12] };
         let allows_fp8 = allows_fp8(rounding);
         let terms = if allows_fp8 { 1 } else { 2 };
         let may_round = matches!(rounding, InputRounding::Within(_));
@@ -50,12 +50,10 @@ impl Algorithm {
             Encoding::E2M1 if may_round && tokens <= most_for_gemv_i8 / terms => {
                 Self::GemvI8 { terms }
             }
-            Encoding::E4M3 if allows_fp8 && kernel.uses_subnormals && tokens <= most_for_gemv => {
-                Self::GemvApproximate
-            }
+            Encoding::E4M3 if allows_fp8 && tokens <= most_for_gemv => Self::GemvApproximate,
             _ if tokens <= most_for_gemv => Self::GemvF32,
-            _ if allows_fp8 && uses_vnni => Self::GemmI8,
-            _ if allows_fp8 && kernel.has_fast_integers && tokens >= FEWEST_FOR_GEMM_I16 => {
+            _ if allows_fp8 && uses_i8 => Self::GemmI8,
+            _ if allows_fp8 && kernel.has_fast_i16 && tokens >= FEWEST_FOR_GEMM_I16 => {
                 Self::GemmI16
             }
             _ => Self::GemmF32,
@@ -63,13 +61,14 @@ impl Algorithm {
     }
 
     /// Gives way to a more exact algorithm for a matrix whose values do not suit this one.
-    pub(super) fn for_matrix(self, norms: Option<&ColumnNorms>) -> Self {
+    pub(super) fn for_matrix(self, kernel: Kernel, norms: Option<&ColumnNorms>) -> Self {
+        let allows_i16 = || kernel.has_fast_i16 && norms.is_some_and(|n| n.fit.allows_i16());
+        let allows_approximate = || norms.is_some_and(|n| n.small_codes.are_negligible(kernel));
         match self {
-            Self::GemvApproximate if !norms.is_some_and(|n| n.allow_approximate) => Self::GemvF32,
-            Self::GemmI8 | Self::GemmI16 if !norms.is_some_and(|n| n.fit.allows_i16) => {
-                Self::GemmF32
-            }
-            Self::GemmI8 if !norms.is_some_and(|n| n.fit.allows_i8) => Self::GemmI16,
+            Self::GemvApproximate if !allows_approximate() => Self::GemvF32,
+            Self::GemmI8 if norms.is_some_and(|n| n.fit.allows_i8(kernel)) => self,
+            Self::GemmI8 | Self::GemmI16 if allows_i16() => Self::GemmI16,
+            Self::GemmI8 | Self::GemmI16 => Self::GemmF32,
             _ => self,
         }
     }

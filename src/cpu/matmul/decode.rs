@@ -90,19 +90,20 @@ impl<const SUBNORMALS: bool> Code for E4M3<SUBNORMALS> {
     }
 }
 
-/// [`E4M3`] with subnormals, in three steps where that takes four: half of the columns keep a
-/// neighbour's bits far down in their mantissa, which makes them up to 0.42% too large, and
-/// makes a zero up to 6.5e-5.
-pub(super) struct ApproximateE4M3;
+/// [`E4M3`] in fewer steps. Half of the columns keep a neighbour's bits far down in their mantissa,
+/// which makes them up to 0.42% too large. Without `SUBNORMALS`, every code gets a leading one.
+pub(super) struct ApproximateE4M3<const SUBNORMALS: bool>;
 
-impl Code for ApproximateE4M3 {
+impl<const SUBNORMALS: bool> Code for ApproximateE4M3<SUBNORMALS> {
     const COLS: usize = 4;
-    const REBIAS: f32 = E4M3::<true>::REBIAS;
+    const REBIAS: f32 = E4M3::<SUBNORMALS>::REBIAS;
 
     #[inline(always)]
     fn column<S: Simd>(simd: S, words: S::Vector, col: usize) -> S::Vector {
         let halves = simd.mask(simd.i8_to_i16(words, 4)[col % 2], 0x87f0_87f0);
-        simd.shift_left(halves, 16 - col / 2 * 16)
+        // These bits give a BF16 the exponent's bias of an F16.
+        let halves = if SUBNORMALS { halves } else { simd.or(halves, simd.splat(0x3800_3800)) };
+        simd.shift_left(simd.opaque(halves), 16 - col / 2 * 16)
     }
 }
 

@@ -13,6 +13,8 @@ const SMALLEST_SHARE: f64 = 1. / (1u64 << 60) as f64;
 /// The most relative error that a matrix may take on in I8. Normal values take on 6.5e-3. Past this,
 /// a token's allowance would leave so little for its own rounding that much of it became outliers.
 const LARGEST_I8_ERROR: f32 = 1.15e-2;
+/// The same where sums in I16 make the activations coarser.
+const LARGEST_I8_ERROR_IN_QUADS: f32 = 0.95e-2;
 
 /// The most [`inflation`] that I8 and I16 have room for.
 const LARGEST_INFLATIONS: [f32; 2] = [3., 24.];
@@ -21,8 +23,8 @@ const LARGEST_INFLATIONS: [f32; 2] = [3., 24.];
 pub(super) struct IntegerFit {
     /// For each K tile, the square of the relative error that rounding to I8 adds to a column.
     pub i8_variances: Vec<f32>,
-    pub allows_i8: bool,
-    pub allows_i16: bool,
+    i8_error: f32,
+    inflation: f32,
 }
 
 impl IntegerFit {
@@ -30,8 +32,17 @@ impl IntegerFit {
         let i8_variances: Vec<_> = tiles.clone().map(|tile| tile.i8_variance).collect();
         let i8_error = (i8_variances.iter().sum::<f32>() / i8_variances.len() as f32).sqrt();
         let inflation = tiles.map(|tile| tile.inflation).fold(0., f32::max);
-        let [allows_i8, allows_i16] = LARGEST_INFLATIONS.map(|largest| inflation <= largest);
-        Self { i8_variances, allows_i8: allows_i8 && i8_error <= LARGEST_I8_ERROR, allows_i16 }
+        Self { i8_variances, i8_error, inflation }
+    }
+
+    pub(super) fn allows_i8(&self, kernel: Kernel) -> bool {
+        let largest =
+            if kernel.sums_bytes_in_i16() { LARGEST_I8_ERROR_IN_QUADS } else { LARGEST_I8_ERROR };
+        self.inflation <= LARGEST_INFLATIONS[0] && self.i8_error <= largest
+    }
+
+    pub(super) fn allows_i16(&self) -> bool {
+        self.inflation <= LARGEST_INFLATIONS[1]
     }
 }
 

@@ -10,7 +10,7 @@ use super::fit::divide_by_norms;
 use super::input::PackedInput;
 use super::layout::{Layout, TILE_K};
 use super::microkernel::{Decoded, Microkernel, Tokens};
-use super::outliers::{ByKTile, WEIGHT_OFFSET};
+use super::outliers::ByKTile;
 use super::output::Output;
 use super::tile::{Sums, TILE_PANELS, WeightTile};
 use crate::cpu::float::ROUNDING_MAGIC;
@@ -115,10 +115,10 @@ fn multiply_in<const PER_WORD: usize>(
                 Some(next_tile) => tokens_of(next_tile, k_tile),
                 None => tokens_of(&tiles[0], if is_last { 0 } else { k_tile + 1 }),
             };
-            let tokens = Tokens { words: tokens_of(tile, k_tile), upcoming: &upcoming[0] };
+            let tokens = Tokens { words: tokens_of(tile, k_tile), upcoming: upcoming.as_ptr() };
             let sums = &mut sums[tile.start - tiles[0].start..][..tile.len()];
-            let run = Microkernel::<PER_WORD>::BY_TOKENS[tile.len() - 1];
-            run(weights, decoded, cols.div_ceil(PER_WORD), tokens, sums);
+            let steps = cols.div_ceil(PER_WORD);
+            Microkernel::<PER_WORD>::add_products(weights, decoded, steps, tokens, sums);
         }
     }
 }
@@ -146,17 +146,17 @@ fn to_integers<S: Simd, const PER_WORD: usize>(
     cast(scales)
 }
 
-/// One column as I16, or two as I8 plus [`WEIGHT_OFFSET`], in the low half of each lane.
+/// One column as I16, or two as I8 plus [`Simd::BYTE_OFFSET`], in the low half of each lane.
 #[inline(always)]
 fn to_half_word<S: Simd>(simd: S, columns: &[Line], multipliers: S::Vector) -> S::Vector {
-    const LOW_BYTE: f32 = ROUNDING_MAGIC + WEIGHT_OFFSET as f32;
+    let low_byte = ROUNDING_MAGIC + S::BYTE_OFFSET as f32;
     // This leaves eight bits of fraction under the integer. The half makes their loss a rounding.
-    const SECOND_BYTE: f32 = ROUNDING_MAGIC / 256. + WEIGHT_OFFSET as f32 + 0.5;
+    let second_byte = ROUNDING_MAGIC / 256. + S::BYTE_OFFSET as f32 + 0.5;
     let first = simd.load(&columns[0]);
     let Some(second) = columns.get(1) else {
         return simd.mul_add(first, multipliers, simd.splat_f32(ROUNDING_MAGIC));
     };
-    let low = simd.mul_add(first, multipliers, simd.splat_f32(LOW_BYTE));
-    let high = simd.mul_add(simd.load(second), multipliers, simd.splat_f32(SECOND_BYTE));
+    let low = simd.mul_add(first, multipliers, simd.splat_f32(low_byte));
+    let high = simd.mul_add(simd.load(second), multipliers, simd.splat_f32(second_byte));
     simd.select(0xff, low, high)
 }

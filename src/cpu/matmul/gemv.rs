@@ -16,6 +16,31 @@ use std::ops::Range;
 /// The prefetch distance in cache lines. The hardware prefetcher stops at each page boundary.
 const PREFETCH_LINES: usize = 24;
 
+/// A loop over a tile's panels that is surely unrolled. Sums can then stay in registers, and the
+/// hardware prefetcher, which tracks one stream for each load instruction, sees every panel.
+macro_rules! for_each_panel {
+    (|$p:ident| $body:expr) => {
+        let _: [(); TILE_PANELS] = [
+            {
+                let $p = 0;
+                $body
+            },
+            {
+                let $p = 1;
+                $body
+            },
+            {
+                let $p = 2;
+                $body
+            },
+            {
+                let $p = 3;
+                $body
+            },
+        ];
+    };
+}
+
 /// Fills `sums` for up to [`GEMV_TOKENS`] tokens from `first`.
 pub(super) fn multiply(
     weights: &WeightTile,
@@ -45,8 +70,15 @@ fn run<const T: usize>(
         Algorithm::GemvI8 { .. } => {
             with_simd!(kernel, |simd| gemv_i8::<_, 2, T>(simd, weights, tokens))
         }
+        Algorithm::GemvApproximate if kernel.uses_subnormals => {
+            with_simd!(kernel, |simd| gemv_f32::<_, ApproximateE4M3<true>, T>(
+                simd, weights, tokens
+            ))
+        }
         Algorithm::GemvApproximate => {
-            with_simd!(kernel, |simd| gemv_f32::<_, ApproximateE4M3, T>(simd, weights, tokens))
+            with_simd!(kernel, |simd| gemv_f32::<_, ApproximateE4M3<false>, T>(
+                simd, weights, tokens
+            ))
         }
         Algorithm::GemvF32 => with_code!(kernel, layout.encoding, |C| {
             with_simd!(kernel, |simd| gemv_f32::<_, C, T>(simd, weights, tokens))
@@ -84,9 +116,9 @@ fn gemv_f32<S: Simd, C: Code, const T: usize>(
                 for t in 0..T {
                     factors[t] = &values[t][line * C::COLS..][..C::COLS];
                 }
-                for p in 0..together {
+                for_each_panel!(|p| if p < together {
                     add_line::<S, C, T>(simd, &codes[p][line], factors, &mut sums[p]);
-                }
+                });
             }
             let panels = first..first + together;
             match layout.scales {
@@ -204,11 +236,7 @@ fn gemv_i8_blocks<S: Simd, const TERMS: usize, const GROUPS: usize, const T: usi
         for t in 0..T {
             blocks[t] = groups[t][first..][..len].as_chunks::<GROUPS>().0;
         }
-        // Unrolled, since the hardware prefetcher tracks one stream for each load instruction.
-        add_step(simd, weights, 0, kind, first, blocks, &mut totals);
-        add_step(simd, weights, 1, kind, first, blocks, &mut totals);
-        add_step(simd, weights, 2, kind, first, blocks, &mut totals);
-        add_step(simd, weights, 3, kind, first, blocks, &mut totals);
+        for_each_panel!(|p| add_step(simd, weights, p, kind, first, blocks, &mut totals));
     }
     totals
 }

@@ -94,13 +94,14 @@ impl PackedInput {
     ) -> Self {
         let layout = &weights.layout;
         let cols = layout.packed_cols();
-        let words_of = |group: &Group| match algorithm.for_matrix(weights.norms.get(group.matrix)) {
-            Algorithm::GemvF32 | Algorithm::GemvApproximate => cols + 1,
-            Algorithm::GemvI8 { terms } => cols / TERM_COLS * terms * size_of::<Term>() / 4,
-            Algorithm::GemmF32 => cols.next_multiple_of(TILE_K),
-            Algorithm::GemmI16 => cols.div_ceil(TILE_K) * k_tile_words(2),
-            Algorithm::GemmI8 => cols.div_ceil(TILE_K) * k_tile_words(4),
-        };
+        let words_of =
+            |group: &Group| match algorithm.for_matrix(kernel, weights.norms.get(group.matrix)) {
+                Algorithm::GemvF32 | Algorithm::GemvApproximate => cols + 1,
+                Algorithm::GemvI8 { terms } => cols / TERM_COLS * terms * size_of::<Term>() / 4,
+                Algorithm::GemmF32 => cols.next_multiple_of(TILE_K),
+                Algorithm::GemmI16 => cols.div_ceil(TILE_K) * k_tile_words(2),
+                Algorithm::GemmI8 => cols.div_ceil(TILE_K) * k_tile_words(4),
+            };
         let token_words = groups.iter().map(words_of).max().unwrap_or(0);
         let tokens = groups.last().map_or(0, |group| group.tokens.end);
         let mut words = Scratch::new(tokens * token_words);
@@ -121,7 +122,9 @@ impl PackedInput {
         threads::for_each(tasks.into_iter(), tokens * layout.cols * cycles_a_value, |task| {
             let (matrix, tile, scaler, words, extras) = task;
             let (algorithm, norms) =
-                (algorithm.for_matrix(weights.norms.get(matrix)), || &weights.norms[matrix]);
+                (algorithm.for_matrix(kernel, weights.norms.get(matrix)), || {
+                    &weights.norms[matrix]
+                });
             let row = &mut *Scratch::new(cols.next_multiple_of(TILE_K));
             with_simd!(kernel, |simd| {
                 for (lane, token) in tile.clone().enumerate() {

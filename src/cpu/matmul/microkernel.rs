@@ -7,6 +7,9 @@ use super::tile::{Sums, TILE_PANELS, WeightTile};
 use crate::cpu::simd::{LANES, Line, Simd, prefetch_l2};
 use bytemuck::{Pod, Zeroable};
 
+/// [`add_quads`] holds two steps of weights, which leaves registers for the sums of so many tokens.
+const QUAD_TOKENS: usize = 3;
+
 /// [`TILE_K`] columns of a weight tile, in the type that they are multiplied in.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -22,17 +25,35 @@ pub(super) struct Decoded {
 pub(super) struct Tokens<'a> {
     pub words: &'a [u32],
     /// Where those of the next call begin. They lie too far off for the hardware to guess.
-    pub upcoming: &'a u32,
+    pub upcoming: *const u32,
 }
 
 /// For operands with `PER_WORD` columns in 32 bits.
 pub(super) struct Microkernel<const PER_WORD: usize>;
 
-/// Adds so many words' products to the sums.
 type MicrokernelFn = fn(&WeightTile, &Decoded, usize, Tokens, &mut [Sums]);
 
 impl<const PER_WORD: usize> Microkernel<PER_WORD> {
-    pub(super) const BY_TOKENS: [MicrokernelFn; TILE_TOKENS] = [
+    /// Adds the products of `steps` words to the sums of each token.
+    #[inline(always)]
+    pub(super) fn add_products(
+        weights: &WeightTile,
+        decoded: &Decoded,
+        steps: usize,
+        tokens: Tokens,
+        sums: &mut [Sums],
+    ) {
+        let takes_quads = PER_WORD == 4 && weights.kernel.sums_bytes_in_i16();
+        let most = if takes_quads { QUAD_TOKENS } else { TILE_TOKENS };
+        for (index, sums) in sums.chunks_mut(most).enumerate() {
+            let first = index * most * k_tile_words(PER_WORD);
+            let upcoming = tokens.upcoming.wrapping_add(first);
+            let tokens = Tokens { words: &tokens.words[first..], upcoming };
+            Self::BY_TOKENS[sums.len() - 1](weights, decoded, steps, tokens, sums);
+        }
+    }
+
+    const BY_TOKENS: [MicrokernelFn; TILE_TOKENS] = [
         Self::run::<1>,
         Self::run::<2>,
         Self::run::<3>,
@@ -63,7 +84,6 @@ impl<const PER_WORD: usize> Microkernel<PER_WORD> {
         tokens: Tokens,
         sums: &mut [Sums],
     ) {
-        assert!(PER_WORD < 4 || S::HAS_VNNI);
         let (words, most_steps) = (k_tile_words(PER_WORD), TILE_K / PER_WORD);
         let (upcoming, lines_a_panel) =
             (tokens.upcoming, (TOKENS * words).div_ceil(LANES * TILE_PANELS));
@@ -80,19 +100,11 @@ impl<const PER_WORD: usize> Microkernel<PER_WORD> {
                     tile[token] = [simd.splat(tokens[token * words + most_steps + 1]); TILE_PANELS];
                 }
             }
-            for step in 0..steps.min(most_steps) {
-                for token in 0..TOKENS {
-                    let value = simd.splat(tokens[token * words + step]);
-                    for p in 0..S::TILE_VECTORS {
-                        let (weights, sum) =
-                            (simd.load(&lines[p * most_steps + step]), tile[token][p]);
-                        tile[token][p] = match PER_WORD {
-                            1 => simd.mul_add(weights, value, sum),
-                            2 => simd.dot_add(weights, value, sum),
-                            _ => simd.dot_bytes(weights, value, sum),
-                        };
-                    }
-                }
+            if PER_WORD == 4 && S::SUMS_BYTES_IN_I16 {
+                assert!(TOKENS <= QUAD_TOKENS);
+                add_quads(simd, lines, tokens, steps, &mut tile);
+            } else {
+                Self::add_steps(simd, lines, tokens, steps, &mut tile);
             }
             for token in 0..TOKENS {
                 for p in 0..S::TILE_VECTORS {
@@ -105,6 +117,56 @@ impl<const PER_WORD: usize> Microkernel<PER_WORD> {
                         simd.mul_add(part, simd.load(&scales[p]), simd.load(sum))
                     });
                 }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add_steps<S: Simd, const TOKENS: usize>(
+        simd: S,
+        lines: &[Line],
+        tokens: &[u32],
+        steps: usize,
+        tile: &mut [[S::Vector; TILE_PANELS]; TOKENS],
+    ) {
+        let (words, most_steps) = (k_tile_words(PER_WORD), TILE_K / PER_WORD);
+        for step in 0..steps.min(most_steps) {
+            for token in 0..TOKENS {
+                let value = simd.splat(tokens[token * words + step]);
+                for p in 0..S::TILE_VECTORS {
+                    let (weights, sum) = (simd.load(&lines[p * most_steps + step]), tile[token][p]);
+                    tile[token][p] = match PER_WORD {
+                        1 => simd.mul_add(weights, value, sum),
+                        2 => simd.dot_add(weights, value, sum),
+                        _ => simd.dot_bytes(weights, value, sum),
+                    };
+                }
+            }
+        }
+    }
+}
+
+/// Products of bytes in I16, of a step and the one half a K tile on, which are widened together.
+/// The activations were scaled for these quads to fit, and are zero past `steps`.
+#[inline(always)]
+fn add_quads<S: Simd, const TOKENS: usize>(
+    simd: S,
+    lines: &[Line],
+    tokens: &[u32],
+    steps: usize,
+    tile: &mut [[S::Vector; TILE_PANELS]; TOKENS],
+) {
+    const HALF: usize = TILE_K / 4 / 2;
+    for step in 0..steps.min(HALF) {
+        for (token, sums) in tile.iter_mut().enumerate() {
+            let values = &tokens[token * k_tile_words(4)..];
+            for p in 0..S::TILE_VECTORS {
+                let mut partial = simd.splat(0);
+                for step in [step, step + HALF] {
+                    let weights = simd.load(&lines[p * 2 * HALF + step]);
+                    partial = simd.dot_bytes(weights, simd.splat(values[step]), partial);
+                }
+                sums[p] = simd.finish_bytes(partial, sums[p]);
             }
         }
     }

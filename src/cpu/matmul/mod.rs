@@ -15,6 +15,7 @@ mod microkernel;
 mod norms;
 mod outliers;
 mod output;
+mod small_codes;
 mod terms;
 mod tile;
 mod weights;
@@ -83,7 +84,7 @@ impl Matmul<'_> {
                     group.matrix,
                     (first..panels.end).step_by(stride),
                 );
-                let algorithm = algorithm.for_matrix(weights.norms);
+                let algorithm = algorithm.for_matrix(self.kernel, weights.norms);
                 for token in group.tokens.clone().step_by(GEMV_TOKENS) {
                     let sums = &mut sums[..GEMV_TOKENS.min(group.tokens.end - token)];
                     gemv::multiply(&weights, input, token, algorithm, sums);
@@ -129,7 +130,12 @@ impl Matmul<'_> {
                 );
                 sums.fill(0.);
                 let sums = bytemuck::cast_slice_mut(&mut sums);
-                gemm::multiply(&weights, &block, algorithm.for_matrix(weights.norms), sums);
+                gemm::multiply(
+                    &weights,
+                    &block,
+                    algorithm.for_matrix(self.kernel, weights.norms),
+                    sums,
+                );
                 // SAFETY: no other task has these panels for these tokens.
                 unsafe { self.store(&weights, group, input, tiles[0].start, sums, out) };
             }

@@ -5,23 +5,19 @@
 //! values may be lost. With the norms, the integer GEMMs even the channels out, as SmoothQuant does,
 //! and the I8 algorithms estimate each token's error and refine the token until that is small.
 
-use super::decode::{Code, block_scales, decode_panel, with_code};
+use super::decode::{Code, decode_panel, with_code};
 use super::fit::{IntegerFit, TileFit, add_squares, relative_norms};
-use super::layout::{Encoding, Layout, Panel, TILE_K};
+use super::layout::{Layout, Panel, TILE_K};
+use super::small_codes::SmallCodes;
 use crate::cpu::kernel::Kernel;
 use crate::cpu::simd::{LANES, Simd};
 use crate::cpu::threads;
-
-/// The approximate E4M3 decoder is off by up to 6.5e-5 for the code of zero. That is negligible in
-/// a column whose codes have at least this RMS.
-const SMALLEST_RMS_CODE: f64 = 0.25;
 
 #[derive(Debug)]
 pub(super) struct ColumnNorms {
     /// For each packed column, its norm over the smallest nonzero one. Padded to whole K tiles.
     pub relative: Vec<f32>,
-    /// Whether the weight is E4M3, and none of its columns is too small for the approximate decoder.
-    pub allow_approximate: bool,
+    pub small_codes: SmallCodes,
     pub fit: IntegerFit,
 }
 
@@ -33,8 +29,11 @@ impl ColumnNorms {
         panel: impl Fn(usize, usize) -> Panel<'a> + Sync,
     ) -> Vec<Self> {
         let (kernel, k_tiles) = (Kernel::current(), layout.packed_cols().div_ceil(TILE_K));
-        let blank =
-            TileFacts { squares: [0.; TILE_K], allows_approximate: false, fit: TileFit::default() };
+        let blank = TileFacts {
+            squares: [0.; TILE_K],
+            small_codes: SmallCodes::ANY,
+            fit: TileFit::default(),
+        };
         let mut tiles = vec![blank; count * k_tiles];
         let cycles = count * layout.rows * layout.cols;
         threads::for_each(tiles.iter_mut().enumerate(), cycles, |(task, tile)| {
@@ -42,13 +41,12 @@ impl ColumnNorms {
             let first = task % k_tiles * TILE_K;
             let squares = &mut tile.squares[..TILE_K.min(layout.packed_cols() - first)];
             sum_squares(kernel, layout, &panels, first, squares);
-            tile.allows_approximate = layout.encoding == Encoding::E4M3
-                && has_no_tiny_column(kernel, layout, &panels, first, squares);
+            tile.small_codes = SmallCodes::measure(kernel, layout, &panels, first, squares);
             tile.fit = TileFit::measure(kernel, layout, &panels, first, squares);
         });
         let of_matrix = |tiles: &[TileFacts]| Self {
             relative: relative_norms(&Vec::from_iter(tiles.iter().flat_map(|t| t.squares))).0,
-            allow_approximate: tiles.iter().all(|tile| tile.allows_approximate),
+            small_codes: SmallCodes::worst(tiles.iter().map(|tile| tile.small_codes)),
             fit: IntegerFit::new(tiles.iter().map(|tile| tile.fit)),
         };
         tiles.chunks(k_tiles).map(of_matrix).collect()
@@ -63,7 +61,7 @@ impl ColumnNorms {
 #[derive(Clone)]
 struct TileFacts {
     squares: [f64; TILE_K],
-    allows_approximate: bool,
+    small_codes: SmallCodes,
     fit: TileFit,
 }
 
@@ -85,27 +83,4 @@ fn sum_squares(kernel: Kernel, layout: &Layout, panels: &[Panel], first: usize, 
         });
     }
     out.iter_mut().zip(sums).for_each(|(out, sums)| *out = sums.iter().sum());
-}
-
-/// Whether all columns from `first`, with these squared norms, reach [`SMALLEST_RMS_CODE`].
-fn has_no_tiny_column(
-    kernel: Kernel,
-    layout: &Layout,
-    panels: &[Panel],
-    first: usize,
-    squares: &[f64],
-) -> bool {
-    let (cols, width) = (first..first + squares.len(), layout.packed_block_cols());
-    (first / width..cols.end.div_ceil(width)).all(|block| {
-        let mut sums = [0.; LANES];
-        with_simd!(kernel, |simd| for panel in panels {
-            let scales = block_scales(simd, layout.scales, panel, block);
-            add_squares(simd, scales, panel, &mut sums);
-        });
-        let least = sums.iter().sum::<f64>() * SMALLEST_RMS_CODE.powi(2);
-        // Past this are columns of padding, whose activations are zero.
-        let used = layout.block_cols.min(layout.cols - block * layout.block_cols);
-        let mut members = cols.start.max(block * width)..cols.end.min(block * width + used);
-        members.all(|col| squares[col - first] >= least)
-    })
 }

@@ -10,9 +10,6 @@ use crate::cpu::simd::{LANES, Lanes, Line, Simd};
 use crate::format::{ErrorAllowance, InputRounding};
 use bytemuck::cast_slice_mut;
 
-/// What makes every I8 weight unsigned.
-pub(super) const WEIGHT_OFFSET: i32 = 128;
-
 /// Any share of the output over this many times the token's RMS is an outlier. That is at most one
 /// in 49, and rounding the others then seldom exceeds [`ERRORS`]. If it does, the limit is lowered.
 const OUTLIER_RATIO: f32 = 7.;
@@ -21,6 +18,9 @@ const OUTLIER_RATIO: f32 = 7.;
 /// share of the whole output, and as a share of what comes from values that are not the largest of
 /// their FP8 group. FP8 rounds only the latter, by about 2.6e-2.
 const ERRORS: [f32; 2] = [3e-3, 1.5e-2];
+
+/// Rounding four values adds at most 2 to this, and 128 times a weight of 255 fits in I16.
+const LARGEST_QUAD_SUM: f32 = 126.;
 
 const VECTORS: usize = TILE_K / LANES;
 
@@ -43,7 +43,6 @@ pub(super) fn quantize<S: Simd>(
     rounding: &InputRounding,
     (slots, stride): (&mut [KTile], usize),
 ) -> Vec<Outlier> {
-    assert!(S::HAS_VNNI);
     // Each value's share of the output, as if the weight's columns were uncorrelated. The largest
     // is 1, so that squares stay within F32.
     for (value, norm) in values.iter_mut().zip(&norms.relative) {
@@ -126,7 +125,11 @@ fn round<S: Simd>(
     weight_variance: f32,
     slot: &mut KTile,
 ) -> S::Vector {
-    let (multiplier, scale) = integer_scale(LARGEST_I8, amax(shares.as_flattened()));
+    let (multiplier, scale) = if S::SUMS_BYTES_IN_I16 {
+        integer_scale(LARGEST_QUAD_SUM, largest_quad_sum(simd, shares))
+    } else {
+        integer_scale(LARGEST_I8, amax(shares.as_flattened()))
+    };
     let (words, tail) = slot.split_at_mut(TILE_K / 4);
     let [mut sum, mut squares, mut errors] = [simd.splat(0); 3];
     for (bytes, shares) in cast_slice_mut::<u32, [u8; LANES]>(words).iter_mut().zip(shares) {
@@ -140,9 +143,28 @@ fn round<S: Simd>(
         (squares, errors) =
             (simd.mul_add(exact, exact, squares), simd.mul_add(error, error, errors));
     }
-    let correction = -WEIGHT_OFFSET * simd.sum(sum) as i32;
+    let correction = -S::BYTE_OFFSET * simd.sum(sum) as i32;
     tail.copy_from_slice(&[(scale * unit).to_bits(), correction.cast_unsigned()]);
     simd.mul_add(squares, simd.splat_f32(weight_variance), errors)
+}
+
+/// Without VNNI, x86 sums the products of a *quad* in I16: two neighbouring columns, and the two that
+/// lie half a K tile further on. Returns the largest sum of the magnitudes of one sign in a quad.
+#[inline(always)]
+fn largest_quad_sum(simd: impl Simd, shares: &[Lanes; VECTORS]) -> f32 {
+    let (mut largest, (near, far)) = (simd.splat(0), shares.split_at(VECTORS / 2));
+    for (near, far) in near.chunks_exact(2).zip(far.chunks_exact(2)) {
+        let [mut sums, mut magnitudes] = [[simd.splat(0); 2]; 2];
+        for v in 0..2 {
+            let (near, far) = (simd.load_lanes(&near[v]), simd.load_lanes(&far[v]));
+            sums[v] = simd.add(near, far);
+            magnitudes[v] = simd.add(simd.abs(near), simd.abs(far));
+        }
+        let sums = simd.abs(simd.add_pairs(sums[0], sums[1]));
+        let doubled = simd.add(sums, simd.add_pairs(magnitudes[0], magnitudes[1]));
+        largest = simd.max(largest, simd.abs(doubled));
+    }
+    amax(&simd.to_lanes(largest)) / 2.
 }
 
 /// The outliers of some tokens by K tile, each with the index of its token among those.

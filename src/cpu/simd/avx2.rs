@@ -29,6 +29,8 @@ impl Simd for Avx2 {
     type Vector = [__m256i; 2];
 
     const TILE_VECTORS: usize = 1;
+    const BYTE_OFFSET: i32 = 128;
+    const SUMS_BYTES_IN_I16: bool = true;
 
     #[inline(always)]
     fn enable<T>(self, body: impl FnOnce() -> T) -> T {
@@ -130,6 +132,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn load_f16(self, halves: &[u16; 16]) -> Self::Vector {
+        let halves: [__m128i; 2] = cast(*halves);
+        each!(halves => cast(_mm256_cvtph_ps(halves)))
+    }
+
+    #[inline(always)]
     fn i8_to_i16(self, a: Self::Vector, shift: usize) -> [Self::Vector; 2] {
         [
             each!(a => _mm256_maddubs_epi16(_mm256_set1_epi16(1 << shift), a)),
@@ -149,6 +157,34 @@ impl Simd for Avx2 {
             each!(=> _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(low, high)));
         let [low, high]: [__m128i; 2] = cast(halves[0]);
         cast(each!(=> _mm_packus_epi16(low, high))[0])
+    }
+
+    #[inline(always)]
+    fn lanes_over(self, a: Self::Vector, limit: Self::Vector) -> u16 {
+        let a = self.abs(a);
+        let [low, high] = each!(a, limit => _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(cast(a), cast(limit))));
+        (low | high << 8) as u16
+    }
+
+    #[inline(always)]
+    fn sum(self, a: Self::Vector) -> f32 {
+        let lanes = self.to_lanes(self.add(a, [a[1], a[0]]));
+        let pair = |lane: usize| lanes[lane] + lanes[lane + 4];
+        (pair(0) + pair(2)) + (pair(1) + pair(3))
+    }
+
+    #[inline(always)]
+    fn opaque(self, a: Self::Vector) -> Self::Vector {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        fn opaque(mut register: __m256i) -> __m256i {
+            // SAFETY: there is no instruction.
+            unsafe {
+                asm!("/* {0} */", inout(ymm_reg) register, options(pure, nomem, nostack, preserves_flags))
+            };
+            register
+        }
+        each!(a => opaque(a))
     }
 
     #[inline(always)]

@@ -1,18 +1,19 @@
-//! AVX-512 with VNNI: one register a vector.
+//! AVX-512, with or without VNNI: one register a vector.
 
 use super::{Line, Simd};
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::cpu) struct Avx512(());
+pub(in crate::cpu) struct Avx512<const VNNI: bool>(());
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub(in crate::cpu) fn detect() -> Option<Self> {
         let found = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         found.then_some(Self(()))
     }
 }
@@ -24,19 +25,24 @@ macro_rules! proven {
     };
 }
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Vector = __m512i;
 
     const TILE_VECTORS: usize = 4;
-    const HAS_VNNI: bool = true;
+    const BYTE_OFFSET: i32 = 128;
+    const SUMS_BYTES_IN_I16: bool = !VNNI;
 
     #[inline(always)]
     fn enable<T>(self, body: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        fn run_with_vnni<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
         fn run<T>(body: impl FnOnce() -> T) -> T {
             body()
         }
-        proven!(run(body))
+        proven!(if VNNI { run_with_vnni(body) } else { run(body) })
     }
 
     #[inline(always)]
@@ -103,17 +109,29 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn dot_add(self, a: __m512i, b: __m512i, sum: __m512i) -> __m512i {
-        proven!(_mm512_dpwssd_epi32(sum, a, b))
+        proven!(if VNNI {
+            _mm512_dpwssd_epi32(sum, a, b)
+        } else {
+            _mm512_add_epi32(_mm512_madd_epi16(a, b), sum)
+        })
     }
 
     #[inline(always)]
     fn dot_bytes(self, a: __m512i, b: __m512i, partial: __m512i) -> __m512i {
-        proven!(_mm512_dpbusd_epi32(partial, a, b))
+        proven!(if VNNI {
+            _mm512_dpbusd_epi32(partial, a, b)
+        } else {
+            _mm512_add_epi16(partial, _mm512_maddubs_epi16(a, b))
+        })
     }
 
     #[inline(always)]
     fn finish_bytes(self, partial: __m512i, addend: __m512i) -> __m512i {
-        proven!(_mm512_add_epi32(partial, addend))
+        if VNNI {
+            proven!(_mm512_add_epi32(partial, addend))
+        } else {
+            self.dot_add(partial, self.splat(0x0001_0001), addend)
+        }
     }
 
     #[inline(always)]
@@ -133,6 +151,11 @@ impl Simd for Avx512 {
             let high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(a));
             [_mm512_castps_si512(low), _mm512_castps_si512(high)]
         })
+    }
+
+    #[inline(always)]
+    fn load_f16(self, halves: &[u16; 16]) -> __m512i {
+        proven!(_mm512_castps_si512(_mm512_cvtph_ps(bytemuck::cast(*halves))))
     }
 
     #[inline(always)]
@@ -169,6 +192,20 @@ impl Simd for Avx512 {
             let (a, limit) = (_mm512_castsi512_ps(self.abs(a)), _mm512_castsi512_ps(limit));
             _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, limit)
         })
+    }
+
+    #[inline(always)]
+    fn opaque(self, a: __m512i) -> __m512i {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn opaque(mut register: __m512i) -> __m512i {
+            // SAFETY: there is no instruction.
+            unsafe {
+                asm!("/* {0} */", inout(zmm_reg) register, options(pure, nomem, nostack, preserves_flags))
+            };
+            register
+        }
+        proven!(opaque(a))
     }
 
     #[inline(always)]

@@ -35,8 +35,11 @@ pub(super) trait Simd: Copy {
     /// Vectors across a register tile, given that it is six tokens high.
     const TILE_VECTORS: usize;
 
-    /// Whether [`Self::dot_bytes`] takes any bytes and any number of steps, and adds them to an I32.
-    const HAS_VNNI: bool = false;
+    /// What is added to an I8 to make it a byte of `a` in [`Self::dot_bytes`]. x86 reads those as U8.
+    const BYTE_OFFSET: i32 = 0;
+
+    /// Whether [`Self::dot_bytes`] keeps two I16 sums in a lane, one for each half, and not one I32.
+    const SUMS_BYTES_IN_I16: bool = false;
 
     /// Runs `body` compiled for these instructions. Mark it `#[inline(always)]`.
     fn enable<T>(self, body: impl FnOnce() -> T) -> T;
@@ -73,9 +76,8 @@ pub(super) trait Simd: Copy {
     /// Adds the two products of a lane's I16 halves to its I32 sum.
     fn dot_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
 
-    /// Adds the four products of a lane's U8 bytes in `a`, which are under 32, and its I8 bytes in
-    /// `b`. `partial` starts as zero, takes up to four such steps, and only
-    /// [`Self::finish_bytes`] can read it.
+    /// Adds the four products of a lane's bytes in `a` and its I8 bytes in `b`. `partial` starts as
+    /// zero, and [`Self::finish_bytes`] reads it. The caller keeps sums in I16 from overflowing.
     fn dot_bytes(self, a: Self::Vector, b: Self::Vector, partial: Self::Vector) -> Self::Vector;
 
     /// `partial + addend` as I32.
@@ -85,6 +87,16 @@ pub(super) trait Simd: Copy {
 
     /// The low and the high half of each lane, from F16 to F32.
     fn f16_to_f32(self, a: Self::Vector) -> [Self::Vector; 2];
+
+    /// From F16 in memory to F32.
+    #[inline(always)]
+    fn load_f16(self, halves: &[u16; LANES]) -> Self::Vector {
+        let mut words = [0; LANES];
+        for lane in 0..LANES {
+            words[lane] = u32::from(halves[lane]);
+        }
+        self.f16_to_f32(self.load(&words))[0]
+    }
 
     /// The low and the high byte of each half, sign-extended to I16 and shifted left by up to 7
     /// bits. The bits shifted in are arbitrary.
@@ -120,6 +132,12 @@ pub(super) trait Simd: Copy {
     /// independent work until that no longer fits in 16 registers.
     #[inline(always)]
     fn scheduling_barrier(self, a: Self::Vector) -> Self::Vector {
+        a
+    }
+
+    /// Hides how `a` was made. The compiler would otherwise repeat those steps for each use of it.
+    #[inline(always)]
+    fn opaque(self, a: Self::Vector) -> Self::Vector {
         a
     }
 

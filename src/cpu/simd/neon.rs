@@ -1,16 +1,18 @@
-//! NEON: four registers a vector.
+//! NEON, with or without its dot products of bytes: four registers a vector.
 
 use super::{Line, Simd};
 use bytemuck::cast;
 use std::arch::aarch64::*;
-use std::arch::asm;
+use std::arch::{asm, is_aarch64_feature_detected};
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::cpu) struct Neon(());
+pub(in crate::cpu) struct Neon<const DOTPROD: bool>(());
 
-impl Neon {
+impl<const DOTPROD: bool> Neon<DOTPROD> {
     pub(in crate::cpu) fn detect() -> Option<Self> {
-        std::arch::is_aarch64_feature_detected!("neon").then_some(Self(()))
+        let found = is_aarch64_feature_detected!("neon")
+            && (!DOTPROD || is_aarch64_feature_detected!("dotprod"));
+        found.then_some(Self(()))
     }
 }
 
@@ -45,20 +47,42 @@ fn widen_f16(halves: uint16x4_t) -> float32x4_t {
     singles
 }
 
-impl Simd for Neon {
+/// The intrinsic is not stable yet.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
+    // SAFETY: the instruction touches only these three registers.
+    unsafe {
+        asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sums,
+            in(vreg) a,
+            in(vreg) b,
+            options(pure, nomem, nostack),
+        );
+    }
+    sums
+}
+
+impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
     type Vector = [uint32x4_t; 4];
 
     const TILE_VECTORS: usize = 1;
 
     #[inline(always)]
     fn enable<T>(self, body: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "neon,dotprod")]
+        #[inline(never)]
+        fn run_with_dotprod<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
         #[target_feature(enable = "neon")]
         #[inline(never)]
         fn run<T>(body: impl FnOnce() -> T) -> T {
             body()
         }
-        // SAFETY: `detect` found this feature.
-        unsafe { run(body) }
+        // SAFETY: `detect` found these features.
+        unsafe { if DOTPROD { run_with_dotprod(body) } else { run(body) } }
     }
 
     #[inline(always)]
@@ -127,6 +151,9 @@ impl Simd for Neon {
 
     #[inline(always)]
     fn dot_bytes(self, a: Self::Vector, b: Self::Vector, partial: Self::Vector) -> Self::Vector {
+        if DOTPROD {
+            return each!(a, b, partial => sdot(partial, a, b));
+        }
         each!(a, b, partial => {
             let low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
             vpadalq_s16(partial, vpaddq_s16(low, vmull_high_s8(a, b)))

@@ -81,6 +81,37 @@ fn no_sum_overflows_at_any_magnitude() -> Result<()> {
     cases.finish()
 }
 
+/// Without VNNI, four products of bytes share an I16. Equal weights all become the largest byte.
+#[test]
+fn sums_in_i16_do_not_saturate() -> Result<()> {
+    let weight = ops::quantize(&Tensor::ones((256, 300), DType::F32, &Device::Cpu)?, GROUP_128)?;
+    let magnitudes = uneven(&[70, 300], DType::F32, 3)?.abs()?;
+    check(&magnitudes, &weight)?;
+    check(&magnitudes.neg()?, &weight)
+}
+
+/// A rough decoder that reads zero as a small number would add that up over inputs of one sign.
+#[test]
+fn zeros_of_a_sparse_weight_add_nothing() -> Result<()> {
+    let weight = ops::quantize(&Tensor::eye(2048, DType::F32, &Device::Cpu)?, Format::Fp8Channel)?;
+    check(&Tensor::ones((1, 2048), DType::F32, &Device::Cpu)?, &weight)
+}
+
+/// The next layer may have large weights for an output whose own are small.
+#[test]
+fn a_small_row_keeps_its_precision() -> Result<()> {
+    let (x, rows) = (uneven(&[4, 256], DType::F32, 4)?, uneven(&[64, 256], DType::F32, 5)?);
+    let small = (rows.narrow(0, 63, 1)? * (0.05 / 448.))?;
+    let weight = Tensor::cat(&[rows.narrow(0, 0, 63)?, small], 0)?;
+    let weight = ops::quantize(&weight, Format::Fp8Tensor)?;
+    let last_row = |all: Vec<f64>| Vec::from_iter(all.into_iter().skip(63).step_by(64));
+    let exact = reference::matmul(&values(&x)?, &reference::dequantize(&weight)?, 256);
+    let expected = last_row(exact);
+    for_each_kernel(&Device::Cpu, || {
+        ensure_near(&last_row(forward(&x, &weight, false)?), &expected, 4, 1e-2)
+    })
+}
+
 #[test]
 fn bad_values_stay_in_their_token() -> Result<()> {
     let weight = quantized(&[330, 200], Format::Nvfp4, 1, &Device::Cpu)?;

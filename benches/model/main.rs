@@ -49,6 +49,12 @@ struct Args {
     /// Tokens to decode
     #[arg(long, short = 'n', default_value = "32")]
     decode: NonZeroUsize,
+    /// Decodes after the prompt, and not from an empty cache
+    #[arg(long)]
+    after_prompt: bool,
+    /// Saves the two prompts that measure the peak memory and the time outside the layers
+    #[arg(long)]
+    rates_only: bool,
     /// Timed runs of each
     #[arg(long, short, default_value = "5")]
     repeats: NonZeroUsize,
@@ -70,24 +76,42 @@ struct Bench {
 impl Bench {
     fn run(&self, load: impl FnOnce() -> Result<Decoder>, usual_prompt: usize) -> Result<Value> {
         let prompt = self.args.prompt.map_or(usual_prompt, NonZeroUsize::get);
-        // One prompt counts toward the peak. The timed ones run without the sampler.
+        let first = if self.args.rates_only { prompt.min(64) } else { prompt };
+        // One prompt counts toward the peak, and warms up. The timed ones run without the sampler.
         let (loaded, peak_bytes) = peak_memory::during(|| -> Result<_> {
             let start = Instant::now();
             let model = load()?;
             self.device.synchronize()?;
             let load_s = start.elapsed().as_secs_f64();
             let vocabulary = (0..model.config().vocab_size() as u32).cycle();
-            model.sequence()?.forward_last(&vocabulary.take(prompt).collect::<Vec<_>>())?;
+            model.sequence()?.forward_last(&vocabulary.take(first).collect::<Vec<_>>())?;
             Ok((model, load_s))
         });
         let (model, load_s) = loaded?;
 
-        let (prefill, prefill_outside) = self.time(&model, prompt, prompt)?;
-        let (decode, decode_outside) = self.time(&model, self.args.decode.get(), 1)?;
+        let (mut sequence, mut rng) = (model.sequence()?, SmallRng::seed_from_u64(0));
+        // Seconds for `count` tokens after `past` others, in passes of `step`.
+        let mut run = |past: usize, count: usize, step: usize| -> Result<f64> {
+            let vocabulary = 0..model.config().vocab_size() as u32;
+            let tokens: Vec<u32> =
+                (0..count).map(|_| rng.random_range(vocabulary.clone())).collect();
+            sequence.truncate(past)?;
+            let start = Instant::now();
+            for pass in tokens.chunks(step) {
+                sequence.forward_last(pass)?;
+                self.device.synchronize()?;
+            }
+            Ok(start.elapsed().as_secs_f64())
+        };
+        let (prefill, prefill_outside) = self.rate(prompt, || run(0, prompt, prompt))?;
+        let (past, count) =
+            (if self.args.after_prompt { prompt } else { 0 }, self.args.decode.get());
+        run(past, count, 1)?;
+        let (decode, decode_outside) = self.rate(count, || run(past, count, 1))?;
         Ok(json!({
             "device": format!("{:?}", self.device.location()),
             "load_s": load_s,
-            "peak_anonymous_bytes": peak_bytes,
+            "peak_anonymous_bytes": (first == prompt).then_some(peak_bytes),
             "weight_bytes": model.weight_bytes(),
             "weight_bytes_per_token": model.weight_bytes_per_token(),
             "prompt_tokens": prompt,
@@ -100,26 +124,17 @@ impl Bench {
         }))
     }
 
-    /// Tokens a second for `count` tokens in passes of `step`, and the share of that time outside
-    /// this crate's layers. The share comes from a run of its own, as measuring it takes time.
-    fn time(&self, model: &Decoder, count: usize, step: usize) -> Result<(f64, f64)> {
-        let mut rng = SmallRng::seed_from_u64(0);
-        let mut run = || -> Result<f64> {
-            let vocabulary = 0..model.config().vocab_size() as u32;
-            let tokens: Vec<u32> =
-                (0..count).map(|_| rng.random_range(vocabulary.clone())).collect();
-            let (start, mut sequence) = (Instant::now(), model.sequence()?);
-            for pass in tokens.chunks(step) {
-                sequence.forward_last(pass)?;
-                self.device.synchronize()?;
-            }
-            Ok(start.elapsed().as_secs_f64())
-        };
-        run()?;
+    /// Tokens a second of a `run` of `count` tokens, and the share of its time outside this crate's
+    /// layers. The share comes from a run of its own, as measuring it takes time.
+    fn rate(
+        &self,
+        count: usize,
+        mut run: impl FnMut() -> Result<f64>,
+    ) -> Result<(f64, Option<f64>)> {
         let repeats = self.args.repeats.get();
         let rates = (0..repeats).map(|_| Ok(count as f64 / run()?)).sum::<Result<f64>>()?;
-        let (whole, inside) = self.clock.measure(run)?;
-        Ok((rates / repeats as f64, 1. - inside / whole))
+        let times = (!self.args.rates_only).then(|| self.clock.measure(run)).transpose()?;
+        Ok((rates / repeats as f64, times.map(|(whole, inside)| 1. - inside / whole)))
     }
 }
 

@@ -75,6 +75,8 @@ pub fn random(rows: usize, cols: usize) -> Result<Tensor> {
 pub struct Layer {
     copies: Vec<Box<dyn Module>>,
     reference: Option<Box<dyn Module>>,
+    /// The matmuls that a token goes through, each of which may add its own error.
+    products: usize,
     cols: usize,
     /// Of the weights of one copy.
     bytes: usize,
@@ -85,7 +87,7 @@ impl Layer {
         cols: usize,
         build: impl Fn() -> Result<(M, usize)>,
     ) -> Result<Self> {
-        let mut layer = Self { copies: Vec::new(), reference: None, cols, bytes: 0 };
+        let mut layer = Self { copies: Vec::new(), reference: None, products: 1, cols, bytes: 0 };
         while layer.copies.len() * layer.bytes < COLD_BYTES {
             let (copy, bytes) = build()?;
             // A first call may do work of its own, such as repacking.
@@ -145,7 +147,7 @@ impl Layer {
             Ok((layer, bytes))
         })?;
         let dense = DenseMoe::new(router, &expanded, variant.activation, exact)?;
-        Ok(Self { reference: Some(Box::new(dense)), ..layer })
+        Ok(Self { reference: Some(Box::new(dense)), products: 2, ..layer })
     }
 
     /// The best time of one call, once its first tokens are seen to be right.
@@ -155,7 +157,8 @@ impl Layer {
             let expected = reference.forward(&x.narrow(0, 0, tokens.min(4))?)?;
             let found = self.copies[0].forward(&x)?.narrow(0, 0, tokens.min(4))?;
             let error = ((found - &expected)?.norm()? / expected.norm()?)?.to_scalar::<f32>()?;
-            ensure!(error < 1e-2, "the output is off by {error:.1e}");
+            // The bound of `docs/numerics.md` for products in 8-bit integers.
+            ensure!(error < 2e-2 * self.products as f32, "the output is off by {error:.1e}");
         }
         best_seconds(|call| Ok(self.copies[call % self.copies.len()].forward(&x).map(drop)?))
     }

@@ -219,13 +219,15 @@ fn decode_columns<S: Simd, C: Code>(
         for (codes, (columns, multipliers)) in panel.codes[line..].iter().zip(columns) {
             prefetch_l2(codes, ahead);
             let words = simd.load(codes);
-            for col in 0..C::COLS {
-                let column =
-                    simd.mul(C::column(simd, words, col), simd.splat_f32(multipliers[col]));
-                let column = simd.mul(column, scales);
-                columns[col] = simd.to_line(column);
-                amax[col % 2] = simd.max(amax[col % 2], simd.abs(column));
-            }
+            unrolled!(for col in [0, 1, 2, 3, 4, 5, 6, 7] {
+                if col < C::COLS {
+                    let multiplier = simd.splat_f32(multipliers[col]);
+                    let column = simd.mul(C::column(simd, words, col), multiplier);
+                    let column = simd.mul(column, scales);
+                    columns[col] = simd.to_line(column);
+                    amax[col % 2] = simd.max(amax[col % 2], simd.abs(column));
+                }
+            });
         }
         (line, out, multipliers) = (line + lines, rest, &multipliers[lines * C::COLS..]);
     }

@@ -16,30 +16,7 @@ use std::ops::Range;
 /// The prefetch distance in cache lines. The hardware prefetcher stops at each page boundary.
 const PREFETCH_LINES: usize = 24;
 
-/// A loop over a tile's panels that is surely unrolled. Sums can then stay in registers, and the
-/// hardware prefetcher, which tracks one stream for each load instruction, sees every panel.
-macro_rules! for_each_panel {
-    (|$p:ident| $body:expr) => {
-        let _: [(); TILE_PANELS] = [
-            {
-                let $p = 0;
-                $body
-            },
-            {
-                let $p = 1;
-                $body
-            },
-            {
-                let $p = 2;
-                $body
-            },
-            {
-                let $p = 3;
-                $body
-            },
-        ];
-    };
-}
+const _: () = assert!(TILE_PANELS == 4, "the unrolled loops list the panels");
 
 /// Fills `sums` for up to [`GEMV_TOKENS`] tokens from `first`.
 pub(super) fn multiply(
@@ -116,8 +93,10 @@ fn gemv_f32<S: Simd, C: Code, const T: usize>(
                 for t in 0..T {
                     factors[t] = &values[t][line * C::COLS..][..C::COLS];
                 }
-                for_each_panel!(|p| if p < together {
-                    add_line::<S, C, T>(simd, &codes[p][line], factors, &mut sums[p]);
+                unrolled!(for p in [0, 1, 2, 3] {
+                    if p < together {
+                        add_line::<S, C, T>(simd, &codes[p][line], factors, &mut sums[p]);
+                    }
                 });
             }
             let panels = first..first + together;
@@ -236,7 +215,10 @@ fn gemv_i8_blocks<S: Simd, const TERMS: usize, const GROUPS: usize, const T: usi
         for t in 0..T {
             blocks[t] = groups[t][first..][..len].as_chunks::<GROUPS>().0;
         }
-        for_each_panel!(|p| add_step(simd, weights, p, kind, first, blocks, &mut totals));
+        // The hardware prefetcher tracks one stream for each load instruction.
+        unrolled!(for p in [0, 1, 2, 3] {
+            add_step(simd, weights, p, kind, first, blocks, &mut totals);
+        });
     }
     totals
 }

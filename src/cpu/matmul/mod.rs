@@ -3,6 +3,15 @@
 //! A call picks an [`Algorithm`], packs the activations for it, and splits the output into tasks for
 //! the threads. Few tokens run in [`gemv`], and many in [`gemm`].
 
+/// A loop that is surely unrolled, so that its index is a constant and its arrays stay in registers.
+/// The compiler gives up on a long body.
+macro_rules! unrolled {
+    (for $index:ident in [$($value:literal),*] $body:block) => {$({
+        let $index: usize = $value;
+        $body
+    })*};
+}
+
 mod algorithm;
 mod decode;
 mod encode;

@@ -42,7 +42,11 @@ impl Algorithm {
         let products = tokens.saturating_mul(layout.rows * layout.cols);
         let uses_i8 = kernel.has_fast_i8 && products >= FEWEST_PRODUCTS_FOR_I8;
         // Up to these counts, decoding again for every few tokens costs less than decoding into the cache.
-        let [most_for_gemv, most_for_gemv_i8] = if uses_i8 { [8, 32] } else { [4, 12] };
+        let [most_for_gemv, most_for_gemv_i8] = match uses_i8 {
+            true if kernel.sums_bytes_in_i16() => [8, 20],
+            true => [8, 32],
+            false => [4, 12],
+        };
         let allows_fp8 = allows_fp8(rounding);
         let terms = if allows_fp8 { 1 } else { 2 };
         let may_round = matches!(rounding, InputRounding::Within(_));

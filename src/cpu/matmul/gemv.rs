@@ -27,11 +27,12 @@ pub(super) fn multiply(
     sums: &mut [Sums],
 ) {
     let len = sums.len();
-    if len == 1 {
-        return sums.copy_from_slice(&run(weights, [input.token(first)], algorithm));
+    let token = |index: usize| input.token(first + index.min(len - 1));
+    match len {
+        1 => sums.copy_from_slice(&run::<1>(weights, from_fn(token), algorithm)),
+        2 => sums.copy_from_slice(&run::<2>(weights, from_fn(token), algorithm)),
+        _ => sums.copy_from_slice(&run::<GEMV_TOKENS>(weights, from_fn(token), algorithm)[..len]),
     }
-    let tokens: [_; GEMV_TOKENS] = from_fn(|index| input.token(first + index.min(len - 1)));
-    sums.copy_from_slice(&run(weights, tokens, algorithm)[..len]);
 }
 
 fn run<const T: usize>(

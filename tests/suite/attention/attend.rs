@@ -282,7 +282,9 @@ fn expanded_and_absorbed_latents_agree(device: &Device) -> Result<()> {
         let up = (random((3, 2 * plain, rank), 7, dtype, device)?.0 / (rank as f64).sqrt())?;
         let attention = Attention::new(0.1);
 
-        let expand = |latents: &Tensor| latents.contiguous()?.matmul(&up.flatten_to(1)?.t()?);
+        // In F32, since candle's F16 matmul also sums in F16 on AArch64.
+        let weight = up.flatten_to(1)?.to_dtype(F32)?.t()?;
+        let expand = |x: &Tensor| x.contiguous()?.to_dtype(F32)?.matmul(&weight)?.to_dtype(dtype);
         let expanded = attention.forward_expanded(&q, &step.pages, &step.batch, expand)?;
 
         let absorbed = ops::head_matmul(&q.narrow(2, 0, plain)?, &up.narrow(1, 0, plain)?.t()?)?;

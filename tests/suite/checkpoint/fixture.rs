@@ -15,6 +15,9 @@ use tempfile::TempDir;
 
 /// The name of the layer in a fixture of one.
 pub const LAYER: &str = "model.proj";
+/// A shape for that layer, with a ragged last block of 128 on both axes.
+pub const ROWS: usize = 160;
+pub const COLS: usize = 288;
 /// The name of the MoE layer in a fixture.
 pub const MOE: &str = "model.mlp";
 

@@ -5,6 +5,8 @@ mod experts;
 pub mod fixture;
 mod folders;
 mod index;
+mod on_load;
 mod refusals;
 mod spellings;
+mod tensors;
 mod unused;

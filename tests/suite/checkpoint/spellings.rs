@@ -1,45 +1,19 @@
-//! Each way in which a producer writes a layer loads as that layer, input rounding included.
+//! Each way in which a producer's config describes a layer loads as that layer, input rounding
+//! included.
 
 use super::fixture::{
-    Fixture, LAYER, Names, WAYS, ensure_warns, fp8_block_config, fp8_static_config, groups_config,
+    COLS, Fixture, LAYER, Names, ROWS, WAYS, fp8_block_config, fp8_static_config, groups_config,
     modelopt_config,
 };
 use crate::layers::model::{
     BF16, BLOCK, CHANNEL, Input, MXFP4, MXFP8, Matrix, NVFP4, PER_TENSOR, STATIC, Scheme, Stored,
-    tokens,
+    rounding, weights_only, with_input,
 };
-use crate::support::{Cases, ensure_close, randn};
-use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device, Tensor};
-use candle_fp8::{
-    ActivationPolicy, Format, Fp8Linear, Operand, QuantLinear, Recipe, ScaleRounding, ScaledTensor,
-    Weight, ops,
-};
-use safetensors::Dtype;
+use crate::support::{Cases, randn};
+use anyhow::Result;
+use candle_core::{Device, Tensor};
+use candle_fp8::{Format, Recipe, ScaleRounding, ScaledTensor, ops};
 use serde_json::{Value, json};
-
-const ROWS: usize = 160;
-const COLS: usize = 288;
-
-fn with_input(Scheme(name, stored, _): Scheme, input: Input) -> Scheme {
-    Scheme(name, stored, input)
-}
-
-fn weights_only(scheme: Scheme) -> Scheme {
-    with_input(scheme, Input::Unrounded)
-}
-
-fn rounding(scheme: Scheme, rounding: ScaleRounding) -> Scheme {
-    match scheme.2 {
-        Input::Dynamic(recipe) => {
-            with_input(scheme, Input::Dynamic(recipe.with_rounding(rounding)))
-        }
-        Input::Calibrated(recipe, scale) => {
-            with_input(scheme, Input::Calibrated(recipe.with_rounding(rounding), scale))
-        }
-        Input::Unrounded => scheme,
-    }
-}
 
 fn blocks(rows: usize, cols: usize) -> Scheme {
     let groups = Recipe::new(Format::Fp8Block { rows: 1, cols });
@@ -220,146 +194,6 @@ fn modelopt() -> Result<()> {
 }
 
 #[test]
-fn names_and_shapes_of_scales() -> Result<()> {
-    type Edit = fn(Fixture) -> Fixture;
-    let table: [(&str, Value, Scheme, Edit); 10] = [
-        ("Mistral", fp8_static_config(), STATIC, |f| {
-            f.renamed("weight_scale", "weight_scale_inv").renamed("input_scale", "activation_scale")
-        }),
-        ("Mistral's own", fp8_static_config(), STATIC, |f| {
-            f.renamed("weight_scale", "qscale_weight").renamed("input_scale", "qscale_act")
-        }),
-        ("early AutoFP8", fp8_static_config(), STATIC, |f| {
-            f.renamed("input_scale", "act_scale").reshaped("act_scale", &[1])
-        }),
-        ("DeepSeek-V4", fp8_block_config(), BLOCK, |f| f.renamed("weight_scale", "scale")),
-        ("four axes", modelopt_config("FP8_PB_WO"), weights_only(BLOCK), |f| {
-            f.reshaped("weight_scale", &[2, 1, 3, 1])
-        }),
-        ("converted", groups_config(json!({"FP8_BLOCK": ["Linear"]})), BLOCK, |f| {
-            f.renamed("weight_scale", "weight_scale_inv")
-        }),
-        ("E8M0", modelopt_config("MXFP8"), MXFP8, |f| {
-            f.edit("weight_scale", |raw| raw.dtype = Dtype::F8_E8M0)
-        }),
-        ("global scales of one axis", modelopt_config("NVFP4"), NVFP4, |f| {
-            f.reshaped("scale_2", &[1]).reshaped("input_scale", &[1, 1])
-        }),
-        ("tensors that nobody reads", fp8_static_config(), STATIC, |mut f| {
-            let scale = f.tensors["model.proj.input_scale"].clone();
-            let names = [
-                "model.proj.k_scale",
-                "model.proj.output_scale",
-                "model.layers.61.weight_scale",
-                "vision.weight",
-            ];
-            f.tensors.extend(names.map(|name| (name.into(), scale.clone())));
-            f.edit("vision.weight", |raw| (raw.dtype, raw.dims) = (Dtype::I8, vec![4]))
-        }),
-        ("zero points of zero", fp8_static_config(), STATIC, |mut f| {
-            f.tensors.insert(
-                "model.proj.weight_zero_point".into(),
-                f.tensors["model.proj.input_scale"].clone(),
-            );
-            f.edit("zero_point", |raw| (raw.dtype, raw.bytes) = (Dtype::F8_E4M3, vec![0]))
-        }),
-    ];
-    let mut cases = Cases::default();
-    for (label, config, scheme, edit) in table {
-        cases.check(label, || {
-            let matrix = Matrix::random(scheme, ROWS, COLS, 1)?;
-            edit(Fixture::of_layer(config, &matrix, Names::ModelOpt)?)
-                .ensure_loads_as(&matrix, &Device::Cpu)
-        });
-    }
-    cases.finish()
-}
-
-#[test]
-fn scales_that_look_like_reciprocals_get_a_warning() -> Result<()> {
-    let fixture = Fixture::of_layer(
-        fp8_block_config(),
-        &Matrix::random(BLOCK, ROWS, COLS, 1)?,
-        Names::DeepSeek,
-    )?;
-    let name = format!("{LAYER}.weight_scale_inv");
-    let reciprocals = fixture.tensor(&name)?.recip()?;
-    fixture.with(&name, &reciprocals).for_each_way(
-        ActivationPolicy::Auto,
-        &Device::Cpu,
-        |quant, vb| {
-            ensure_warns(&["reciprocals"], || Ok(Fp8Linear::load(COLS, ROWS, quant, vb.pp(LAYER))?))
-                .map(drop)
-        },
-    )
-}
-
-#[test]
-fn a_stored_bias_is_loaded_at_full_precision() -> Result<()> {
-    let bias = randn(ROWS, 3)?;
-    let fixture = Fixture::of_layer(
-        fp8_block_config(),
-        &Matrix::random(BLOCK, ROWS, COLS, 1)?,
-        Names::DeepSeek,
-    )?;
-    let fixture =
-        fixture.with_layer("model.plain", &Matrix::random(BLOCK, 8, COLS, 2)?, Names::DeepSeek)?;
-    fixture.with(format!("{LAYER}.bias"), &bias).for_each_way(
-        ActivationPolicy::Auto,
-        &Device::Cpu,
-        |quant, vb| {
-            let fused = Fp8Linear::load_fused(
-                COLS,
-                &[("plain", 8), ("proj", ROWS)],
-                quant,
-                vb.pp("model"),
-            )?;
-            ensure!(
-                fused.has_bias()
-                    && !Fp8Linear::load(COLS, 8, quant, vb.pp("model.plain"))?.has_bias()
-            );
-            let y = Tensor::zeros(COLS, DType::F32, &Device::Cpu)?.apply(&fused)?;
-            ensure_close(&y, &bias.pad_with_zeros(0, 8, 0)?, 1e-7)
-        },
-    )
-}
-
-#[test]
-fn plain_weights_of_any_dtype_quantize_on_load() -> Result<()> {
-    let mut cases = Cases::default();
-    for dtype in crate::support::DTYPES {
-        let weight = (randn((ROWS, COLS), 1)? * 0.05)?.to_dtype(dtype)?;
-        let dir = Fixture::new(json!(null)).with(format!("{LAYER}.weight"), &weight).write()?;
-        let x = tokens(4, COLS, DType::F32)?;
-        for way in WAYS {
-            for format in crate::support::FORMATS.map(Some).into_iter().chain([None]) {
-                cases.check(format!("{dtype:?} to {format:?}, {way:?}"), || {
-                    let (quant, vb) = way.open(dir.path(), DType::F32, &Device::Cpu)?;
-                    let quant = quant
-                        .with_quantize_on_load(format)
-                        .with_policy(ActivationPolicy::Checkpoint);
-                    let layer = QuantLinear::load(COLS, ROWS, &quant, vb.pp(LAYER))?;
-                    let values = match format {
-                        Some(format) => ops::dequantize(
-                            &ops::quantize(&weight, Recipe::for_weights(format))?,
-                            DType::F32,
-                        )?,
-                        None => weight.to_dtype(DType::F32)?,
-                    };
-                    let stored_bytes = weight.elem_count() * dtype.size_in_bytes();
-                    ensure!(
-                        format.is_some() || layer.weight_bytes() < stored_bytes * 3 / 2,
-                        "the weight was widened"
-                    );
-                    ensure_close(&x.apply(&layer)?, &x.matmul(&values.t()?)?, 1e-5)
-                });
-            }
-        }
-    }
-    cases.finish()
-}
-
-#[test]
 fn modelopts_further_names_for_block_fp8() -> Result<()> {
     let mut cases = Cases::default();
     for (algorithm, size) in [("FP8_PB", 128), ("FP8_PB", 64), ("FP8_BLOCK_SCALES", 64)] {
@@ -412,38 +246,6 @@ fn a_rotation_loads_if_it_is_folded_into_the_weights() -> Result<()> {
     ["input", "output", "k_cache", "q_attn"].into_iter().try_for_each(|location| {
         rotated(location)?.ensure_refused(&WAYS, (ROWS, COLS), &["R1", "rotations"])
     })
-}
-
-#[test]
-fn compressed_tensors_saved_uncompressed_is_rounded_with_its_scales() -> Result<()> {
-    let as_theirs = |scheme| rounding(scheme, ScaleRounding::CompressedTensors);
-    let original = (randn((ROWS, COLS), 0)? * 0.05)?.to_dtype(DType::BF16)?;
-    let (weight, mut cases) = (format!("{LAYER}.weight"), Cases::default());
-    for (preset, Scheme(_, stored, input)) in [
-        ("FP8", STATIC),
-        ("FP8_DYNAMIC", CHANNEL),
-        ("FP8_BLOCK", BLOCK),
-        ("MXFP8", as_theirs(MXFP8)),
-        ("MXFP4", MXFP4),
-        ("NVFP4", as_theirs(NVFP4)),
-    ] {
-        cases.check(preset, || {
-            let Stored::Scaled(format) = stored else { anyhow::bail!("no format") };
-            let matrix = Matrix::new(ops::quantize(&original, format)?, input)?;
-            let mut config = groups_config(json!({preset: ["Linear"]}));
-            config["quantization_status"] = "frozen".into();
-            let mut fixture = Fixture::of_layer(config, &matrix, Names::CompressedTensors)?
-                .renamed("weight_packed", "weight")
-                .with(&weight, &original);
-            fixture.ensure_loads_as(&matrix, &Device::Cpu)?;
-
-            let too_large = fixture.clone().with(&weight, &(&original * 100.)?);
-            too_large.ensure_refused(&WAYS, (ROWS, COLS), &[&weight, "cover"])?;
-            fixture.config["quantization_status"] = "compressed".into();
-            fixture.ensure_refused(&WAYS, (ROWS, COLS), &[&weight, "yet there is a scale"])
-        });
-    }
-    cases.finish()
 }
 
 #[test]
@@ -508,27 +310,4 @@ fn fp4_experts_in_an_fp8_config() -> Result<()> {
         (requantized, BLOCK),
     ];
     check_configs(Names::ModelOpt, table)
-}
-
-#[test]
-fn a_weight_loads_without_a_layer_and_by_any_recipe() -> Result<()> {
-    let (values, bias) = (randn((ROWS, COLS), 0)?, randn(ROWS, 1)?);
-    let recipe = Recipe::new(Format::Mxfp4).with_rounding(ScaleRounding::Floor);
-    let expected = ops::dequantize(&ops::quantize(&values, recipe)?, DType::F32)?;
-    let fixture = Fixture::new(json!(null))
-        .with(format!("{LAYER}.weight"), &values)
-        .with(format!("{LAYER}.bias"), &bias);
-    fixture.for_each_way(ActivationPolicy::Unquantized, &Device::Cpu, |quant, vb| {
-        let weight =
-            Weight::load(COLS, ROWS, &quant.clone().with_recipe_on_load(recipe), vb.pp(LAYER))?;
-        let Operand::Scaled(found) = weight.values() else { anyhow::bail!("it is not quantized") };
-        ensure_close(&ops::dequantize(found, DType::F32)?, &expected, 1e-7)?;
-        ensure_close(weight.bias().context("no bias")?, &bias, 1e-7)?;
-
-        let layer = QuantLinear::new(weight, None, ActivationPolicy::Auto, &Device::Cpu)?;
-        ensure!(
-            (layer.in_dim(), layer.out_dim(), layer.format()) == (COLS, ROWS, Some(Format::Mxfp4))
-        );
-        Ok(())
-    })
 }

@@ -30,6 +30,26 @@ pub enum Input {
 #[derive(Clone, Copy, Debug)]
 pub struct Scheme(pub &'static str, pub Stored, pub Input);
 
+pub fn with_input(Scheme(name, stored, _): Scheme, input: Input) -> Scheme {
+    Scheme(name, stored, input)
+}
+
+pub fn weights_only(scheme: Scheme) -> Scheme {
+    with_input(scheme, Input::Unrounded)
+}
+
+pub fn rounding(scheme: Scheme, rounding: ScaleRounding) -> Scheme {
+    match scheme.2 {
+        Input::Dynamic(recipe) => {
+            with_input(scheme, Input::Dynamic(recipe.with_rounding(rounding)))
+        }
+        Input::Calibrated(recipe, scale) => {
+            with_input(scheme, Input::Calibrated(recipe.with_rounding(rounding), scale))
+        }
+        Input::Unrounded => scheme,
+    }
+}
+
 const fn dynamic(name: &'static str, weights: Format, input: Recipe) -> Scheme {
     Scheme(name, Stored::Scaled(weights), Input::Dynamic(input))
 }

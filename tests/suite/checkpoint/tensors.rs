@@ -1,0 +1,118 @@
+//! A layer's scales and bias load under each name, shape and dtype that producers give them.
+
+use super::fixture::{
+    COLS, Fixture, LAYER, Names, ROWS, ensure_warns, fp8_block_config, fp8_static_config,
+    groups_config, modelopt_config,
+};
+use crate::layers::model::{BLOCK, MXFP8, Matrix, NVFP4, STATIC, Scheme, weights_only};
+use crate::support::{Cases, ensure_close, randn};
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use candle_fp8::{ActivationPolicy, Fp8Linear};
+use safetensors::Dtype;
+use serde_json::{Value, json};
+
+#[test]
+fn names_and_shapes_of_scales() -> Result<()> {
+    type Edit = fn(Fixture) -> Fixture;
+    let table: [(&str, Value, Scheme, Edit); 10] = [
+        ("Mistral", fp8_static_config(), STATIC, |f| {
+            f.renamed("weight_scale", "weight_scale_inv").renamed("input_scale", "activation_scale")
+        }),
+        ("Mistral's own", fp8_static_config(), STATIC, |f| {
+            f.renamed("weight_scale", "qscale_weight").renamed("input_scale", "qscale_act")
+        }),
+        ("early AutoFP8", fp8_static_config(), STATIC, |f| {
+            f.renamed("input_scale", "act_scale").reshaped("act_scale", &[1])
+        }),
+        ("DeepSeek-V4", fp8_block_config(), BLOCK, |f| f.renamed("weight_scale", "scale")),
+        ("four axes", modelopt_config("FP8_PB_WO"), weights_only(BLOCK), |f| {
+            f.reshaped("weight_scale", &[2, 1, 3, 1])
+        }),
+        ("converted", groups_config(json!({"FP8_BLOCK": ["Linear"]})), BLOCK, |f| {
+            f.renamed("weight_scale", "weight_scale_inv")
+        }),
+        ("E8M0", modelopt_config("MXFP8"), MXFP8, |f| {
+            f.edit("weight_scale", |raw| raw.dtype = Dtype::F8_E8M0)
+        }),
+        ("global scales of one axis", modelopt_config("NVFP4"), NVFP4, |f| {
+            f.reshaped("scale_2", &[1]).reshaped("input_scale", &[1, 1])
+        }),
+        ("tensors that nobody reads", fp8_static_config(), STATIC, |mut f| {
+            let scale = f.tensors["model.proj.input_scale"].clone();
+            let names = [
+                "model.proj.k_scale",
+                "model.proj.output_scale",
+                "model.layers.61.weight_scale",
+                "vision.weight",
+            ];
+            f.tensors.extend(names.map(|name| (name.into(), scale.clone())));
+            f.edit("vision.weight", |raw| (raw.dtype, raw.dims) = (Dtype::I8, vec![4]))
+        }),
+        ("zero points of zero", fp8_static_config(), STATIC, |mut f| {
+            f.tensors.insert(
+                "model.proj.weight_zero_point".into(),
+                f.tensors["model.proj.input_scale"].clone(),
+            );
+            f.edit("zero_point", |raw| (raw.dtype, raw.bytes) = (Dtype::F8_E4M3, vec![0]))
+        }),
+    ];
+    let mut cases = Cases::default();
+    for (label, config, scheme, edit) in table {
+        cases.check(label, || {
+            let matrix = Matrix::random(scheme, ROWS, COLS, 1)?;
+            edit(Fixture::of_layer(config, &matrix, Names::ModelOpt)?)
+                .ensure_loads_as(&matrix, &Device::Cpu)
+        });
+    }
+    cases.finish()
+}
+
+#[test]
+fn scales_that_look_like_reciprocals_get_a_warning() -> Result<()> {
+    let fixture = Fixture::of_layer(
+        fp8_block_config(),
+        &Matrix::random(BLOCK, ROWS, COLS, 1)?,
+        Names::DeepSeek,
+    )?;
+    let name = format!("{LAYER}.weight_scale_inv");
+    let reciprocals = fixture.tensor(&name)?.recip()?;
+    fixture.with(&name, &reciprocals).for_each_way(
+        ActivationPolicy::Auto,
+        &Device::Cpu,
+        |quant, vb| {
+            ensure_warns(&["reciprocals"], || Ok(Fp8Linear::load(COLS, ROWS, quant, vb.pp(LAYER))?))
+                .map(drop)
+        },
+    )
+}
+
+#[test]
+fn a_stored_bias_is_loaded_at_full_precision() -> Result<()> {
+    let bias = randn(ROWS, 3)?;
+    let fixture = Fixture::of_layer(
+        fp8_block_config(),
+        &Matrix::random(BLOCK, ROWS, COLS, 1)?,
+        Names::DeepSeek,
+    )?;
+    let fixture =
+        fixture.with_layer("model.plain", &Matrix::random(BLOCK, 8, COLS, 2)?, Names::DeepSeek)?;
+    fixture.with(format!("{LAYER}.bias"), &bias).for_each_way(
+        ActivationPolicy::Auto,
+        &Device::Cpu,
+        |quant, vb| {
+            let fused = Fp8Linear::load_fused(
+                COLS,
+                &[("plain", 8), ("proj", ROWS)],
+                quant,
+                vb.pp("model"),
+            )?;
+            ensure!(
+                fused.has_bias()
+                    && !Fp8Linear::load(COLS, 8, quant, vb.pp("model.plain"))?.has_bias()
+            );
+            let y = Tensor::zeros(COLS, DType::F32, &Device::Cpu)?.apply(&fused)?;
+            ensure_close(&y, &bias.pad_with_zeros(0, 8, 0)?, 1e-7)
+        },
+    )
+}

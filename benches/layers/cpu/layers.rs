@@ -163,6 +163,17 @@ impl Layer {
         best_seconds(|call| Ok(self.copies[call % self.copies.len()].forward(&x).map(drop)?))
     }
 
+    /// The time of a call over that of `other`. The two take turns, as they do below.
+    pub fn time_over(&self, other: &Self, tokens: usize) -> Result<f64> {
+        let x = Tensor::randn(0f32, 1., (tokens, self.cols), &Device::Cpu)?;
+        let seconds = |layer: &Self, call: usize| -> Result<f64> {
+            let start = Instant::now();
+            layer.copies[call % layer.copies.len()].forward(&x)?;
+            Ok(start.elapsed().as_secs_f64())
+        };
+        median(|call| Ok(seconds(self, call)? / seconds(other, call)?))
+    }
+
     /// The rate at which one token would read all weights, over that of plain reads. The two take
     /// turns, because the bandwidth of a shared host changes from one second to the next.
     pub fn share_of_bandwidth(&self, memory: &Memory) -> Result<f64> {

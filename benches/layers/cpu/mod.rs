@@ -98,10 +98,8 @@ pub fn run(args: &'static Args, report: &mut Report) -> Result<()> {
         run.layer("moe/granite", &scheme.name(), active, || {
             Layer::moe(GRANITE, variant::PLAIN, scheme)
         })?;
-        for variant in variant::ALL.into_iter().filter(|_| args.regex.as_str().contains("variants"))
-        {
-            let group = format!("variants/moe/granite{}", variant.suffix);
-            run.layer(&group, &scheme.name(), active, || Layer::moe(GRANITE, variant, scheme))?;
+        if args.regex.as_str().contains("variants") {
+            run.variants(scheme)?;
         }
     }
 
@@ -153,6 +151,29 @@ impl Run<'_> {
                 });
                 self.report.record(&name, figures);
             });
+        }
+        Ok(())
+    }
+
+    /// Each kind of expert beside a plain SiLU block.
+    fn variants(&mut self, scheme: Scheme) -> Result<()> {
+        let plain = Layer::moe(GRANITE, variant::PLAIN, scheme)?;
+        for variant in variant::ALL {
+            let layer = Layer::moe(GRANITE, variant, scheme)?;
+            for tokens in self.args.tokens_or(&TOKENS) {
+                let name =
+                    format!("variants/moe/granite{}/{}/{tokens}", variant.suffix, scheme.name());
+                let figures = || {
+                    let seconds = layer.seconds(tokens)?;
+                    Ok(vec![
+                        ("us", seconds * 1e6),
+                        ("over_plain", layer.time_over(&plain, tokens)?),
+                    ])
+                };
+                if self.args.wants(&name) {
+                    self.report.record(&name, figures());
+                }
+            }
         }
         Ok(())
     }

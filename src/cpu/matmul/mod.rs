@@ -34,7 +34,7 @@ pub(super) use weights::Weights;
 
 use super::kernel::Kernel;
 use super::scratch::Scratch;
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Simd, prefetch};
 use super::threads;
 use crate::format::InputRounding;
 use algorithm::{Algorithm, GEMV_TOKENS, split_evenly};
@@ -93,6 +93,7 @@ impl Matmul<'_> {
                     group.matrix,
                     (first..panels.end).step_by(stride),
                 );
+                self.prefetch_biases(&weights, group);
                 let algorithm = algorithm.for_matrix(self.kernel, weights.norms);
                 for token in group.tokens.clone().step_by(GEMV_TOKENS) {
                     let sums = &mut sums[..GEMV_TOKENS.min(group.tokens.end - token)];
@@ -151,6 +152,19 @@ impl Matmul<'_> {
         });
     }
 
+    fn biases_of(&self, group: &Group) -> Option<&[[f32; LANES]]> {
+        self.bias.map(|bias| &bias[group.matrix * self.weights.layout.panels()..])
+    }
+
+    /// A GEMV's tile is so short that waiting for them afterwards would show.
+    fn prefetch_biases(&self, weights: &WeightTile, group: &Group) {
+        let Some(biases) = self.biases_of(group) else { return };
+        for panel in weights.indices {
+            prefetch(&biases[panel], 0);
+            prefetch(&biases[panel], 1);
+        }
+    }
+
     /// Applies the scales of rows and tokens, and the bias, to the sums of tokens `first..`.
     ///
     /// # Safety
@@ -164,7 +178,7 @@ impl Matmul<'_> {
         sums: &[Sums],
         out: &Output,
     ) {
-        let bias = self.bias.map(|bias| &bias[group.matrix * self.weights.layout.panels()..]);
+        let bias = self.biases_of(group);
         with_simd!(self.kernel, |simd| {
             let [mut scales, mut biases] = [[simd.splat(0); TILE_PANELS]; 2];
             for p in 0..TILE_PANELS {

@@ -76,6 +76,8 @@ pub(crate) struct Tuning {
     pub staged: Option<bool>,
     /// `graph=0|1`: a decoder replays its steps from CUDA graphs.
     pub graph: Option<bool>,
+    /// `expand=0|1`: on either device, latent attention makes each head's keys for a prompt.
+    pub expand: Option<bool>,
     /// `lanes=1|32`: lanes of a warp that report a stage of the ring as read.
     pub lanes: Option<usize>,
 }
@@ -103,6 +105,7 @@ impl Tuning {
                 ("sort", Ok(flag @ 0..=1)) => tuning.sort = Some(flag == 1),
                 ("stage", Ok(flag @ 0..=1)) => tuning.staged = Some(flag == 1),
                 ("graph", Ok(flag @ 0..=1)) => tuning.graph = Some(flag == 1),
+                ("expand", Ok(flag @ 0..=1)) => tuning.expand = Some(flag == 1),
                 ("lanes", Ok(lanes @ (1 | 32))) => tuning.lanes = Some(lanes),
                 _ => bail!(
                     "unknown kernel setting `{setting}` in CANDLE_FP8_KERNEL; see docs/cuda.md"

@@ -2,10 +2,11 @@
 //!
 //! The cache holds one latent and one rotated key for each token, from which `kv_b_proj` makes every
 //! head's key and value. Prompts make them. Decoding would have to make them again for each token,
-//! so it "absorbs" the two halves of `kv_b_proj` into the queries and the output instead.
+//! so it "absorbs" the two halves of `kv_b_proj` into the queries and the output instead. So do
+//! prompts whose keys and values would take too much memory.
 
 use crate::checkpoint::{QuantConfig, Reader, StoredLayer, WeightShape};
-use crate::format::KvShape;
+use crate::format::{BatchEntry, KvShape};
 use crate::models::architecture::{Bias, LatentSizes};
 use crate::models::config::DecoderConfig;
 use crate::models::rms_norm;
@@ -15,12 +16,16 @@ use crate::ops::{
 };
 use crate::shard::Shard;
 use crate::tensor::Operand;
+use crate::variant::Tuning;
 use crate::weight::{ActivationPolicy, Weight};
 use candle_core::{DType, Result, Tensor};
 use candle_nn::VarBuilder;
 
 /// The norms of the latents do not follow `rms_norm_eps`.
 const NORM_EPS: f64 = 1e-6;
+
+/// The most that the keys and values of one step may take. Scratch memory is about twice that.
+const MOST_EXPANDED_BYTES: usize = 2 << 30;
 
 #[derive(Clone, Debug)]
 pub(super) struct Latent {
@@ -158,11 +163,11 @@ impl Latent {
             let rows = |x: &Tensor| x.narrow(0, first, batch.tokens());
             let (q_plain, q_rope, latent, k_rope) =
                 (rows(&q_plain)?, rows(&q_rope)?, rows(&latent)?, rows(&k_rope)?);
-            let q =
-                if is_decoding { head_matmul(&q_plain, &absorbed.into_queries)? } else { q_plain };
+            let absorbs = is_decoding || !self.may_expand(batch, x.dtype())?;
+            let q = if absorbs { head_matmul(&q_plain, &absorbed.into_queries)? } else { q_plain };
             let qkv = Qkv::latent(&q, &latent).with_norms(None, Some(&self.kv_norm));
             let q = rope_and_cache(qkv.with_rope_parts(&q_rope, &k_rope), rope, pages, batch)?;
-            outputs.push(if is_decoding {
+            outputs.push(if absorbs {
                 head_matmul(&attention.forward(&q, pages, batch)?, &absorbed.into_output)?
             } else {
                 attention
@@ -171,6 +176,14 @@ impl Latent {
             first += batch.tokens();
         }
         Tensor::cat(&outputs, 0)
+    }
+
+    fn may_expand(&self, batch: &Batch, dtype: DType) -> Result<bool> {
+        let LatentSizes { plain_width, rope_width, value_width, .. } = self.sizes;
+        let keys: usize = batch.entries().iter().map(BatchEntry::end).sum();
+        let elements = keys * self.heads * (plain_width + rope_width + value_width);
+        let fits = elements * dtype.size_in_bytes() <= MOST_EXPANDED_BYTES;
+        Ok(Tuning::current()?.expand.unwrap_or(fits))
     }
 
     pub(super) fn weight_bytes(&self) -> usize {

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::ActivationPolicy::{Auto, Checkpoint, Unquantized};
 use candle_fp8::models::Decoder;
+use candle_fp8::ops;
 
 pub(super) const F32_BOUND: f64 = 1e-4;
 pub(super) const HALF_BOUND: f64 = 0.04;
@@ -14,6 +15,7 @@ on_every_device!(
     rounding_costs_no_more_than_the_scheme_does,
     decoding_agrees_with_one_pass,
     long_prompts_agree_however_they_are_cut,
+    latent_prompts_agree_without_expanding,
     a_quantized_head_is_smaller_and_close,
 );
 
@@ -107,6 +109,18 @@ fn long_prompts_agree_however_they_are_cut(device: &Device) -> Result<()> {
         let found = in_steps(&model, &tokens, step)?;
         folder.compare(&format!("{step} tokens a pass"), &found, &decoded, F32_BOUND)
     })
+}
+
+/// This is how a step runs whose keys and values would take too much memory.
+fn latent_prompts_agree_without_expanding(device: &Device) -> Result<()> {
+    let folder = Folder::shipped("deepseek_v3-fp8-block")?;
+    for (dtype, bound) in [(DType::F32, F32_BOUND), (DType::BF16, HALF_BOUND)] {
+        let model = folder.load(dtype, Unquantized, device)?;
+        let found = ops::with_kernel("expand=0", || folder.one_pass(&model))?;
+        ensure!(values(&found)? != values(&folder.one_pass(&model)?)?, "the same path ran twice");
+        folder.compare(&format!("{dtype:?} absorbed"), &found, &folder.logits, bound)?;
+    }
+    Ok(())
 }
 
 fn a_quantized_head_is_smaller_and_close(device: &Device) -> Result<()> {

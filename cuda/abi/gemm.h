@@ -11,11 +11,17 @@
 // The most tokens that one TMA copy brings.
 constexpr int kBoxRows = 64;
 
+// The BF16 GEMM's time grows with a tile's tokens in steps of this many.
+constexpr int kTokenStep = 16;
+
 // The most warps of a block that hold sums.
 constexpr int kStreamKWarps = 8;
 
 // The shared memory that an `mma.sync` block of four warps keeps to, so that two fit an SM of sm_80.
 constexpr int kMmaSmallSharedBytes = (81 * 1024);
+
+// The same for 16 tokens and FP4 weights, whose decoding needs more warps: two fit in 100 KiB.
+constexpr int kMmaFp4SharedBytes = (49 * 1024);
 
 constexpr int kGemvWarps = 8;
 
@@ -74,6 +80,8 @@ struct Schedule {
   // 2^63 / `n_tiles`, rounded up.
   uint64_t n_tiles_reciprocal;
   int32_t tile_tokens;
+  // Without `tiles`: the rows from one tile to the next, which may be fewer than a tile holds.
+  int32_t dense_tile_rows;
   int32_t tile_panels;
   // Tiles across the weight rows.
   int32_t n_tiles;
@@ -140,5 +148,7 @@ extern cudaError_t fp8_gemv(const Gemm *args, const Queue *queue);
 extern cudaError_t fp8_gemm_a16(const Gemm *args, const Queue *queue);
 
 extern cudaError_t fp8_gemm_a8(const Gemm *args, const Queue *queue);
+
+extern cudaError_t fp8_gemm_folded(const Gemm *args, const Queue *queue);
 
 }  // extern "C"

@@ -50,6 +50,8 @@ struct Plan {
   // The groups after those, to which every token goes.
   int32_t shared_experts;
   int32_t tile_rows;
+  // An expert's rows are spread evenly over its tiles, in multiples of this power of two.
+  int32_t row_step;
 };
 
 struct PlanMasked {

@@ -69,6 +69,8 @@ struct QuantizeTokens {
   Mut<float> row_scales;
   // `[rows, copies]`, negative for none. Null: one copy, in the same row.
   Const<int32_t> out_row;
+  // As in `Rows`, these two tell which rows are in use.
+  Const<int32_t> groups;
   Counts counts;
   // What the next GEMM reads first. Given only if that GEMM needs no list of tiles.
   WeightPrefetch prefetch;

@@ -51,19 +51,25 @@ DEVICE void fence_operands(uint32_t (&fragments)[4][4]) {
 #define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_32 NAMES_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_64 NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_128 NAMES_64 \
+#define NAMES_40 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NAMES_48 NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_56 NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define NAMES_64 NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_96 NAMES_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_128 NAMES_96 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
+#define SUMS_40(i) SUMS_32(i), SUMS_8(i + 32)
+#define SUMS_48(i) SUMS_32(i), SUMS_16(i + 32)
+#define SUMS_56(i) SUMS_48(i), SUMS_8(i + 48)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_96(i) SUMS_64(i), SUMS_32(i + 64)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
 
 #define WGMMA(SHAPE_AND_TYPES, SUMS, OPERANDS, ADD, MODIFIERS, ...)                     \
@@ -76,23 +82,38 @@ DEVICE void fence_operands(uint32_t (&fragments)[4][4]) {
         "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define WGMMA_E4M3(N, SUMS, OPERANDS, ADD) \
   WGMMA("m64n" #N "k32.f32.e4m3.e4m3", SUMS, OPERANDS, ADD, "1, 1", "l"(a), "l"(b))
+#define WGMMA_E4M3_FROM_REGISTERS(N, SUMS, OPERANDS, ADD)           \
+  WGMMA("m64n" #N "k32.f32.e4m3.e4m3", SUMS, OPERANDS, ADD, "1, 1", \
+        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
 // sums[64 x kN] (+)= a[64 x 16] * b[kN x 16]^T, with `a` in registers.
 template <int kN>
 DEVICE void wgmma_bf16(float* sums, const uint32_t (&a)[4], uint64_t b, bool add) {
-  static_assert(kN == 8 || kN == 16 || kN == 32 || kN == 64 || kN == 128);
+  static_assert(kN == 8 || kN == 16 || kN == 32 || (kN >= 64 && kN <= 128 && kN % 16 == 0));
   if constexpr (kN == 8) WGMMA_BF16(8, 4, "{%4, %5, %6, %7}, %8", "%9");
   if constexpr (kN == 16) WGMMA_BF16(16, 8, "{%8, %9, %10, %11}, %12", "%13");
   if constexpr (kN == 32) WGMMA_BF16(32, 16, "{%16, %17, %18, %19}, %20", "%21");
   if constexpr (kN == 64) WGMMA_BF16(64, 32, "{%32, %33, %34, %35}, %36", "%37");
+  if constexpr (kN == 80) WGMMA_BF16(80, 40, "{%40, %41, %42, %43}, %44", "%45");
+  if constexpr (kN == 96) WGMMA_BF16(96, 48, "{%48, %49, %50, %51}, %52", "%53");
+  if constexpr (kN == 112) WGMMA_BF16(112, 56, "{%56, %57, %58, %59}, %60", "%61");
   if constexpr (kN == 128) WGMMA_BF16(128, 64, "{%64, %65, %66, %67}, %68", "%69");
 }
 
 // sums[64 x kN] (+)= a[64 x 32] * b[kN x 32]^T. The adder keeps about 14 bits.
 template <int kN>
 DEVICE void wgmma_e4m3(float* sums, uint64_t a, uint64_t b, bool add) {
-  static_assert(kN == 128 || kN == 256);
+  static_assert(kN == 128 || kN == 192 || kN == 256);
   if constexpr (kN == 128) WGMMA_E4M3(128, 64, "%64, %65", "%66");
+  if constexpr (kN == 192) WGMMA_E4M3(192, 96, "%96, %97", "%98");
   if constexpr (kN == 256) WGMMA_E4M3(256, 128, "%128, %129", "%130");
+}
+
+// The same with `a` in registers.
+template <int kN>
+DEVICE void wgmma_e4m3(float* sums, const uint32_t (&a)[4], uint64_t b, bool add) {
+  static_assert(kN == 32 || kN == 128);
+  if constexpr (kN == 32) WGMMA_E4M3_FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20", "%21");
+  if constexpr (kN == 128) WGMMA_E4M3_FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68", "%69");
 }
 // clang-format on

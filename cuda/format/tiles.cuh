@@ -220,8 +220,9 @@ struct Fp8Block : Fp8 {
 
 // A scale is stored with the missing exponent added, so that one multiplication applies both. The
 // top bit of the byte says that this sum is a BF16 number, as it is for any trained weight.
-template <class Element>
+template <class ElementCodec>
 struct Mx : FormatDefaults {
+  using Element = ElementCodec;
   using Scales = ByteScales<32>;
   static constexpr int kCodeBytes = Element::kBytes, kScaleBytes = Scales::kBytes;
   static constexpr int kWarpRunBytes = Element::kWarpRunBytes;
@@ -237,17 +238,21 @@ struct Mx : FormatDefaults {
     }
   }
 
+  static DEVICE uint32_t exponents(uint32_t word, bool second) {
+    return (second ? word >> 1 : word << 7) & 0x7f807f80;
+  }
+
+  // Blocks of zeros may have any scale, which must not borrow from its neighbour.
+  static DEVICE uint32_t widen_scales(uint32_t word, bool second) {
+    return exponents((word | 0x80808080) - 0x01010101, second);
+  }
+
   static DEVICE void decode(const TileView& tile, int half, int, Fragments& a) {
     Element::decode(tile.codes, half, a);
     typename Scales::Words words = Scales::load(tile.scales, half);
     uint32_t& word = words.values[0];
-    const auto exponents = [](uint32_t word, bool second) {
-      return (second ? word >> 1 : word << 7) & 0x7f807f80;
-    };
     if (!tile.may_have_extreme_scales) {
-      // Blocks of zeros may have any scale, which must not borrow from its neighbour.
-      word = (word | 0x80808080) - 0x01010101;
-      Scales::apply(words, a, exponents);
+      Scales::apply(words, a, widen_scales);
     } else if (__builtin_expect(__any_sync(kWholeWarp, ~word & 0x80808080), 0)) {
       multiply_all(a, bf16_power_of_two(Element::kMissingExponent));
       word = __vsub4(word, kAdded * 0x01010101);
@@ -265,6 +270,7 @@ struct Mx : FormatDefaults {
 // A scale is stored as the middle byte of the BF16 number |scale| * 2^119, which is normal for
 // every E4M3 code but zero. The scale's sign, or its being zero, moves into the elements.
 struct Nvfp4 : FormatDefaults {
+  using Element = E2M1;
   using Scales = ByteScales<16>;
   static constexpr int kCodeBytes = E2M1::kBytes, kScaleBytes = Scales::kBytes;
   static constexpr int kWarpRunBytes = E2M1::kWarpRunBytes;
@@ -280,11 +286,13 @@ struct Nvfp4 : FormatDefaults {
     E2M1::pack(piece);
   }
 
+  static DEVICE uint32_t widen_scales(uint32_t word, bool second) {
+    return select_bits(0x0ff00ff0, second ? word >> 4 : word << 4, 0x70007000);
+  }
+
   static DEVICE void decode(const TileView& tile, int half, int, Fragments& a) {
     E2M1::decode(tile.codes, half, a);
-    Scales::apply(Scales::load(tile.scales, half), a, [](uint32_t word, bool second) {
-      return select_bits(0x0ff00ff0, second ? word >> 4 : word << 4, 0x70007000);
-    });
+    Scales::apply(Scales::load(tile.scales, half), a, widen_scales);
   }
 };
 

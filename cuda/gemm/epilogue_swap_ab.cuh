@@ -4,6 +4,29 @@
 
 #include "gemm/scheduler.cuh"
 
+// The `row_factor` of each token of a tile. A warp reads them side by side, since a thread that
+// read its own would wait for them one after the other.
+template <int kTokens>
+class TokenFactors {
+ public:
+  DEVICE TokenFactors(const Gemm& p, const WorkTile& work) {
+    if (!has_row_factors(p) || work.rows == 0) return;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      factors_[i] = row_factor(p, work.first_row + min(32 * i + lane_id(), work.rows - 1));
+    }
+  }
+
+  // That of token `first + offset`. All of the warp calls it, with the same multiple of 8 first.
+  DEVICE float of(int first, int offset) const {
+    return __shfl_sync(kWholeWarp, factors_[first / 32], first + offset);
+  }
+
+ private:
+  static constexpr int kEach = ceil_div(kTokens, 32);
+  float factors_[kEach];
+};
+
 class SwapAbEpilogue {
  public:
   DEVICE SwapAbEpilogue() {}
@@ -15,10 +38,15 @@ class SwapAbEpilogue {
     if (p.out.bias) prefetch_l1(biases_of(p, work, row_));
   }
 
+  // Further factors of the even and the odd row's sums.
+  DEVICE void scale_rows(float even, float odd) { scales_.x *= even, scales_.y *= odd; }
+
+  // All of a warp calls it.
   template <class Format, int kSums>
-  DEVICE void finish(const Gemm& p, const WorkTile& work, float (&sums)[kSums]) const {
+  DEVICE void finish(const Gemm& p, const WorkTile& work, const TokenFactors<2 * kSums>& factors,
+                     float (&sums)[kSums]) const {
+    scale(p, work, factors, Format::kSumScale, sums);
     if (row_ >= p.weights.rows) return;
-    scale(p, work, Format::kSumScale, sums);
     if (p.out.activation.function != Function::None) {
       activate_pairs(p.out.activation, [&](auto body) {
         for_each_pair(work, sums, [&](int, float& even, float& odd) { body(even, odd); });
@@ -64,25 +92,32 @@ class SwapAbEpilogue {
   }
 
   template <int kSums>
-  DEVICE void scale(const Gemm& p, const WorkTile& work, float alpha, float (&sums)[kSums]) const {
-    if (has_row_factors(p)) {
-      for_each_token(work, sums, [&](int token, float& even, float& odd) {
-        const float factor = row_factor(p, work.first_row + token);
-        even *= factor, odd *= factor;
-      });
-    }
+  DEVICE void scale(const Gemm& p, const WorkTile& work, const TokenFactors<2 * kSums>& factors,
+                    float alpha, float (&sums)[kSums]) const {
     if (p.out.alpha) alpha *= p.out.alpha[work.group];
-    const float2 bias =
-        p.out.bias ? *reinterpret_cast<const float2*>(biases_of(p, work, row_)) : float2{};
+    const float scales[2] = {scales_.x * alpha, scales_.y * alpha};
+    float2 bias{};
+    if (p.out.bias && row_ < p.weights.rows) {
+      bias = *reinterpret_cast<const float2*>(biases_of(p, work, row_));
+    }
+    if (has_row_factors(p)) {
+#pragma unroll
+      for (int i = 0; i < kSums / 2; ++i) {
+        const float factor = factors.of(i / 2 * 8, lane_id() % 4 * 2 + i % 2);
+        const int even = i / 2 * 4 + i % 2;
+        sums[even] = fmaf(sums[even] * scales[0], factor, bias.x);
+        sums[even + 2] = fmaf(sums[even + 2] * scales[1], factor, bias.y);
+      }
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
-      sums[i] = i % 4 < 2 ? fmaf(sums[i], scales_.x * alpha, bias.x)
-                          : fmaf(sums[i], scales_.y * alpha, bias.y);
+      sums[i] = fmaf(sums[i], scales[i / 2 % 2], i % 4 < 2 ? bias.x : bias.y);
     }
   }
 
   int row_;
-  float2 scales_;
+  float2 scales_{};
 };
 
 // sums += partial * the K tile's scale of each weight row.

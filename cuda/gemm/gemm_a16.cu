@@ -3,6 +3,8 @@
 // A and B are swapped: weights lie on the fixed, 64-row side of the tensor-core tile and tokens on
 // the side that can be short, so one main loop serves a single token at memory speed and thousands
 // at tensor-core speed.
+#include <type_traits>
+
 #include "common/wgmma.cuh"
 #include "gemm/epilogue_swap_ab.cuh"
 #include "gemm/pipeline.cuh"
@@ -84,6 +86,16 @@ DEVICE void multiply_tile(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>&
   for (auto& panel : sums) fence_operands(panel);
 }
 
+// Calls `body` with the fewest tokens that hold `rows`, as an integral constant. Up to 64, decoding
+// takes longer than the products, so finer steps would gain little.
+template <int kUsed, class Body>
+DEVICE void with_used_tokens(int rows, Body body) {
+  if constexpr (constexpr int kFewer = kUsed == 64 ? 32 : kUsed - kTokenStep; kUsed >= 64) {
+    if (rows <= kFewer) return with_used_tokens<kFewer>(rows, body);
+  }
+  body(std::integral_constant<int, kUsed>{});
+}
+
 template <class Format, int kTokens, int kTilePanels>
 __global__ void __maxnreg__(kRegisters<kTokens>)
     gemm_a16(const __grid_constant__ Gemm p, const __grid_constant__ TensorMap map, int stages) {
@@ -104,20 +116,19 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
     }
     if (has_extreme_scales) {
       multiply_tile<kTokens, true>(p, work.k_tiles, ring, sums);
-    } else if (kTokens == 128 && work.rows <= 32) {
-      // An expert's last tile is often nearly empty.
-      multiply_tile<kTokens == 128 ? 32 : kTokens, false>(p, work.k_tiles, ring, sums);
     } else {
-      multiply_tile<kTokens, false>(p, work.k_tiles, ring, sums);
+      with_used_tokens<kTokens>(
+          work.rows, [&](auto used) { multiply_tile<used(), false>(p, work.k_tiles, ring, sums); });
     }
     if (!reduce_split_k<kPanels * kTokens / 2>(p, ring, sums[0])) return;
     if constexpr (Stage::kKSlices == 1) {
       if (!reduce_stream_k<kPanels * kTokens / 2, kTokens, kConsumerWarps>(p, work, sums[0]))
         return;
     }
+    const TokenFactors<kTokens> factors(p, work);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      epilogues[panel].template finish<Format>(p, work, sums[panel]);
+      epilogues[panel].template finish<Format>(p, work, factors, sums[panel]);
     }
     report_finished(p, work, kConsumerWarps);
   };

@@ -58,7 +58,9 @@ DEVICE void multiply_promoted(const Gemm& p, const KTileRange& k_tiles, Ring<Sta
   using Format = typename Stage::Format;
   const int token = in_register(Fp8Epilogue<kRows>::token(0));
   const bool has_token_scales = p.tokens.block_scales;
-  float partial[64];
+  // The widest tile has registers for the partial sums of only half of its panels.
+  constexpr int kPartPanels = Stage::kPanels == 4 ? 2 : Stage::kPanels;
+  float partial[32 * kPartPanels];
   Operands operands(ring);
   for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
     Stage& stage = ring.await_full();
@@ -75,24 +77,24 @@ DEVICE void multiply_promoted(const Gemm& p, const KTileRange& k_tiles, Ring<Sta
       }
     }
 #pragma unroll
-    for (int first_panel = 0; first_panel < Stage::kPanels; first_panel += 2) {
-      operands.multiply<128>(partial, first_panel, false);
-      float scales[8];  // By panel, parity of the weight row, and token.
+    for (int first_panel = 0; first_panel < Stage::kPanels; first_panel += kPartPanels) {
+      operands.multiply<kPartPanels * kPanelRows>(partial, first_panel, false);
+      float scales[4 * kPartPanels];  // By panel, parity of the weight row, and token.
 #pragma unroll
-      for (int n = 0; n < 8; ++n) {
+      for (int n = 0; n < 4 * kPartPanels; ++n) {
         const float2 weight = weight_scales[first_panel + n / 4];
         scales[n] =
             (n / 2 % 2 ? weight.y : weight.x) * (has_token_scales ? token_scales[n % 2] : 1);
       }
       fence_operands(scales);
-      const bool ends_k_tile = first_panel + 2 == Stage::kPanels;
+      const bool ends_k_tile = first_panel + kPartPanels == Stage::kPanels;
       const int used = ends_k_tile ? ring.advance_and_peek() : 0;
       if (ends_k_tile) operands = Operands(ring);
       wgmma_wait<0>();
       fence_operands(partial);
       if (ends_k_tile) ring.release(used);
 #pragma unroll
-      for (int n = 0; n < 64; ++n) {
+      for (int n = 0; n < 32 * kPartPanels; ++n) {
         sums[32 * first_panel + n] += partial[n] * scales[n / 32 * 4 + n / 2 % 4];
       }
     }
@@ -171,8 +173,9 @@ cudaError_t launch_tile(const Gemm& p, const Queue& queue) {
 
 template <class Format, bool kPromoted>
 cudaError_t launch_a8(const Gemm& p, const Queue& queue) {
-  return p.schedule.tile_panels == 4 ? launch_tile<Format, 256, kPromoted>(p, queue)
-                                     : launch_tile<Format, 128, kPromoted>(p, queue);
+  if (p.schedule.tile_panels == 4) return launch_tile<Format, 256, kPromoted>(p, queue);
+  if (p.schedule.tile_panels == 3) return launch_tile<Format, 192, kPromoted>(p, queue);
+  return launch_tile<Format, 128, kPromoted>(p, queue);
 }
 
 }  // namespace

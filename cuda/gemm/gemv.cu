@@ -153,8 +153,8 @@ __global__ void __launch_bounds__(32 * kGemvWarps, 3) gemv(const __grid_constant
   const int index = divide(blockIdx.x, schedule.n_tiles_reciprocal);
   // Even an idle kernel must not end before the one before it, as the next waits only for this one.
   if (schedule.tiles && index >= __ldcg(schedule.tile_count)) return pdl_wait();
-  const int4 tile = token_tile(p, index, Stage::kTokens);
-  const WorkTile work{tile.x, tile.y, min(tile.z, Stage::kTokens)};
+  const int4 tile = token_tile(p, index);
+  const WorkTile work{tile.x, tile.y, tile.z};
 
   const int split = schedule.split, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   const int first_k_tile = warp & (split - 1), column = blockIdx.x - index * schedule.n_tiles;
@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(32 * kGemvWarps, 3) gemv(const __grid_constant
     stage = stage + 1 == Stage::kDepth ? 0 : stage + 1;
   }
   if (split > 1) reduce_warps(*stages, split, sums);
-  if (first_k_tile == 0) epilogue.finish<typename Stage::Format>(p, work, sums);
+  if (first_k_tile == 0) epilogue.finish<typename Stage::Format>(p, work, {p, work}, sums);
 }
 
 template <class Stage>

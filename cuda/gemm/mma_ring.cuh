@@ -19,6 +19,8 @@ struct MmaRing {
   // A warp has 16 rows in each of two panels, so that a token fragment serves two products.
   static constexpr int kOwnPanels = std::min(kPanels, 2), kThreads = 128 * kPanels / kOwnPanels;
 
+  using Scheduler = TileScheduler<kTokens, (kTokens < 128)>;
+
   struct alignas(128) WeightStage {
     uint8_t codes[kPanels][Format::kCodeBytes];
     uint8_t scales[std::max(kPanels * Format::kScaleBytes, 1)];
@@ -33,7 +35,10 @@ struct MmaRing {
 
   // Tokens are loaded less far ahead than weights, which saves two atoms.
   static constexpr int kSavedAtoms = 2 * (kAtoms - 1);
-  static constexpr int kBudget = kThreads == 128 ? kMmaSmallSharedBytes : kMmaSharedBytes;
+  static constexpr bool kIsSmallFp4 = kTokens == 16 && Format::kCodeBytes == E2M1::kBytes;
+  static constexpr int kBudget = kIsSmallFp4       ? kMmaFp4SharedBytes
+                                 : kThreads == 128 ? kMmaSmallSharedBytes
+                                                   : kMmaSharedBytes;
   static constexpr int kWeightStages =
       std::clamp<int>((kBudget + kSavedAtoms * sizeof(TokenStage)) /
                           (sizeof(WeightStage) + kAtoms * sizeof(TokenStage)),
@@ -44,10 +49,27 @@ struct MmaRing {
   TokenStage tokens[kTokenStages];
 };
 
-template <int kStages>
-DEVICE int next_stage(int stage) {
-  return stage + 1 == kStages ? 0 : stage + 1;
+// The stage at `index`, which then moves on.
+template <class Stage, int kStages>
+DEVICE Stage& take(Stage (&stages)[kStages], int& index) {
+  Stage& stage = stages[index];
+  index = index + 1 == kStages ? 0 : index + 1;
+  return stage;
 }
+
+// The main loop's place in the ring.
+template <class Ring>
+class MmaReader {
+ public:
+  DEVICE explicit MmaReader(Ring& ring) : ring_(ring) {}
+
+  DEVICE auto& next_weights() { return take(ring_.weights, weight_stage_); }
+  DEVICE auto& next_tokens() { return take(ring_.tokens, token_stage_); }
+
+ private:
+  Ring& ring_;
+  int weight_stage_ = 0, token_stage_ = 0;
+};
 
 // Runs ahead of the main loop through the same tiles, so that the ring stays full between two.
 // Token rows and panels that do not exist keep old bytes, and give sums that nobody stores.
@@ -97,8 +119,7 @@ class MmaLoader {
   }
 
   DEVICE void load_weights() {
-    auto& stage = ring_.weights[weight_stage_];
-    weight_stage_ = next_stage<Ring::kWeightStages>(weight_stage_);
+    auto& stage = take(ring_.weights, weight_stage_);
     const uint32_t tile = first_tile_ + weight_k_tile(p_, k_tile_);
     const auto tile_of = [&](int panel) { return uint64_t{tile + panel * p_.weights.k_tiles}; };
 #pragma unroll
@@ -123,8 +144,7 @@ class MmaLoader {
   // Eight lanes take a row. Columns that do not exist are zeros.
   DEVICE void load_tokens(int atom) {
     const Tokens& tokens = p_.tokens;
-    auto& stage = ring_.tokens[token_stage_];
-    token_stage_ = next_stage<Ring::kTokenStages>(token_stage_);
+    auto& stage = take(ring_.tokens, token_stage_);
     const int first = threadIdx.x / 8, chunk = threadIdx.x % 8;
     const int byte = (k_tile_ * Ring::kAtoms + atom) * 128 + chunk * 16;
     const bool is_real = byte < tokens.row_bytes;
@@ -143,7 +163,7 @@ class MmaLoader {
 
   const Gemm& p_;
   Ring& ring_;
-  TileScheduler<Ring::kTokens> tiles_;
+  typename Ring::Scheduler tiles_;
   int k_tile_ = 0, k_end_ = 0, rows_ = 0, panels_ = 0;
   uint32_t first_tile_ = 0, sources_[kOwnRows] = {}, scale_source_ = 0;
   // With BF16 tokens the first call loads the second atom of no tile.

@@ -36,10 +36,11 @@ DEVICE int token_tile_count(const Gemm& p, int tile_rows) {
   return p.schedule.tiles ? __ldcg(p.schedule.tile_count) : ceil_div(p.tokens.rows, tile_rows);
 }
 
-// A `Tile`. A dense GEMM's has all the rows that are left.
-DEVICE int4 token_tile(const Gemm& p, int index, int tile_rows) {
+// A `Tile`.
+DEVICE int4 token_tile(const Gemm& p, int index) {
+  const int rows = p.schedule.dense_tile_rows;
   return p.schedule.tiles ? __ldcg(reinterpret_cast<const int4*>(p.schedule.tiles + index))
-                          : int4{0, index * tile_rows, p.tokens.rows - index * tile_rows, 0};
+                          : int4{0, index * rows, min(p.tokens.rows - index * rows, rows), 0};
 }
 
 // Only the largest tiles pair, and the others' loops are the shorter for knowing it.
@@ -49,8 +50,9 @@ DEVICE bool is_paired(const Gemm& p) {
 }
 
 // Lists this block's tiles: one of each wave, and then its share of those that stream-K divides.
-// Every warp that makes one sees the same list.
-template <int kTokens>
+// Every warp that makes one sees the same list. Fetching a tile ahead hides the read, and costs
+// seven registers.
+template <int kTokens, bool kFetchesAhead = true>
 class TileScheduler {
  public:
   DEVICE explicit TileScheduler(const Gemm& p) : p_(p), index_(cluster_id()) {
@@ -62,19 +64,22 @@ class TileScheduler {
       const int tiles = (share.tile < end_) + (spills && share.tile + 1 < end_);
       end_ = p.stream_k.first_tile + tiles * cluster_count();
     }
-    if (has_next()) fetch();
+    if (kFetchesAhead && has_next()) fetch();
   }
 
   DEVICE bool has_next() const { return index_ < end_; }
 
-  // The tile after it is fetched now, which hides the read.
   DEVICE WorkTile take() {
-    const int skipped_rows = (blockIdx.x & is_paired<kTokens>(p_)) * kTokens;
-    const WorkTile work{
-        next_.x, next_.y + skipped_rows, max(min(next_.z - skipped_rows, kTokens), 0), next_panel_,
-        next_.w, next_k_tiles_};
+    if (!kFetchesAhead) fetch();
+    WorkTile work{next_.x, next_.y, next_.z, next_panel_, next_.w, next_k_tiles_};
+    if (is_paired<kTokens>(p_)) {
+      // The two blocks keep in step, so they end soonest with equal halves.
+      const int half = min(ceil_div<unsigned>(work.rows, 2 * kTokenStep) * kTokenStep, work.rows);
+      work.first_row += blockIdx.x % 2 * half;
+      work.rows = blockIdx.x % 2 ? work.rows - half : half;
+    }
     index_ += cluster_count();
-    if (has_next()) fetch();
+    if (kFetchesAhead && has_next()) fetch();
     return work;
   }
 
@@ -120,13 +125,13 @@ class TileScheduler {
   DEVICE void fetch() {
     const Schedule& schedule = p_.schedule;
     const unsigned index = is_streamed() ? own_share().tile + is_spill() : index_;
-    const int swizzle = 1 << schedule.swizzle_log2, tile_rows = kTokens << is_paired<kTokens>(p_);
+    const int swizzle = 1 << schedule.swizzle_log2;
     // Tiles can be so short that a division would show, so only the last swizzle group has one.
     const int first = divide(index >> schedule.swizzle_log2, schedule.n_tiles_reciprocal) * swizzle;
     const unsigned height = min(swizzle, token_tiles_ - first);
     const unsigned place = index - first * schedule.n_tiles;
     const int column = height == swizzle ? place >> schedule.swizzle_log2 : place / height;
-    next_ = token_tile(p_, first + place - column * height, tile_rows);
+    next_ = token_tile(p_, first + place - column * height);
     next_panel_ = column * schedule.tile_panels;
     next_k_tiles_ = k_tiles();
   }

@@ -10,7 +10,7 @@
 template <int kSums, class Stage>
 DEVICE bool reduce_split_k(const Gemm& p, const Ring<Stage>& ring, float* sums) {
   // The widest tiles have no registers to spare for it.
-  if (Stage::kPanels == 4 || p.schedule.split * Stage::kKSlices == 1) return true;
+  if (Stage::kPanels > 2 || p.schedule.split * Stage::kKSlices == 1) return true;
   constexpr int kPartWords = kSums * 8, kPartBytes = kPartWords * sizeof(float4);
   const unsigned split = p.schedule.split, rank = cluster_rank(), parts = split * Stage::kKSlices;
   const unsigned k_slice = threadIdx.x / 32 / Stage::kSliceWarps;

@@ -67,6 +67,12 @@ DEVICE Extent lay_out(int experts, int tile_rows, RowsOf rows_of, Place place) {
   return total;
 }
 
+// The rows from one of an expert's tiles to the next: as few as its tiles allow.
+DEVICE int spread_rows(Extent own, int tile_rows, int step) {
+  if (own.tiles < 2) return tile_rows;
+  return (ceil_div<unsigned>(own.rows, own.tiles) + step - 1) & -step;
+}
+
 DEVICE void write_tiles(Tile* tiles, int group, int first_row, Extent own, int tile_rows) {
 #pragma unroll 1
   for (int i = 0; i < own.tiles; ++i) {
@@ -118,7 +124,9 @@ __global__ void __launch_bounds__(1024) plan(const __grid_constant__ Plan p) {
   };
   const Extent all = lay_out(groups, p.tile_rows, rows_of, [&](int e, Extent before, Extent own) {
     next_row[e] += before.rows;
-    if (blockIdx.x == 0) write_tiles(p.tiles + before.tiles, e, before.rows, own, p.tile_rows);
+    if (blockIdx.x > 0) return;
+    const int rows = spread_rows(own, p.tile_rows, p.row_step);
+    write_tiles(p.tiles + before.tiles, e, before.rows, own, rows);
   });
   if (blockIdx.x == 0 && threadIdx.x == 0) *p.tile_count = all.tiles;
   const int shared_rows = p.route.tokens * p.shared_experts;

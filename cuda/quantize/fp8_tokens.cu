@@ -25,6 +25,7 @@ __global__ void __maxnreg__(32) quantize_tokens(const QuantizeTokens p) {
   if (p.prefetch.bytes > 0) prefetch(p.prefetch);
   pdl_wait_and_launch_dependents(p.prefetch.codes);
   if (p.counts.values && row % p.counts.limit >= count_of(p.counts, row / p.counts.limit)) return;
+  if (p.groups && p.groups[row] < 0) return;
 
   Vector<uint32_t, kChunk / 2> pairs{};
   if (col < p.cols) {

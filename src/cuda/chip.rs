@@ -37,6 +37,13 @@ impl Chip {
         Ok(chip)
     }
 
+    /// How many blocks with this much shared memory fit an SM.
+    pub fn blocks_per_sm(&self, shared_bytes: usize) -> usize {
+        let [alone, one_of_two] = self.shared_bytes;
+        let reserved = alone - 2 * one_of_two;
+        ((alone + reserved) / (shared_bytes + reserved)).max(1)
+    }
+
     /// Programmatic dependent launch.
     pub fn has_pdl(&self) -> bool {
         self.compiled_for >= 90

@@ -1,12 +1,15 @@
 //! The choice of kernel and of the tokens in a tile, as pure functions of the shapes and the chip.
 
-use super::abi::Weights;
+use super::abi::{TOKEN_STEP, Weights};
 use super::chip::Chip;
 use crate::format::Dispatch;
 use crate::variant::Tuning;
 
 /// On larger weights, the speed of the stream counts for more than that of its start and end.
 const LONGEST_GEMV_BYTES: usize = 32 << 20;
+
+/// Folding takes longer than decoding to BF16, and adds a launch that rounds the tokens.
+const FEWEST_FOLDED_ROWS: usize = 192;
 
 /// The GEMM kernels. A16 and A8 name the bits of an activation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +24,8 @@ pub(super) enum GemmKernel {
     A16,
     /// `wgmma` on FP8 tokens and FP8 weights.
     A8,
+    /// `wgmma` on FP8 tokens, and weights whose byte scales are folded into E4M3.
+    Folded,
 }
 
 impl GemmKernel {
@@ -29,7 +34,7 @@ impl GemmKernel {
     }
 
     pub fn takes_fp8(self) -> bool {
-        matches!(self, Self::A8 | Self::MmaA8)
+        matches!(self, Self::A8 | Self::MmaA8 | Self::Folded)
     }
 }
 
@@ -38,6 +43,8 @@ impl GemmKernel {
 pub(super) enum Fp8Tokens {
     Never,
     IfFaster,
+    /// If that is faster with the cost of folding the weights.
+    IfFolded,
     /// They are rounded to FP8 in any case.
     Anyway,
 }
@@ -88,11 +95,23 @@ impl ProblemShape {
 pub(super) struct Tiling {
     pub tokens: usize,
     pub paired: bool,
+    /// A tile takes less time with fewer tokens, so a group's are best spread evenly over its tiles.
+    pub is_elastic: bool,
 }
 
 impl Tiling {
     pub fn rows(&self) -> usize {
         self.tokens << usize::from(self.paired)
+    }
+
+    /// All of a group's tiles but the last have a multiple of this many rows.
+    pub fn row_step(&self) -> usize {
+        if self.is_elastic { TOKEN_STEP << usize::from(self.paired) } else { self.rows() }
+    }
+
+    /// The rows in each tile but the last of a group of `rows`.
+    pub fn spread(&self, rows: usize) -> usize {
+        rows.div_ceil(rows.div_ceil(self.rows())).next_multiple_of(self.row_step())
     }
 }
 
@@ -117,7 +136,7 @@ impl Heuristics {
         let has_fp8_tokens = is_hopper && products.iter().any(|&(_, fp8)| fp8 == Fp8Tokens::Anyway);
         if !has_two_terms && !has_fp8_tokens && self.wants_gemv(is_hopper, products[0].0) {
             let tokens = if self.shape.busy_rows <= 2 { 2 } else { 8 };
-            return ([GemmKernel::Gemv; N], Tiling { tokens, paired: false });
+            return ([GemmKernel::Gemv; N], Tiling { tokens, paired: false, is_elastic: false });
         }
         if has_two_terms || !is_hopper {
             let tokens = match tokens {
@@ -131,20 +150,24 @@ impl Heuristics {
                 let is_fp8 = weights.format.traits().is_plain_fp8 && fp8 != Fp8Tokens::Never;
                 if is_fp8 && may_use_fp8 { GemmKernel::MmaA8 } else { GemmKernel::Mma }
             });
-            return (kernels, Tiling { tokens, paired: false });
+            return (kernels, Tiling { tokens, paired: false, is_elastic: false });
         }
+        let ProblemShape { busy_rows, is_masked, .. } = self.shape;
+        let folds = self.tuning.fold.unwrap_or(busy_rows >= FEWEST_FOLDED_ROWS && !is_masked);
         // Up to 64 tokens BF16 keeps up with memory, and saves the launch that would round them.
         let kernels =
             products.map(|(weights, fp8)| match (weights.format.traits().is_plain_fp8, fp8) {
                 (true, Fp8Tokens::Anyway) => GemmKernel::A8,
                 (true, Fp8Tokens::IfFaster) if tokens == 128 => GemmKernel::A8,
+                (_, Fp8Tokens::IfFolded) if tokens == 128 && folds => GemmKernel::Folded,
                 _ => GemmKernel::A16,
             });
-        let is_fp8 = kernels.contains(&GemmKernel::A8);
+        let is_fp8 = kernels.iter().any(|kernel| kernel.takes_fp8());
         let tokens = if is_fp8 { 128 } else { tokens };
         let panels = products.iter().map(|(weights, _)| weights.panels as usize).min().unwrap_or(0);
         let pairs = self.tuning.paired.unwrap_or_else(|| self.pairing_pays(is_fp8, panels));
-        (kernels, Tiling { tokens, paired: pairs && tokens == 128 && !self.shape.is_masked })
+        let paired = pairs && tokens == 128 && !is_masked;
+        (kernels, Tiling { tokens, paired, is_elastic: tokens == 128 && !is_fp8 })
     }
 
     /// The GEMV reads the tokens once for every 16 weight rows, so it suits only a few. It ends sooner

@@ -7,6 +7,7 @@ mod call;
 mod chip;
 mod convert;
 mod ffi;
+mod fold;
 mod gemv;
 mod graph;
 mod heuristics;

@@ -50,8 +50,9 @@ impl Mlp {
         Call::produce(&self.device, (dtype, x.elem_count()), |call, out| {
             let mut gemms = self.gemms(call, shape, None);
             let mut plan = routes.plan(call, tokens, dispatch)?;
-            gemms.tiles.list_by(call, |call, tiles, tile_count, tile_rows| {
-                (plan.tiles, plan.tile_count, plan.tile_rows) = (tiles, tile_count, tile_rows);
+            gemms.tiles.list_by(call, |call, tiles, tile_count, tiling| {
+                (plan.tiles, plan.tile_count) = (tiles, tile_count);
+                (plan.tile_rows, plan.row_step) = (tiling.rows() as i32, tiling.row_step() as i32);
                 // SAFETY: each array has an entry for every slot, and the list room for any routing.
                 unsafe { call.launch(abi::fp8_plan, &plan) }
             })?;

@@ -13,7 +13,7 @@ use candle_core::{CudaDevice, DType, Device, Result, Tensor};
 use std::sync::Once;
 
 /// Up to this many K tiles the error of the FP8 tensor cores' own sum stays near that of BF16.
-const MOST_UNPROMOTED_K_TILES: i32 = 64;
+pub(super) const MOST_UNPROMOTED_K_TILES: i32 = 64;
 
 #[derive(Debug)]
 pub(super) struct Product {
@@ -46,16 +46,16 @@ impl Tiles {
     }
 
     /// Makes room for the list, and has `write` launch what fills it from the list's address, that
-    /// of its length, and the rows in a tile.
+    /// of its length, and the tiles' size.
     pub fn list_by(
         &mut self,
         call: &mut Call,
-        write: impl FnOnce(&mut Call, Pointer, Pointer, i32) -> Result<()>,
+        write: impl FnOnce(&mut Call, Pointer, Pointer, Tiling) -> Result<()>,
     ) -> Result<()> {
         self.list =
             call.scratch(size_of::<abi::Tile>() * self.heuristics.shape.tiles(self.tiling.rows()));
         self.count = call.scratch(4);
-        write(call, self.list, self.count, self.tiling.rows() as i32)?;
+        write(call, self.list, self.count, self.tiling)?;
         self.written_at = call.launches();
         Ok(())
     }
@@ -73,7 +73,7 @@ impl Tiles {
             abi::ZeroIdleRows { counts, data: out.data, row_bytes: row_bytes as i64, experts };
         // SAFETY: `out` has `counts.limit` rows of `row_bytes` for each expert.
         unsafe { call.launch(abi::fp8_zero_idle_rows, &zero) }?;
-        self.list_by(call, |call, tiles, tile_count, tile_rows| {
+        self.list_by(call, |call, tiles, tile_count, tiling| {
             let abi::Output { finished, completed, .. } = *out;
             let plan = abi::PlanMasked {
                 counts,
@@ -82,7 +82,7 @@ impl Tiles {
                 finished,
                 completed,
                 experts,
-                tile_rows,
+                tile_rows: tiling.rows() as i32,
             };
             // SAFETY: counts are clamped to their limit, for which the list has room.
             unsafe { call.launch(abi::fp8_plan_masked, &plan) }
@@ -99,7 +99,7 @@ impl Product {
         bias: Option<&Tensor>,
         rounding: InputRounding,
     ) -> Result<Self> {
-        let weights = Weights::pack(device, groups, rows, parts)?;
+        let weights = Weights::pack(device, (groups, rows), parts, &rounding)?;
         let padded = |bias: &Tensor| {
             let padding = rows.next_multiple_of(abi::PANEL_ROWS) - rows;
             let bias =
@@ -113,7 +113,9 @@ impl Product {
 
     /// What the choice of kernel depends on. `quantized` is the tokens' format, if they have one.
     pub fn kind(&self, quantized: Option<Format>) -> (&abi::Weights, Fp8Tokens) {
-        (self.weights.tiles(), self.quantizer.fp8_tokens(quantized))
+        let weights = self.weights.tiles();
+        let may_fold = weights.fold_factors != 0 && quantized.is_none();
+        (weights, if may_fold { Fp8Tokens::IfFolded } else { self.quantizer.fp8_tokens(quantized) })
     }
 
     /// The token operand of a dense GEMM, from the rows `input` of `x`.
@@ -169,6 +171,7 @@ impl Product {
         let schedule = abi::Schedule {
             tiles: tiles.list,
             tile_count: tiles.count,
+            dense_tile_rows: tiles.tiling.spread(tiles.heuristics.shape.rows) as i32,
             tiles_are_ready: (call.launches() > tiles.written_at).into(),
             tokens_by_tma: (is_consecutive && call.tuning.tma.unwrap_or(true)).into(),
             promoted: (tokens.block_scales != 0 || !may_truncate).into(),
@@ -182,13 +185,14 @@ impl Product {
 
 impl GemmKernel {
     fn launcher(self) -> Launcher<abi::Gemm> {
-        static LOGGED: [Once; 5] = [const { Once::new() }; 5];
+        static LOGGED: [Once; 6] = [const { Once::new() }; 6];
         let (launcher, path): (Launcher<abi::Gemm>, _) = match self {
             Self::Gemv => (abi::fp8_gemv, "mma.sync on a few BF16 tokens"),
             Self::Mma => (abi::fp8_gemm_mma, "mma.sync on BF16 tokens"),
             Self::MmaA8 => (abi::fp8_gemm_mma_a8, "mma.sync on FP8 tokens"),
             Self::A16 => (abi::fp8_gemm_a16, "wgmma on BF16 tokens"),
             Self::A8 => (abi::fp8_gemm_a8, "wgmma on FP8 tokens"),
+            Self::Folded => (abi::fp8_gemm_folded, "wgmma on FP8 tokens and folded weights"),
         };
         LOGGED[self as usize].call_once(|| tracing::info!("CUDA kernels: {path}"));
         launcher

@@ -1,6 +1,8 @@
 //! The width of a GEMM's tiles, its split of K and its grid, as pure functions of the shapes.
 
-use super::abi::{BOX_ROWS, MMA_SMALL_SHARED_BYTES, Schedule, WeightPrefetch, Weights};
+use super::abi::{
+    BOX_ROWS, MMA_FP4_SHARED_BYTES, MMA_SMALL_SHARED_BYTES, Schedule, WeightPrefetch, Weights,
+};
 use super::chip::SPLITS;
 use super::heuristics::{GemmKernel, Heuristics, Tiling};
 use super::stream_k::{Shares, Waves};
@@ -87,7 +89,7 @@ impl Scheduler<'_> {
     /// than once, since memory is then not what it waits for.
     pub fn prefetch(&self) -> WeightPrefetch {
         let Weights { codes, panels, k_tiles, .. } = *self.weights;
-        if !self.is_one_tile() {
+        if !self.is_one_tile() || self.kernel == GemmKernel::Folded {
             return WeightPrefetch { codes, ..WeightPrefetch::default() };
         }
         let Partition { split, stream_k, .. } = self.partition();
@@ -160,13 +162,16 @@ impl Scheduler<'_> {
 
     /// The blocks that are to run on an SM at once.
     fn blocks_per_sm(&self, panels: usize) -> usize {
-        let takes_two = if self.kernel.is_mma() {
-            panels < 4 && self.heuristics.chip.shared_bytes[1] >= MMA_SMALL_SHARED_BYTES
-        } else {
+        let chip = &self.heuristics.chip;
+        match self.kernel.is_mma() {
+            _ if self.limits.blocks.is_some() || panels == 4 => 1,
+            true if self.tiling.tokens == 16 && self.weights.format.traits().is_decode_bound => {
+                chip.blocks_per_sm(MMA_FP4_SHARED_BYTES)
+            }
+            true => chip.blocks_per_sm(MMA_SMALL_SHARED_BYTES),
             // A long GEMM gains more from both halves of each SM than from leaving one to the next.
-            self.shares_sms() && (self.is_long() || self.spreads())
-        };
-        1 + usize::from(takes_two && self.limits.blocks.is_none())
+            false => 1 + usize::from(self.shares_sms() && (self.is_long() || self.spreads())),
+        }
     }
 
     fn waves(&self, panels: usize) -> Waves {
@@ -214,7 +219,8 @@ impl Scheduler<'_> {
         let format = self.weights.format;
         let counts: &[usize] = match (self.kernel, self.tiling.tokens) {
             _ if self.limits.wide => &[4],
-            (GemmKernel::A8 | GemmKernel::MmaA8, _) => &[4, 2],
+            (GemmKernel::A8, _) => &[4, 3, 2],
+            (GemmKernel::MmaA8 | GemmKernel::Folded, _) => &[4, 2],
             (GemmKernel::Mma, _) if !format.traits().is_one_term => &[1],
             (GemmKernel::Mma, 128) if format.tile_bytes() < 2 * FP8_TILE_BYTES => &[4, 2],
             (GemmKernel::Mma, _) => &[2],
@@ -230,7 +236,7 @@ impl Scheduler<'_> {
     /// Splitting pays only while all the clusters run at once.
     fn splits(&self, panels: usize) -> impl Iterator<Item = usize> {
         let Heuristics { chip, tuning, .. } = self.heuristics;
-        let forced = if self.may_split() && panels < 4 { tuning.split } else { Some(1) };
+        let forced = if self.may_split() && panels <= 2 { tuning.split } else { Some(1) };
         let wanted = self.tiles(panels).div_ceil(self.blocks_per_sm(panels));
         let all = [(1, usize::MAX)].into_iter().chain(SPLITS.into_iter().zip(chip.clusters));
         all.filter(move |&(split, room)| forced.map_or(wanted <= room, |only| split == only))
@@ -244,6 +250,7 @@ impl Scheduler<'_> {
         let area = self.tiling.tokens * panels;
         let products = match self.kernel {
             GemmKernel::A8 => 2 * area,
+            GemmKernel::Folded => 5 * area / 2,
             GemmKernel::A16 | GemmKernel::MmaA8 => 4 * area,
             GemmKernel::Mma | GemmKernel::Gemv => 7 * area,
         };

@@ -68,8 +68,9 @@ impl InputQuantizer {
             (InputRounding::Dynamic(recipe) | InputRounding::Calibrated(recipe, _), _) => {
                 Some(*recipe)
             }
-            (&InputRounding::Within(ErrorAllowance::Fp8 { group, amax_bound }), true) => {
-                let format = if group == usize::MAX { Format::Fp8Channel } else { FP8_GROUPS };
+            (&InputRounding::Within(ErrorAllowance::Fp8 { group, amax_bound, .. }), true) => {
+                let by_token = group == usize::MAX || kernel == GemmKernel::Folded;
+                let format = if by_token { Format::Fp8Channel } else { FP8_GROUPS };
                 let amax_bound = amax_bound.is_finite().then_some(amax_bound);
                 Some(Recipe { amax_bound, ..format.into() })
             }
@@ -102,9 +103,9 @@ impl InputQuantizer {
         }
     }
 
-    /// Whether BF16 values are all that `kernel` needs.
+    /// Whether values may be rounded to BF16 on their way to `kernel`.
     pub fn takes_bf16(&self, kernel: GemmKernel, dtype: DType) -> bool {
-        self.recipe(kernel).is_none() && self.terms(dtype) == 1
+        self.allows_fp8_error() || (self.recipe(kernel).is_none() && self.terms(dtype) == 1)
     }
 
     /// The operand for `kernel`, with as many rows as `input` visits. `quantized` is the format of
@@ -166,12 +167,12 @@ impl InputQuantizer {
         let (source, cols, recipe) = (input.source, input.cols(), self.recipe(kernel)?);
         let is_dynamic = self.scales.is_none();
         let has_scales = matches!(recipe.format, Format::Fp8Channel | FP8_GROUPS);
-        let is_plain = source.dtype == Type::Bf16
-            && input.activation.is_none()
-            && (input.rows.source_row, input.rows.groups) == (0, 0);
+        let is_plain =
+            source.dtype == Type::Bf16 && input.activation.is_none() && input.rows.source_row == 0;
         let fits = source.data.is_multiple_of(16) && cols.is_multiple_of(16) && cols <= WIDEST;
         let args = abi::QuantizeTokens {
             source: source.data,
+            groups: input.rows.groups,
             counts: input.rows.counts,
             rounding: abi::Recipe::from(recipe).rounding,
             amax_bound: abi::Recipe::from(recipe).amax_bound,

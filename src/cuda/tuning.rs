@@ -13,7 +13,7 @@ const MMA_VARIANTS: [&str; 6] = [
     "mma,tokens=128,panels=4,fp8=0",
     "mma,tokens=128,panels=4,fp8=1,stream=1",
 ];
-const HOPPER_VARIANTS: [&str; 14] = [
+const HOPPER_VARIANTS: [&str; 16] = [
     "default",
     "latency=1",
     "tokens=8,panels=1,split=1",
@@ -28,6 +28,8 @@ const HOPPER_VARIANTS: [&str; 14] = [
     "tokens=128,panels=4,tma=0",
     "tokens=16,panels=2,stream=1",
     "tokens=128,panels=4,pair=1,stream=1",
+    "tokens=128,panels=3,pair=1,stage=1,fold=1",
+    "tokens=128,panels=2,stream=1,fold=1",
 ];
 
 pub(crate) fn kernel_names(device: &CudaDevice) -> Result<Vec<&'static str>> {

@@ -9,8 +9,9 @@ pub(crate) enum ErrorAllowance {
     Bf16,
     /// As much as E4M3 with a dynamic scale for `group` columns; `usize::MAX` is a whole row.
     /// A scheme that clips at `amax_bound` keeps the small values beside an outlier, and a kernel
-    /// that rounds to E4M3 must clip there too to do as well.
-    Fp8 { group: usize, amax_bound: f32 },
+    /// that rounds to E4M3 must clip there too to do as well. A scheme that rounds to FP4 also
+    /// leaves room for rounding the weights to E4M3.
+    Fp8 { group: usize, amax_bound: f32, has_fp4_inputs: bool },
 }
 
 /// The rounding of a projection's input. A "group" is one expert, or the whole of a linear layer.

@@ -57,6 +57,7 @@ fn allowance(scheme: InputScheme) -> ErrorAllowance {
     let fp8 = |recipe: Recipe, amax_bound: Option<f32>| ErrorAllowance::Fp8 {
         group: recipe.format.block().1,
         amax_bound: amax_bound.unwrap_or(f32::INFINITY),
+        has_fp4_inputs: matches!(recipe.format, Format::Nvfp4 | Format::Mxfp4),
     };
     match scheme {
         InputScheme::Unrounded => ErrorAllowance::Bf16,
@@ -73,9 +74,14 @@ fn allowance(scheme: InputScheme) -> ErrorAllowance {
 fn stricter(a: ErrorAllowance, b: ErrorAllowance) -> ErrorAllowance {
     use ErrorAllowance::{Bf16, Fp8};
     match (a, b) {
-        (Fp8 { group, amax_bound }, Fp8 { group: other_group, amax_bound: other_bound }) => {
-            Fp8 { group: group.min(other_group), amax_bound: amax_bound.max(other_bound) }
-        }
+        (
+            Fp8 { group, amax_bound, has_fp4_inputs },
+            Fp8 { group: other_group, amax_bound: other_bound, has_fp4_inputs: other_has },
+        ) => Fp8 {
+            group: group.min(other_group),
+            amax_bound: amax_bound.max(other_bound),
+            has_fp4_inputs: has_fp4_inputs && other_has,
+        },
         (Bf16, _) | (_, Bf16) => Bf16,
     }
 }

@@ -18,6 +18,10 @@ pub enum Scheme {
     Mxfp8,
     Nvfp4,
     Nvfp4W4a4,
+    /// These three declare activations of their own format, and run under `auto`.
+    Mxfp8Auto,
+    Nvfp4Auto,
+    Mxfp4Auto,
 }
 
 impl Scheme {
@@ -25,8 +29,9 @@ impl Scheme {
         match self {
             Self::Fp8Block => Format::FP8_BLOCK,
             Self::Fp8Channel => Format::Fp8Channel,
-            Self::Mxfp8 => Format::Mxfp8,
-            Self::Nvfp4 | Self::Nvfp4W4a4 => Format::Nvfp4,
+            Self::Mxfp8 | Self::Mxfp8Auto => Format::Mxfp8,
+            Self::Nvfp4 | Self::Nvfp4W4a4 | Self::Nvfp4Auto => Format::Nvfp4,
+            Self::Mxfp4Auto => Format::Mxfp4,
         }
     }
 
@@ -37,6 +42,7 @@ impl Scheme {
     pub fn policy(self) -> ActivationPolicy {
         match self {
             Self::Fp8Block | Self::Fp8Channel => ActivationPolicy::Auto,
+            Self::Mxfp8Auto | Self::Nvfp4Auto | Self::Mxfp4Auto => ActivationPolicy::Auto,
             Self::Mxfp8 | Self::Nvfp4 => ActivationPolicy::Unquantized,
             Self::Nvfp4W4a4 => ActivationPolicy::Checkpoint,
         }
@@ -50,7 +56,10 @@ impl Scheme {
             Self::Fp8Block => weight.with_dynamic_input(Format::Fp8Block { rows: 1, cols: 128 }),
             Self::Fp8Channel => weight.with_dynamic_input(Format::Fp8Channel),
             Self::Mxfp8 | Self::Nvfp4 => weight,
-            Self::Nvfp4W4a4 => weight.with_calibrated_input(Format::Nvfp4, LARGEST_INPUT / 2688.),
+            Self::Mxfp8Auto | Self::Mxfp4Auto => weight.with_dynamic_input(self.format()),
+            Self::Nvfp4W4a4 | Self::Nvfp4Auto => {
+                weight.with_calibrated_input(Format::Nvfp4, LARGEST_INPUT / 2688.)
+            }
         }
     }
 
@@ -60,6 +69,7 @@ impl Scheme {
         match self {
             Self::Mxfp8 | Self::Nvfp4 => 0.015,
             Self::Fp8Block | Self::Fp8Channel => 0.08,
+            Self::Mxfp8Auto | Self::Nvfp4Auto | Self::Mxfp4Auto => 0.08,
             Self::Nvfp4W4a4 => 0.25,
         }
     }
@@ -68,15 +78,16 @@ impl Scheme {
         weights as f64
             * match self {
                 Self::Fp8Block | Self::Fp8Channel => 1.,
-                Self::Mxfp8 => 33. / 32.,
-                Self::Nvfp4 | Self::Nvfp4W4a4 => 9. / 16.,
+                Self::Mxfp8 | Self::Mxfp8Auto => 33. / 32.,
+                Self::Nvfp4 | Self::Nvfp4W4a4 | Self::Nvfp4Auto => 9. / 16.,
+                Self::Mxfp4Auto => 17. / 32.,
             }
     }
 
     /// The least time in which an H100 reads `weights`, moves `activations` in BF16, and does
     /// `products` multiply-adds.
     pub fn floor_us(self, weights: usize, activations: usize, products: usize) -> f64 {
-        let is_fp8 = matches!(self, Self::Fp8Block | Self::Fp8Channel);
+        let is_fp8 = self.policy() == ActivationPolicy::Auto;
         let rate = if is_fp8 { FP8_FLOP_PER_US } else { BF16_FLOP_PER_US };
         let bytes = self.bytes(weights) + 2. * activations as f64;
         (bytes / BYTES_PER_US).max(2. * products as f64 / rate)

@@ -61,7 +61,7 @@ struct Group {
 }
 
 fn groups(args: &Args) -> Vec<Group> {
-    use Scheme::{Fp8Block, Fp8Channel, Mxfp8, Nvfp4, Nvfp4W4a4};
+    use Scheme::{Fp8Block, Fp8Channel, Mxfp4Auto, Mxfp8, Mxfp8Auto, Nvfp4, Nvfp4Auto, Nvfp4W4a4};
     let linear = |(n, k)| Layer::Linear { n, k };
     let mut groups = Vec::new();
     let mut add = |prefix: &str, layers: &[Layer], schemes: &[Scheme], tokens: &[usize]| {
@@ -80,16 +80,21 @@ fn groups(args: &Args) -> Vec<Group> {
     };
 
     let every_format = [Fp8Block, Fp8Channel, Mxfp8, Nvfp4];
-    add("", &[(4096, 7168), (7168, 2048), (28672, 4096)].map(linear), &every_format, &TOKENS);
+    let shapes = [(4096, 7168), (7168, 2048), (28672, 4096)].map(linear);
+    add("", &shapes, &every_format, &TOKENS);
     let models = [moe::MIXTRAL, moe::QWEN3, moe::DEEPSEEK_V3].map(Layer::Moe);
     add("", &models, &[Fp8Block, Nvfp4], &TOKENS);
-    let shapes = [(5120, 2048), (5120, 13824)].map(linear);
-    add("", &shapes, &[Fp8Block, Fp8Channel, Nvfp4], &SECOND_TOKENS);
+    let second_shapes = [(5120, 2048), (5120, 13824)].map(linear);
+    add("", &second_shapes, &[Fp8Block, Fp8Channel, Nvfp4], &SECOND_TOKENS);
     add("", &[moe::QWEN3_NEXT, moe::GLM_AIR].map(Layer::Moe), &[Fp8Block, Nvfp4], &SECOND_TOKENS);
     if args.regex.as_str().contains("random") {
         for (shape, scheme, tokens) in random::cases(args.seed, &every_format) {
             add("random/", &[linear(shape)], &[scheme], &[tokens]);
         }
+    }
+    if args.regex.as_str().contains("auto") {
+        let schemes = [Fp8Block, Mxfp8Auto, Nvfp4Auto, Mxfp4Auto];
+        add("auto/", &[shapes, models].concat(), &schemes, &[4096]);
     }
     if args.regex.as_str().contains("masked") {
         add("", &[Layer::Masked], &[Nvfp4, Nvfp4W4a4, Fp8Block], &[8, masked::ROWS]);

@@ -7,10 +7,14 @@ use std::ffi::c_void;
 
 /// The most tokens that one TMA copy brings.
 pub const BOX_ROWS: usize = 64;
+/// The BF16 GEMM's time grows with a tile's tokens in steps of this many.
+pub const TOKEN_STEP: usize = 16;
 /// The most warps of a block that hold sums.
 pub const STREAM_K_WARPS: usize = 8;
 /// The shared memory that an `mma.sync` block of four warps keeps to, so that two fit an SM of sm_80.
 pub const MMA_SMALL_SHARED_BYTES: usize = 81 * 1024;
+/// The same for 16 tokens and FP4 weights, whose decoding needs more warps: two fit in 100 KiB.
+pub const MMA_FP4_SHARED_BYTES: usize = 49 * 1024;
 pub const GEMV_WARPS: usize = 8;
 
 /// Consecutive rows of one group: as many as a thread block, or a pair of them, multiplies at once.
@@ -75,6 +79,8 @@ pub struct Schedule {
     /// 2^63 / `n_tiles`, rounded up.
     pub n_tiles_reciprocal: u64,
     pub tile_tokens: i32,
+    /// Without `tiles`: the rows from one tile to the next, which may be fewer than a tile holds.
+    pub dense_tile_rows: i32,
     pub tile_panels: i32,
     /// Tiles across the weight rows.
     pub n_tiles: i32,
@@ -140,4 +146,5 @@ unsafe extern "C" {
     pub fn fp8_gemv(args: &Gemm, queue: &Queue) -> Status;
     pub fn fp8_gemm_a16(args: &Gemm, queue: &Queue) -> Status;
     pub fn fp8_gemm_a8(args: &Gemm, queue: &Queue) -> Status;
+    pub fn fp8_gemm_folded(args: &Gemm, queue: &Queue) -> Status;
 }

@@ -54,6 +54,8 @@ pub struct Plan {
     /// The groups after those, to which every token goes.
     pub shared_experts: i32,
     pub tile_rows: i32,
+    /// An expert's rows are spread evenly over its tiles, in multiples of this power of two.
+    pub row_step: i32,
 }
 
 #[repr(C)]

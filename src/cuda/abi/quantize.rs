@@ -77,6 +77,8 @@ pub struct QuantizeTokens {
     pub row_scales: Mut<f32>,
     /// `[rows, copies]`, negative for none. Null: one copy, in the same row.
     pub out_row: Const<i32>,
+    /// As in `Rows`, these two tell which rows are in use.
+    pub groups: Const<i32>,
     pub counts: Counts,
     /// What the next GEMM reads first. Given only if that GEMM needs no list of tiles.
     pub prefetch: WeightPrefetch,

@@ -34,6 +34,9 @@ pub struct Weights {
     pub row_scales: Mut<f32>,
     /// Not zero if an MX scale is too large or too small for the usual decoding.
     pub has_extreme_scales: Mut<u32>,
+    /// `[groups, 64 * panels]` powers of two that bring each row into E4M3's range. Null unless the
+    /// weights may be folded: see `cuda/format/fold.cuh`.
+    pub fold_factors: Mut<f32>,
     pub format: TileFormat,
     pub rows: i32,
     pub panels: i32,
@@ -56,6 +59,17 @@ pub struct Pack {
     pub row_stride: i32,
 }
 
+/// Finds `weights.fold_factors`, and measures what folding does to each column.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MeasureFold {
+    pub weights: Weights,
+    /// `[groups, 128 * k_tiles, 2]`: the L2 norm of a column, and that of the change to it.
+    pub norms: Mut<f32>,
+    pub groups: i32,
+}
+
 unsafe extern "C" {
     pub fn fp8_pack(args: &Pack, queue: &Queue) -> Status;
+    pub fn fp8_measure_fold(args: &MeasureFold, queue: &Queue) -> Status;
 }

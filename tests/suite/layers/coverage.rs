@@ -71,7 +71,7 @@ fn routed_experts(device: &Device) -> Result<()> {
     let routing = Routing::top_k(2).with_groups(2, 1);
     let mut table = Vec::new();
     for (scheme, count, policy) in
-        [(BLOCK, 150, Auto), (NVFP4, 3, Auto), (PER_TENSOR, 40, Checkpoint)]
+        [(BLOCK, 150, Auto), (MXFP4, 70, Auto), (NVFP4, 3, Auto), (PER_TENSOR, 40, Checkpoint)]
     {
         let experts = Expert::many(scheme, 4, HIDDEN, WIDTH)?;
         let (x, logits) = (tokens(count, HIDDEN, DType::BF16)?, randn((count, 4), 2)?);

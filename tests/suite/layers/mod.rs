@@ -2,6 +2,8 @@
 
 mod coverage;
 mod extremes;
+#[cfg(feature = "cuda")]
+mod folding;
 mod linear;
 mod masked;
 pub mod model;

@@ -1,5 +1,5 @@
 use super::{Folder, for_each_folder};
-use crate::support::{for_each_kernel, relative_error, values};
+use crate::support::{for_each_kernel, for_each_named_kernel, relative_error, values};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::ActivationPolicy::{Auto, Checkpoint, Unquantized};
@@ -53,17 +53,17 @@ fn half_precision_stays_close(device: &Device) -> Result<()> {
 /// a token close to a routing tie can change experts, and that alone can exceed the bound.
 fn rounding_costs_no_more_than_the_scheme_does(device: &Device) -> Result<()> {
     let dtype = device.bf16_default_to_f32();
-    let check = |folder: &Folder| {
+    let check = |kernel: &str, folder: &Folder| {
         let bound = match &folder.rounded {
             Some(rounded) => 1.5 * relative_error(&values(rounded)?, &values(&folder.logits)?),
             None => HALF_BOUND,
         };
         [Checkpoint, Auto].into_iter().try_for_each(|policy| {
             // `auto` never rounds activations to FP4, whose gap would hide a wrong scale. It may
-            // round those of a mixed checkpoint's FP8 layers.
-            let skips_fp4 =
-                policy == Auto && folder.name.contains("fp4") && !folder.name.contains("fp8");
-            let bound = if skips_fp4 { bound.min(HALF_BOUND) } else { bound };
+            // round those of a mixed checkpoint's FP8 layers, and those of folded weights.
+            let is_fp4 = folder.name.contains("fp4") && !folder.name.contains("fp8");
+            let stays_bf16 = policy == Auto && is_fp4 && !kernel.contains("fold=1");
+            let bound = if stays_bf16 { bound.min(HALF_BOUND) } else { bound };
             let found = folder.one_pass(&folder.load(dtype, policy, device)?)?;
             folder.compare(
                 &format!("{dtype:?} {policy}, from unrounded"),
@@ -73,7 +73,7 @@ fn rounding_costs_no_more_than_the_scheme_does(device: &Device) -> Result<()> {
             )
         })
     };
-    for_each_kernel(device, || for_each_folder(check))
+    for_each_named_kernel(device, |kernel| for_each_folder(|folder| check(kernel, folder)))
 }
 
 /// The logits of `tokens` when they arrive `step` at a time.

@@ -54,7 +54,11 @@ DEVICE void activate_pairs(const Activation& activation, ForEachPair for_each_pa
   const auto apply = [&](auto function) {
     for_each_pair([&](float& even, float&) { even = function(even); });
   };
-  // Without a gate, the odd rows take a second pass through the same code.
+  const Relu relu{activation.function == Function::Relu2};
+  if (!activation.gated && (relu.squared || activation.function == Function::Relu)) {
+    return for_each_pair([&](float& even, float& odd) { even = relu(even), odd = relu(odd); });
+  }
+  // Other functions seldom lack a gate. Their odd rows take a second pass through the same code.
 #pragma unroll 1
   for (int pass = 0; pass < 2; ++pass) {
     if (activation.function == Function::Swish || activation.function == Function::GeluTanh) {
@@ -62,7 +66,7 @@ DEVICE void activate_pairs(const Activation& activation, ForEachPair for_each_pa
     } else if (activation.function == Function::GeluErf) {
       apply(GeluErf{});
     } else {
-      apply(Relu{activation.function == Function::Relu2});
+      apply(relu);
     }
     if (activation.gated) return for_each_pair([](float& gate, float& up) { gate *= up; });
     for_each_pair([](float& even, float& odd) {

@@ -29,8 +29,7 @@ template <int kUsed, bool kExtremeScales, class Stage, int kPanels, int kSums>
 DEVICE void multiply_tile(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& ring,
                           float (&sums)[kPanels][kSums]) {
   using Format = typename Stage::Format;
-  const int own_panels = first_own_panel<Stage>(),
-            k_slice = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0) % Stage::kKSlices;
+  const int own_panels = first_own_panel<Stage>(), k_slice = warpgroup_id() % Stage::kKSlices;
   static_assert(!Format::kPromoted || kPanels == 1,
                 "partial sums leave no registers for two panels");
   SmemDescriptor tokens(ring.next().tokens);
@@ -114,7 +113,9 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
                           even_row_of(work.first_panel + first_own_panel<Stage>() + panel)};
       fence_operands(sums[panel]);
     }
-    if (has_extreme_scales) {
+    if (is_half_empty<Stage>(p, work) && warpgroup_id() == 1) {
+      skip_tile(work.k_tiles, ring);
+    } else if (has_extreme_scales) {
       multiply_tile<kTokens, true>(p, work.k_tiles, ring, sums);
     } else {
       with_used_tokens<kTokens>(

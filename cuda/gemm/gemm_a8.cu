@@ -33,10 +33,11 @@ struct Operands {
   }
 };
 
-// The tensor cores keep the whole sum, in their own short precision.
-template <int kRows, class Stage>
+// Multiplies the first `kRows` weight rows. The tensor cores keep the whole sum, in their own short
+// precision.
+template <int kRows, class Stage, int kSums>
 DEVICE void multiply_unpromoted(const KTileRange& k_tiles, Ring<Stage>& ring,
-                                float (&sums)[kRows / 2]) {
+                                float (&sums)[kSums]) {
   int in_use = -1;
   for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
     const Operands operands(ring);
@@ -52,32 +53,33 @@ DEVICE void multiply_unpromoted(const KTileRange& k_tiles, Ring<Stage>& ring,
 }
 
 // Each K tile is scaled and added in F32. One warpgroup does that while the other multiplies.
-template <int kRows, class Stage>
+template <int kRows, class Stage, int kSums>
 DEVICE void multiply_promoted(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& ring,
-                              float (&sums)[kRows / 2]) {
+                              float (&sums)[kSums]) {
   using Format = typename Stage::Format;
+  constexpr int kPanels = kRows / kPanelRows;
   const int token = in_register(Fp8Epilogue<kRows>::token(0));
   const bool has_token_scales = p.tokens.block_scales;
   // The widest tile has registers for the partial sums of only half of its panels.
-  constexpr int kPartPanels = Stage::kPanels == 4 ? 2 : Stage::kPanels;
+  constexpr int kPartPanels = kPanels == 4 ? 2 : kPanels;
   float partial[32 * kPartPanels];
   Operands operands(ring);
   for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
     Stage& stage = ring.await_full();
     // Read first, so that no product waits behind them.
     float token_scales[2];
-    float2 weight_scales[Stage::kPanels];  // Of even and odd rows.
+    float2 weight_scales[kPanels];  // Of even and odd rows.
 #pragma unroll
     for (int i = 0; i < 2; ++i) token_scales[i] = stage.token_scales()[token + 8 * i];
 #pragma unroll
-    for (int panel = 0; panel < Stage::kPanels; ++panel) {
+    for (int panel = 0; panel < kPanels; ++panel) {
       weight_scales[panel] = {1, 1};
       if constexpr (Format::kPromoted) {
         weight_scales[panel] = Format::block_scales(stage.weight_scales(panel));
       }
     }
 #pragma unroll
-    for (int first_panel = 0; first_panel < Stage::kPanels; first_panel += kPartPanels) {
+    for (int first_panel = 0; first_panel < kPanels; first_panel += kPartPanels) {
       operands.multiply<kPartPanels * kPanelRows>(partial, first_panel, false);
       float scales[4 * kPartPanels];  // By panel, parity of the weight row, and token.
 #pragma unroll
@@ -87,7 +89,7 @@ DEVICE void multiply_promoted(const Gemm& p, const KTileRange& k_tiles, Ring<Sta
             (n / 2 % 2 ? weight.y : weight.x) * (has_token_scales ? token_scales[n % 2] : 1);
       }
       fence_operands(scales);
-      const bool ends_k_tile = first_panel + kPartPanels == Stage::kPanels;
+      const bool ends_k_tile = first_panel + kPartPanels == kPanels;
       const int used = ends_k_tile ? ring.advance_and_peek() : 0;
       if (ends_k_tile) operands = Operands(ring);
       wgmma_wait<0>();
@@ -101,14 +103,11 @@ DEVICE void multiply_promoted(const Gemm& p, const KTileRange& k_tiles, Ring<Sta
   }
 }
 
-// For a warpgroup that has no tokens in this tile.
-template <class Stage>
-DEVICE void skip_tile(const KTileRange& k_tiles, Ring<Stage>& ring) {
-#pragma unroll 1
-  for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
-    ring.await_full();
-    ring.release(ring.advance_and_peek());
-  }
+template <int kRows, bool kPromoted, class Stage, int kSums>
+DEVICE void multiply_tile(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& ring,
+                          float (&sums)[kSums]) {
+  if constexpr (kPromoted) multiply_promoted<kRows>(p, k_tiles, ring, sums);
+  if constexpr (!kPromoted) multiply_unpromoted<kRows>(k_tiles, ring, sums);
 }
 
 // The narrow tile leaves registers for the kernel that rounds the next layer's tokens.
@@ -142,10 +141,10 @@ __global__ void __maxnreg__(kRegisters<kRows>)
     const bool has_tokens = __shfl_sync(kWholeWarp, threadIdx.x / 128 * 64 < work.rows, 0);
     if (!has_tokens) {
       skip_tile(work.k_tiles, ring);
-    } else if constexpr (kPromoted) {
-      multiply_promoted<kRows>(p, work.k_tiles, ring, sums);
+    } else if (is_half_empty<Stage>(p, work)) {
+      multiply_tile<128, kPromoted>(p, work.k_tiles, ring, sums);
     } else {
-      multiply_unpromoted<kRows>(work.k_tiles, ring, sums);
+      multiply_tile<kRows, kPromoted>(p, work.k_tiles, ring, sums);
     }
     if (reduce_split_k<kRows / 2>(p, ring, sums) && has_tokens &&
         reduce_stream_k<kRows / 2, kTokens, kConsumerWarps>(p, work, sums)) {

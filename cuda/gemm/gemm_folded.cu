@@ -76,9 +76,13 @@ __global__ void __maxnreg__(kRegisters)
       fence_operands(sums[own]);
     }
     const TokenFactors<kTokens> factors(p, work);
-    // An expert's last tile is often nearly empty.
-    work.rows <= 32 ? multiply_tile<32>(work.k_tiles, ring, rows, sums)
-                    : multiply_tile<kTokens>(work.k_tiles, ring, rows, sums);
+    if (is_half_empty<Stage>(p, work) && warpgroup_id() == 1) {
+      skip_tile(work.k_tiles, ring);
+    } else if (work.rows <= 32) {  // An expert's last tile is often nearly empty.
+      multiply_tile<32>(work.k_tiles, ring, rows, sums);
+    } else {
+      multiply_tile<kTokens>(work.k_tiles, ring, rows, sums);
+    }
     if (!reduce_split_k<kSums>(p, ring, sums[0])) return;
     if (!reduce_stream_k<kSums, kTokens, kConsumerWarps>(p, work, sums[0])) return;
 #pragma unroll

@@ -40,6 +40,26 @@ DEVICE void produce(const Gemm& p, const TensorMap& map, Ring<Stage>& ring,
   __syncwarp();
 }
 
+// The shuffle tells the compiler that a branch on this does not split a warp.
+DEVICE int warpgroup_id() { return __shfl_sync(kWholeWarp, threadIdx.x / 128, 0); }
+
+// Whether this is a tile of four panels whose last two lie past the end of the weights.
+template <class Stage>
+DEVICE bool is_half_empty(const Gemm& p, const WorkTile& work) {
+  return Stage::kPanels == 4 &&
+         __shfl_sync(kWholeWarp, work.first_panel + 2 >= p.weights.panels, 0);
+}
+
+// For a warpgroup that has nothing to multiply in this tile.
+template <class Stage>
+DEVICE void skip_tile(const KTileRange& k_tiles, Ring<Stage>& ring) {
+#pragma unroll 1
+  for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
+    ring.await_full();
+    ring.release(ring.advance_and_peek());
+  }
+}
+
 // Gives each warp its role. `consume(ring, work)` multiplies one tile.
 template <class Stage, class Registers, class Consume>
 DEVICE void run_pipeline(const Gemm& p, const TensorMap& map, int stages, Consume consume) {

@@ -149,6 +149,4 @@ extern cudaError_t fp8_gemm_a16(const Gemm *args, const Queue *queue);
 
 extern cudaError_t fp8_gemm_a8(const Gemm *args, const Queue *queue);
 
-extern cudaError_t fp8_gemm_folded(const Gemm *args, const Queue *queue);
-
 }  // extern "C"

@@ -34,9 +34,6 @@ struct Weights {
   Mut<float> row_scales;
   // Not zero if an MX scale is too large or too small for the usual decoding.
   Mut<uint32_t> has_extreme_scales;
-  // `[groups, 64 * panels]` powers of two that bring each row into E4M3's range. Null unless the
-  // weights may be folded: see `cuda/format/fold.cuh`.
-  Mut<float> fold_factors;
   TileFormat format;
   int32_t rows;
   int32_t panels;
@@ -57,9 +54,14 @@ struct Pack {
   int32_t row_stride;
 };
 
-// Finds `weights.fold_factors`, and measures what folding does to each column.
-struct MeasureFold {
+// Weights with byte scales, and their twin in `TileFormat::Fp8`: see `cuda/format/fold.cuh`.
+struct Fold {
   Weights weights;
+  // `[groups, 64 * panels]` powers of two that bring each row into E4M3's range.
+  Mut<float> factors;
+  // The twin's `Weights::row_scales` and `Weights::codes`.
+  Mut<float> row_scales;
+  Mut<uint8_t> codes;
   // `[groups, 128 * k_tiles, 2]`: the L2 norm of a column, and that of the change to it.
   Mut<float> norms;
   int32_t groups;
@@ -69,6 +71,10 @@ extern "C" {
 
 extern cudaError_t fp8_pack(const Pack *args, const Queue *queue);
 
-extern cudaError_t fp8_measure_fold(const MeasureFold *args, const Queue *queue);
+// Writes `factors`, `row_scales` and `norms`.
+extern cudaError_t fp8_measure_fold(const Fold *args, const Queue *queue);
+
+// Writes `codes`.
+extern cudaError_t fp8_fold(const Fold *args, const Queue *queue);
 
 }  // extern "C"

@@ -36,9 +36,18 @@ DEVICE float clamp_or_nan(float x, float low, float high) {
   return min_or_nan(max_or_nan(x, low), high);
 }
 
+DEVICE float clamp_magnitude_or_nan(float x, float limit) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+#else
+  return clamp_or_nan(x, -limit, limit);
+#endif
+}
+
 DEVICE void clamp_and_offset(const Activation& activation, float& gate, float& up) {
   gate = min_or_nan(gate, activation.limit);
-  up = clamp_or_nan(up, -activation.limit, activation.limit) + activation.up_offset;
+  up = clamp_magnitude_or_nan(up, activation.limit) + activation.up_offset;
 }
 
 // The activation in a GEMM's epilogue, for the functions that `is_fused` in `src/cuda/ffi.rs`

@@ -82,9 +82,6 @@ DEVICE void fence_operands(uint32_t (&fragments)[4][4]) {
         "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define WGMMA_E4M3(N, SUMS, OPERANDS, ADD) \
   WGMMA("m64n" #N "k32.f32.e4m3.e4m3", SUMS, OPERANDS, ADD, "1, 1", "l"(a), "l"(b))
-#define WGMMA_E4M3_FROM_REGISTERS(N, SUMS, OPERANDS, ADD)           \
-  WGMMA("m64n" #N "k32.f32.e4m3.e4m3", SUMS, OPERANDS, ADD, "1, 1", \
-        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
 // sums[64 x kN] (+)= a[64 x 16] * b[kN x 16]^T, with `a` in registers.
 template <int kN>
@@ -107,13 +104,5 @@ DEVICE void wgmma_e4m3(float* sums, uint64_t a, uint64_t b, bool add) {
   if constexpr (kN == 128) WGMMA_E4M3(128, 64, "%64, %65", "%66");
   if constexpr (kN == 192) WGMMA_E4M3(192, 96, "%96, %97", "%98");
   if constexpr (kN == 256) WGMMA_E4M3(256, 128, "%128, %129", "%130");
-}
-
-// The same with `a` in registers.
-template <int kN>
-DEVICE void wgmma_e4m3(float* sums, const uint32_t (&a)[4], uint64_t b, bool add) {
-  static_assert(kN == 32 || kN == 128);
-  if constexpr (kN == 32) WGMMA_E4M3_FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20", "%21");
-  if constexpr (kN == 128) WGMMA_E4M3_FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68", "%69");
 }
 // clang-format on

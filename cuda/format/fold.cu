@@ -1,4 +1,5 @@
-// Finds the fold factors of packed weights, and measures what folding does to them, once, at load.
+// The kernels that fold packed weights. At load, they find the fold factors and measure what
+// folding does. Before a large GEMM, they write the weights to scratch memory as tiles of `Fp8`.
 #include "format/fold.cuh"
 
 namespace {
@@ -45,8 +46,9 @@ DEVICE void for_each_value(const TileView& tile, Body body) {
 
 // A block takes a panel.
 template <class Format>
-__global__ void __launch_bounds__(kThreads) find_factors(const __grid_constant__ Weights weights) {
+__global__ void __launch_bounds__(kThreads) find_factors(const __grid_constant__ Fold p) {
   __shared__ SharedTile<Format> shared;
+  const Weights& weights = p.weights;
   const int group = blockIdx.y, panel = blockIdx.x;
   float amax[2] = {};
   for (int k_tile = 0; k_tile < weights.k_tiles; ++k_tile) {
@@ -55,20 +57,22 @@ __global__ void __launch_bounds__(kThreads) find_factors(const __grid_constant__
                              amax[parity] = fmaxf(amax[parity], fabsf(value));
                            });
   }
-  float* factors = weights.fold_factors + int64_t{group} * weights.panels * kPanelRows;
 #pragma unroll
   for (int parity = 0; parity < 2; ++parity) {
     for (int lanes = 1; lanes < 4; lanes *= 2) {
       amax[parity] = fmaxf(amax[parity], __shfl_xor_sync(kWholeWarp, amax[parity], lanes));
     }
-    if (lane_id() % 4 == 0)
-      factors[even_row_of(panel) + parity] = RowFold::factor_for(amax[parity]);
+    if (lane_id() % 4 != 0) continue;
+    const int64_t row = own_rows(weights, group, panel) + parity;
+    const float factor = RowFold::factor_for(amax[parity]);
+    p.factors[row] = factor;
+    p.row_scales[row] = weights.row_scales[row] * RowFold::unit_of(factor);
   }
 }
 
 // A block takes a K tile of all panels. It adds in F64, where no square overflows or vanishes.
 template <class Format>
-__global__ void __launch_bounds__(kThreads) measure_columns(const __grid_constant__ MeasureFold p) {
+__global__ void __launch_bounds__(kThreads) measure_columns(const __grid_constant__ Fold p) {
   __shared__ SharedTile<Format> shared;
   __shared__ double of_warp[kThreads / 32][kTileK][2];
   const Weights& weights = p.weights;
@@ -76,9 +80,8 @@ __global__ void __launch_bounds__(kThreads) measure_columns(const __grid_constan
   double squares[8][4][2] = {};  // By chunk and byte: of the values, and of their changes.
   for (int panel = 0; panel < weights.panels; ++panel) {
     const TileView tile = shared.load(weights, group, panel, k_tile);
-    const float* row_scales =
-        weights.row_scales + int64_t{group} * weights.panels * kPanelRows + even_row_of(panel);
-    const RowFold rows(weights, group, panel);
+    const float* row_scales = weights.row_scales + own_rows(weights, group, panel);
+    const RowFold rows(p, group, panel);
     const float units[2] = {rows.unit(0), rows.unit(1)}, scales[2] = {row_scales[0], row_scales[1]};
     Fragments folded;
     rows.fold<Format>(tile.codes, tile.scales, folded);
@@ -109,16 +112,51 @@ __global__ void __launch_bounds__(kThreads) measure_columns(const __grid_constan
   }
 }
 
+// A block takes a tile. The result passes through shared memory, to leave in whole lines.
+template <class Format>
+__global__ void __launch_bounds__(kThreads) fold_tiles(const __grid_constant__ Fold p) {
+  __shared__ SharedTile<Format> shared;
+  __shared__ __align__(16) uint8_t folded[E4M3::kBytes];
+  const Weights& weights = p.weights;
+  const int group = blockIdx.y, panel = blockIdx.x / weights.k_tiles;
+  const int k_tile = blockIdx.x - panel * weights.k_tiles;
+  const RowFold rows(p, group, panel);
+  const TileView tile = shared.load(weights, group, panel, k_tile);
+  Fragments words;
+  rows.fold<Format>(tile.codes, tile.scales, words);
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const int slot = 16 * warp_in_panel() + lane_id() / 4 + i % 2 * 8;
+    reinterpret_cast<uint32_t*>(folded + swizzled(slot, i / 2))[lane_id() % 4] =
+        words[i / 4][i % 4];
+  }
+  __syncwarp();
+  pdl_wait();
+  uint8_t* to = p.codes + tile_index(weights, group, panel, k_tile) * E4M3::kBytes;
+#pragma unroll
+  for (int first = 0; first < E4M3::kWarpRunBytes; first += 32 * 16) {
+    const int byte = warp_in_panel() * E4M3::kWarpRunBytes + first + 16 * lane_id();
+    *reinterpret_cast<uint4*>(to + byte) = *reinterpret_cast<const uint4*>(folded + byte);
+  }
+}
+
 }  // namespace
 
-extern "C" cudaError_t fp8_measure_fold(const MeasureFold* p, const Queue* queue) {
+extern "C" cudaError_t fp8_measure_fold(const Fold* p, const Queue* queue) {
   const Queue without_pdl{queue->stream, queue->graph_builder, queue->device, false};
   const Weights& weights = p->weights;
   return with_foldable_format(weights.format, [&](auto format) {
     using Format = decltype(format);
     const LaunchShape by_panel{dim3(weights.panels, p->groups), kThreads};
     const LaunchShape by_k_tile{dim3(weights.k_tiles, p->groups), kThreads};
-    const cudaError_t status = launch<find_factors<Format>>(by_panel, without_pdl, weights);
+    const cudaError_t status = launch<find_factors<Format>>(by_panel, without_pdl, *p);
     return status ? status : launch<measure_columns<Format>>(by_k_tile, without_pdl, *p);
+  });
+}
+
+extern "C" cudaError_t fp8_fold(const Fold* p, const Queue* queue) {
+  const LaunchShape by_tile{dim3(p->weights.panels * p->weights.k_tiles, p->groups), kThreads};
+  return with_foldable_format(p->weights.format, [&](auto format) {
+    return launch<fold_tiles<decltype(format)>>(by_tile, *queue, *p);
   });
 }

@@ -10,27 +10,21 @@
 DEVICE uint32_t narrow_to_e4m3(uint32_t first, uint32_t second) {
   // Ties are common in NVFP4. They go down in one half and up in the other, which adds no bias.
   constexpr uint32_t kHalfStep = 0x0080007f, kHighBytes = 0x7531;
-#ifndef FOLD_LEA
-  // Hidden from the compiler, whose shifts would all queue at the ALU while the multiplier idles.
-  const uint32_t by = 16 * blockDim.y;
-#else
-  const uint32_t by = 16;
-#endif
   const uint32_t magnitudes =
-      __byte_perm(first * by + kHalfStep, second * by + kHalfStep, kHighBytes);
+      __byte_perm((first << 4) + kHalfStep, (second << 4) + kHalfStep, kHighBytes);
   return select_bits(0x80808080, __byte_perm(first, second, kHighBytes), magnitudes);
+}
+
+// Where this thread's two rows are in an array over the padded rows of all groups.
+DEVICE int64_t own_rows(const Weights& weights, int group, int panel) {
+  return int64_t{group} * weights.panels * kPanelRows + even_row_of(panel);
 }
 
 // The fold factors of this thread's two rows in one panel.
 class RowFold {
  public:
-  DEVICE RowFold() {}
-
-  DEVICE RowFold(const Weights& weights, int group, int panel) {
-    const int64_t index =
-        int64_t{group} * weights.panels * kPanelRows + even_row_of(min(panel, weights.panels - 1));
-    factors_ = __ldg(reinterpret_cast<const float2*>(weights.fold_factors + index));
-  }
+  DEVICE RowFold(const Fold& p, int group, int panel)
+      : factors_(*reinterpret_cast<const float2*>(p.factors + own_rows(p.weights, group, panel))) {}
 
   // The factor of a row whose largest decoded value is `amax`. It makes that at most 448 * 2^-120.
   static DEVICE float factor_for(float amax) {
@@ -39,11 +33,12 @@ class RowFold {
     return ldexpf(1, (fraction <= 448.f / 512 ? 9 : 8) - exponent - E4M3::kMissingExponent);
   }
 
-  // What the E4M3 values of the even or the odd row stand for, in decoded values.
-  DEVICE float unit(int parity) const { return 0x1p-120f / (parity ? factors_.y : factors_.x); }
+  // What an E4M3 value of 1 stands for, in decoded values.
+  static DEVICE float unit_of(float factor) { return 0x1p-120f / factor; }
+  DEVICE float unit(int parity) const { return unit_of(parity ? factors_.y : factors_.x); }
 
-  // The A operands of four 16 x 32 products: a whole K tile. Word i of operand k has the columns
-  // of fragment 2 k + i / 2, of the even row if i is even.
+  // This thread's codes of a whole K tile. `a[k][i]` is its word of the 16 columns number
+  // 2 k + i / 2, in the even row if i is even.
   template <class Format>
   DEVICE void fold(const uint8_t* codes, const uint8_t* scales, Fragments& a) const {
     using Scales = typename Format::Scales;

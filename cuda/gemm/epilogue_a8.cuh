@@ -28,6 +28,28 @@ bool make_output_map(TensorMap& map, const Gemm& p) {
                          {sizeof(StagedRow<kRows>) / 4, 1, 16}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
+// A warp's copy of a tile's biases. It arrives during the main loop, and needs no barrier.
+template <int kRows>
+struct SharedBiases {
+  float4 values[kRows / 4];
+
+  DEVICE void fetch(const Gemm& p, const WorkTile& work) {
+    const float* from = biases_of(p, work, work.first_panel * kPanelRows);
+    __syncwarp();
+#pragma unroll
+    for (int first = 0; first < kRows / 4; first += 32) {
+      const int index = first + lane_id();
+      if (index < kRows / 4) cp_async_16(values + index, from + 4 * index);
+    }
+    cp_async_commit();
+  }
+
+  static DEVICE void await() {
+    cp_async_wait<0>();
+    __syncwarp();
+  }
+};
+
 template <int kRows>
 class Fp8Epilogue {
   static constexpr int kQuads = kRows / 16;
@@ -41,7 +63,7 @@ class Fp8Epilogue {
   // Applies the factors that are common to all K tiles. `kRowScales` is false if the weights have
   // none.
   template <bool kRowScales>
-  DEVICE void scale(const float (&token_scales)[2]) {
+  DEVICE void scale(const float (&token_scales)[2], const SharedBiases<kRows>& shared_biases) {
     if (kRowScales || has_row_factors(p_) || p_.out.alpha) {
       const float4* row_scales = reinterpret_cast<const float4*>(row_scales_of(p_, work_, row(0)));
       for_each_quad([&](int quad) {
@@ -51,7 +73,7 @@ class Fp8Epilogue {
       });
     }
     if (p_.out.bias) {
-      const float4* biases = reinterpret_cast<const float4*>(biases_of(p_, work_, row(0)));
+      const float4* biases = shared_biases.values + lane_id() % 4;
       for_each_quad([&](int quad) {
         update(quad, biases[4 * quad], [](float sum, float term, int) { return sum + term; });
       });

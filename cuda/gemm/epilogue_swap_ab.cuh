@@ -38,9 +38,6 @@ class SwapAbEpilogue {
     if (p.out.bias) prefetch_l1(biases_of(p, work, row_));
   }
 
-  // Further factors of the even and the odd row's sums.
-  DEVICE void scale_rows(float even, float odd) { scales_.x *= even, scales_.y *= odd; }
-
   // All of a warp calls it.
   template <class Format, int kSums>
   DEVICE void finish(const Gemm& p, const WorkTile& work, const TokenFactors<2 * kSums>& factors,

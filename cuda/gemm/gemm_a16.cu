@@ -95,7 +95,7 @@ DEVICE void with_used_tokens(int rows, Body body) {
   body(std::integral_constant<int, kUsed>{});
 }
 
-template <class Format, int kTokens, int kTilePanels>
+template <class Format, int kTokens, int kTilePanels, bool kMayStream>
 __global__ void __maxnreg__(kRegisters<kTokens>)
     gemm_a16(const __grid_constant__ Gemm p, const __grid_constant__ TensorMap map, int stages) {
 #ifdef HOPPER_PASS
@@ -122,7 +122,7 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
           work.rows, [&](auto used) { multiply_tile<used(), false>(p, work.k_tiles, ring, sums); });
     }
     if (!reduce_split_k<kPanels * kTokens / 2>(p, ring, sums[0])) return;
-    if constexpr (Stage::kKSlices == 1) {
+    if constexpr (kMayStream) {
       if (!reduce_stream_k<kPanels * kTokens / 2, kTokens, kConsumerWarps>(p, work, sums[0]))
         return;
     }
@@ -133,14 +133,20 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
     }
     report_finished(p, work, kConsumerWarps);
   };
-  run_pipeline<Stage, Registers<kRegisters<kTokens>>>(p, map, stages, consume);
+  run_pipeline<Stage, Registers<kRegisters<kTokens>>, kMayStream>(p, map, stages, consume);
 #endif
 }
 
+// Small tiles are so short that stream-K's bookkeeping costs them 3%, so they have kernels without
+// it. A single panel is never streamed.
 template <class Format, int kTokens, int kTilePanels>
 cudaError_t launch_a16(const Gemm& p, const Queue& queue) {
-  return launch_pipeline<gemm_a16<Format, kTokens, kTilePanels>,
-                         A16Stage<Format, kTokens, kTilePanels>>(p, queue);
+  using Stage = A16Stage<Format, kTokens, kTilePanels>;
+  return p.stream_k.share
+             ? launch_pipeline<gemm_a16<Format, kTokens, kTilePanels, (kTilePanels > 1)>, Stage>(
+                   p, queue)
+             : launch_pipeline<gemm_a16<Format, kTokens, kTilePanels, kTokens == 128>, Stage>(
+                   p, queue);
 }
 
 }  // namespace

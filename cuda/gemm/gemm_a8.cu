@@ -110,6 +110,18 @@ DEVICE void multiply_tile(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>&
   if constexpr (!kPromoted) multiply_unpromoted<kRows>(k_tiles, ring, sums);
 }
 
+// After the ring come the staged rows and the warps' biases, each if it is in use.
+template <int kRows>
+__host__ DEVICE int staging_bytes(const Gemm& p) {
+  return is_staged(p) ? kTokens * sizeof(StagedRow<kRows>) : 0;
+}
+
+template <int kRows, class Stage>
+DEVICE SharedBiases<kRows>& own_biases(const Gemm& p, const Ring<Stage>& ring) {
+  uint8_t* first = reinterpret_cast<uint8_t*>(ring.end()) + staging_bytes<kRows>(p);
+  return reinterpret_cast<SharedBiases<kRows>*>(first)[threadIdx.x / 32];
+}
+
 // The narrow tile leaves registers for the kernel that rounds the next layer's tokens.
 template <int kRows>
 constexpr int kRegisters = kRows == 128 ? 128 : 168;
@@ -131,10 +143,10 @@ __global__ void __maxnreg__(kRegisters<kRows>)
       token_scales[i] = has_factor ? row_factor(p, work.first_row + Epilogue::token(i)) : 1;
     }
     const int row = work.first_panel * kPanelRows + threadIdx.x * 8;
-    if (threadIdx.x < kRows / 8 && row < p.weights.rows) {
-      if (kRowScales) prefetch_l1(row_scales_of(p, work, row));
-      if (p.out.bias) prefetch_l1(biases_of(p, work, row));
+    if (kRowScales && threadIdx.x < kRows / 8 && row < p.weights.rows) {
+      prefetch_l1(row_scales_of(p, work, row));
     }
+    if (p.out.bias) own_biases<kRows>(p, ring).fetch(p, work);
 
     float sums[kRows / 2] = {};
     fence_operands(sums);
@@ -146,13 +158,14 @@ __global__ void __maxnreg__(kRegisters<kRows>)
     } else {
       multiply_tile<kRows, kPromoted>(p, work.k_tiles, ring, sums);
     }
+    if (p.out.bias) SharedBiases<kRows>::await();
     if (reduce_split_k<kRows / 2>(p, ring, sums) && has_tokens &&
         reduce_stream_k<kRows / 2, kTokens, kConsumerWarps>(p, work, sums)) {
       if (p.out.alpha) {
         for (float& scale : token_scales) scale *= p.out.alpha[work.group];
       }
       Epilogue epilogue(p, work, sums);
-      epilogue.template scale<kRowScales>(token_scales);
+      epilogue.template scale<kRowScales>(token_scales, own_biases<kRows>(p, ring));
       epilogue.store(reinterpret_cast<StagedRow<kRows>*>(ring.end()), output_map);
     }
     report_finished(p, work, kConsumerWarps);
@@ -163,11 +176,11 @@ __global__ void __maxnreg__(kRegisters<kRows>)
 
 template <class Format, int kRows, bool kPromoted>
 cudaError_t launch_tile(const Gemm& p, const Queue& queue) {
-  const int staging_bytes = is_staged(p) ? kTokens * sizeof(StagedRow<kRows>) : 0;
+  const int bias_bytes = p.out.bias ? kConsumerWarps * sizeof(SharedBiases<kRows>) : 0;
   TensorMap output_map{};
   if (is_staged(p) && !make_output_map<kRows>(output_map, p)) return cudaErrorInvalidValue;
   return launch_pipeline<gemm_a8<Format, kRows, kPromoted>, A8Stage<Format, kRows>>(
-      p, queue, staging_bytes, output_map);
+      p, queue, staging_bytes<kRows>(p) + bias_bytes, output_map);
 }
 
 template <class Format, bool kPromoted>

@@ -56,14 +56,12 @@ DEVICE void multiply_atom(const Gemm& p, const Fragments (&a)[Ring::kOwnPanels],
 
 // The same for a whole tile whose sums stay in the tensor cores. With K outermost and no branch,
 // the first products start after a quarter of the decoding, and hide the rest.
-template <class Ring, class Meanwhile>
+template <class Ring>
 DEVICE void multiply_whole_atom(const Fragments (&a)[Ring::kOwnPanels],
                                 typename Ring::TokenStage& tokens,
-                                float (&sums)[Ring::kOwnPanels][Ring::kTokens / 2],
-                                Meanwhile meanwhile) {
+                                float (&sums)[Ring::kOwnPanels][Ring::kTokens / 2]) {
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
-    if (k == 1) meanwhile();
     const int first = swizzled(lane_id() / 16 * 8 + lane_id() % 8, 2 * k + lane_id() / 8 % 2);
 #pragma unroll
     for (int token = 0; token < Ring::kTokens; token += 16) {
@@ -118,7 +116,8 @@ DEVICE void multiply_tile(const Gemm& p, const WorkTile& work, MmaLoader<Ring>& 
         }
         const auto meanwhile = [&] { load_if(loads_late); };
         if constexpr (kWhole) {
-          multiply_whole_atom<Ring>(a, tokens, sums, meanwhile);
+          meanwhile();
+          multiply_whole_atom<Ring>(a, tokens, sums);
         } else {
           multiply_atom<Ring>(p, a, scales, tokens, work.rows, sums, meanwhile);
         }

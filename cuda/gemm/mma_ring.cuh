@@ -19,7 +19,7 @@ struct MmaRing {
   // A warp has 16 rows in each of two panels, so that a token fragment serves two products.
   static constexpr int kOwnPanels = std::min(kPanels, 2), kThreads = 128 * kPanels / kOwnPanels;
 
-  using Scheduler = TileScheduler<kTokens, (kTokens < 128)>;
+  using Scheduler = TileScheduler<kTokens, true, (kTokens < 128)>;
 
   struct alignas(128) WeightStage {
     uint8_t codes[kPanels][Format::kCodeBytes];

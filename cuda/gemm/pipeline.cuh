@@ -20,9 +20,9 @@ struct Registers {
   static constexpr int kConsumer = (3 * kAtLaunch - kProducer) / 16 * 8;
 };
 
-template <class Stage>
-DEVICE void produce(const Gemm& p, const TensorMap& map, Ring<Stage>& ring,
-                    TileScheduler<Stage::kTokens>& tiles, int warp) {
+template <class Stage, class Scheduler>
+DEVICE void produce(const Gemm& p, const TensorMap& map, Ring<Stage>& ring, Scheduler& tiles,
+                    int warp) {
   const bool by_tma = p.schedule.tokens_by_tma;
   if (warp == kWeightWarp) {
     if (elect_one()) load_weights(p, ring, tiles);
@@ -61,7 +61,7 @@ DEVICE void skip_tile(const KTileRange& k_tiles, Ring<Stage>& ring) {
 }
 
 // Gives each warp its role. `consume(ring, work)` multiplies one tile.
-template <class Stage, class Registers, class Consume>
+template <class Stage, class Registers, bool kMayStream = true, class Consume>
 DEVICE void run_pipeline(const Gemm& p, const TensorMap& map, int stages, Consume consume) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const bool paired = is_paired<Stage::kTokens>(p);
@@ -75,7 +75,7 @@ DEVICE void run_pipeline(const Gemm& p, const TensorMap& map, int stages, Consum
   // Where it can, a warp finds its first tile while the kernel before still runs.
   const auto find_tiles = [&] {
     if (p.schedule.tiles && !p.schedule.tiles_are_ready) pdl_wait();
-    return TileScheduler<Stage::kTokens>(p);
+    return TileScheduler<Stage::kTokens, kMayStream>(p);
   };
   if (warp < kConsumerWarps) {
     grow_registers<Registers::kConsumer>();

@@ -6,8 +6,8 @@
 #include "gemm/scheduler.cuh"
 
 // Run by one thread. Weights depend on no earlier kernel, so it starts before that has ended.
-template <class Stage>
-DEVICE void load_weights(const Gemm& p, Ring<Stage>& ring, TileScheduler<Stage::kTokens>& tiles) {
+template <class Stage, class Scheduler>
+DEVICE void load_weights(const Gemm& p, Ring<Stage>& ring, Scheduler& tiles) {
   using Format = typename Stage::Format;
   constexpr int kCodeBytes = Format::kCodeBytes, kScaleBytes = Format::kScaleBytes;
   const Weights& weights = p.weights;
@@ -49,9 +49,8 @@ DEVICE void load_weights(const Gemm& p, Ring<Stage>& ring, TileScheduler<Stage::
 // Run by one thread, once the previous kernel has ended. It loads tokens that are consecutive rows.
 // For gathered ones it is the fence that the tensor cores need after ordinary copies, which would
 // stall a warp that has work in flight.
-template <class Stage>
-DEVICE void load_tokens(const Gemm& p, const TensorMap& map, Ring<Stage>& ring,
-                        TileScheduler<Stage::kTokens>& tiles) {
+template <class Stage, class Scheduler>
+DEVICE void load_tokens(const Gemm& p, const TensorMap& map, Ring<Stage>& ring, Scheduler& tiles) {
   int until_pdl = p.schedule.pdl_delay;
   if (until_pdl == 0) pdl_launch_dependents();
   // A box is smaller only if it holds any tile whole.
@@ -83,8 +82,8 @@ DEVICE void load_tokens(const Gemm& p, const TensorMap& map, Ring<Stage>& ring,
 }
 
 // Run by `kCopierThreads`: the tokens' scales, and with `kGathers` the tokens, eight lanes a row.
-template <bool kGathers, class Stage>
-DEVICE void copy_tokens(const Gemm& p, Ring<Stage>& ring, TileScheduler<Stage::kTokens>& tiles) {
+template <bool kGathers, class Stage, class Scheduler>
+DEVICE void copy_tokens(const Gemm& p, Ring<Stage>& ring, Scheduler& tiles) {
   constexpr int kRows = kGathers ? Stage::kTokens / 8 : 0;
   constexpr int kScales = Stage::kAtoms == 1 ? Stage::kTokens / kCopierThreads : 0;
   const Tokens& tokens = p.tokens;

@@ -52,13 +52,14 @@ DEVICE bool is_paired(const Gemm& p) {
 // Lists this block's tiles: one of each wave, and then its share of those that stream-K divides.
 // Every warp that makes one sees the same list. Fetching a tile ahead hides the read, and costs
 // seven registers.
-template <int kTokens, bool kFetchesAhead = true>
+template <int kTokens, bool kMayStream = true, bool kFetchesAhead = true>
 class TileScheduler {
  public:
   DEVICE explicit TileScheduler(const Gemm& p) : p_(p), index_(cluster_id()) {
+    if (!kMayStream) next_k_tiles_ = k_tiles();
     token_tiles_ = token_tile_count(p, kTokens << is_paired<kTokens>(p));
     end_ = token_tiles_ * p.schedule.n_tiles;
-    if (p.stream_k.share) {
+    if (kMayStream && p.stream_k.share) {
       const Share share = own_share();
       const bool spills = share.k_tile + p.stream_k.share > p.stream_k.tile_stride;
       const int tiles = (share.tile < end_) + (spills && share.tile + 1 < end_);
@@ -103,7 +104,9 @@ class TileScheduler {
     return {stream_k.first_tile + tile, start - tile * stream_k.tile_stride};
   }
 
-  DEVICE bool is_streamed() const { return p_.stream_k.share && index_ >= p_.stream_k.first_tile; }
+  DEVICE bool is_streamed() const {
+    return kMayStream && p_.stream_k.share && index_ >= p_.stream_k.first_tile;
+  }
 
   // Whether this is the second of the two tiles that a share can touch.
   DEVICE bool is_spill() const { return index_ >= p_.stream_k.first_tile + cluster_count(); }
@@ -133,7 +136,7 @@ class TileScheduler {
     const int column = height == swizzle ? place >> schedule.swizzle_log2 : place / height;
     next_ = token_tile(p_, first + place - column * height);
     next_panel_ = column * schedule.tile_panels;
-    next_k_tiles_ = k_tiles();
+    if (kMayStream) next_k_tiles_ = k_tiles();
   }
 
   const Gemm& p_;

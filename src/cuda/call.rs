@@ -94,6 +94,7 @@ pub(super) struct Call {
     scratch: Option<Pointer>,
     scratch_bytes: usize,
     launches: usize,
+    holds_next_launch: bool,
     inputs: Vec<Tensor>,
 }
 
@@ -138,6 +139,7 @@ impl Call {
             scratch: None,
             scratch_bytes: 0,
             launches: 0,
+            holds_next_launch: false,
             inputs: Vec::new(),
         })
     }
@@ -253,12 +255,18 @@ impl Call {
         self.launches
     }
 
+    /// The next kernel starts only when all before it have ended: it gets no dependent launch.
+    pub fn hold_next_launch(&mut self) {
+        self.holds_next_launch = true;
+    }
+
     /// # Safety
     ///
     /// Every pointer in `args` is null where the kernel allows that, or addresses as much live
     /// memory of this device as the sizes in `args` make the kernel touch.
     pub unsafe fn launch<Args>(&mut self, launcher: Launcher<Args>, args: &Args) -> Result<()> {
         self.launches += 1;
+        let is_held = std::mem::take(&mut self.holds_next_launch);
         if self.scratch.is_none() {
             return Ok(());
         }
@@ -266,7 +274,7 @@ impl Call {
             stream: self.stream.cu_stream(),
             graph_builder: with_pass(Pass::builder).unwrap_or(0),
             device: self.stream.context().ordinal() as i32,
-            dependent: self.is_dependent().into(),
+            dependent: (self.is_dependent() && !is_held).into(),
         };
         // SAFETY: the caller vouches for `args`, and `new` bound the stream's context.
         ffi::check(std::any::type_name::<Args>(), unsafe { launcher(args, &queue) })

@@ -1,31 +1,30 @@
-//! Whether weights with byte scales may be folded into E4M3, as `cuda/format/fold.cuh` does it.
+//! Weights with byte scales, folded into E4M3 for a large GEMM as `cuda/format/fold.cuh` does it.
 //!
-//! The folded GEMM has one scale for each weight row and one for each token, which is coarser than
-//! any scheme of these formats. That costs no accuracy on any input if two things hold:
+//! That GEMM has one scale for each weight row and for each 128 columns of a token, which is coarser
+//! than the schemes of these formats. That costs no accuracy on any input if two things hold:
 //!
 //! - Folding changes each column by little, so the weights stay right whichever channels are large.
 //! - No column is far smaller than the rest. An outlier that makes the token's other values
 //!   underflow then outweighs them in the output too.
 
-use super::abi::{self, PANEL_ROWS, TILE_K, TileFormat};
+use super::abi::{self, PANEL_ROWS, Pointer, TILE_K, TileFormat};
 use super::call::{Buffer, Call};
-use super::product::MOST_UNPROMOTED_K_TILES;
+use super::weights::{FP8_TILE_BYTES, WIDEST_TILE};
 use crate::format::{ErrorAllowance, InputRounding};
 use candle_core::{CudaDevice, DType, Result};
 
-/// The least norm of a column, over the root mean square of all. Underflow then adds at most 1% to
-/// the error of a product of 16,384 columns.
+/// The most scratch memory that one GEMM's folded weights may take.
+const MOST_FOLDED_BYTES: usize = 1 << 30;
+
+/// The least norm of a column, over the root mean square of all. Underflow then adds under 1% to the
+/// error of a product.
 const SMALLEST_COLUMN: f64 = 1. / 64.;
 
 /// How much folding may change a column, or `None` if `rounding` rules folding out.
 fn tolerance(weights: &abi::Weights, rounding: &InputRounding) -> Option<f64> {
-    let &InputRounding::Within(ErrorAllowance::Fp8 { group, has_fp4_inputs, .. }) = rounding else {
+    let &InputRounding::Within(ErrorAllowance::Fp8 { has_fp4_inputs, .. }) = rounding else {
         return None;
     };
-    // Wide groups keep a massive activation exact, which leaves no room for a long, truncated sum.
-    if group >= TILE_K && weights.k_tiles > MOST_UNPROMOTED_K_TILES {
-        return None;
-    }
     use TileFormat::{Bf16, F16, F32, Fp8, Fp8Block, Fp8Fine, Mxfp4, Mxfp8, Nvfp4};
     match weights.format {
         // A power of two changes only what underflows.
@@ -44,32 +43,74 @@ fn is_safe(columns: &[[f32; 2]], tolerance: f64) -> bool {
     least.is_finite() && columns.iter().all(|column| is_fit(column.map(f64::from)))
 }
 
-/// The fold factors of `groups` packed matrices of `cols` columns, if all of them may be folded.
-pub(super) fn factors(
-    device: &CudaDevice,
-    weights: abi::Weights,
-    (groups, cols): (usize, usize),
-    rounding: &InputRounding,
-) -> Result<Option<Buffer>> {
-    let has_kernel = Call::new(&device.cuda_stream())?.chip.has_wgmma;
-    let Some(tolerance) = tolerance(&weights, rounding).filter(|_| has_kernel) else {
-        return Ok(None);
-    };
-    let factors = Buffer::new(device, DType::F32, groups * weights.panels as usize * PANEL_ROWS)?;
-    let weights = abi::Weights { fold_factors: factors.pointer(), ..weights };
-    let padded_cols = weights.k_tiles as usize * TILE_K;
-    let norms = Call::produce(device, (DType::F32, 2 * groups * padded_cols), |call, norms| {
-        let args = abi::MeasureFold { weights, norms, groups: groups as i32 };
-        // SAFETY: the factors and the norms were sized just now for these weights.
-        unsafe { call.launch(abi::fp8_measure_fold, &args) }
-    })?;
-    let norms = device.clone_dtoh(norms.as_cuda_slice::<f32>()?)?;
-    let mut matrices = norms.as_chunks().0.chunks(padded_cols);
-    let may_fold = matrices.all(|columns| is_safe(&columns[..cols], tolerance));
-    if !may_fold {
-        tracing::debug!("{:?} weights of {cols} columns stay on the BF16 GEMM", weights.format);
+/// What it takes to fold some weights.
+#[derive(Debug)]
+pub(super) struct Fold {
+    args: abi::Fold,
+    bytes: usize,
+    /// The factors, and then the folded rows' scales.
+    _memory: Buffer,
+}
+
+impl Fold {
+    /// `None` unless each of `groups` packed matrices of `cols` columns may be folded.
+    pub fn new(
+        device: &CudaDevice,
+        weights: abi::Weights,
+        (groups, cols): (usize, usize),
+        rounding: &InputRounding,
+    ) -> Result<Option<Self>> {
+        let args = abi::Fold { weights, groups: groups as i32, ..Default::default() };
+        let is_possible = Call::new(&device.cuda_stream())?.chip.has_wgmma
+            && args.code_bytes() <= MOST_FOLDED_BYTES;
+        let Some(tolerance) = tolerance(&weights, rounding).filter(|_| is_possible) else {
+            return Ok(None);
+        };
+        let rows = groups * weights.panels as usize * PANEL_ROWS;
+        // The last tile reads row scales for all of its width.
+        let len = 2 * rows + WIDEST_TILE;
+        let memory = Buffer::zeros(device, DType::F32, len)?;
+        let factors = memory.pointer();
+        let args = abi::Fold { factors, row_scales: factors + 4 * rows as Pointer, ..args };
+
+        let padded_cols = weights.k_tiles as usize * TILE_K;
+        let norms =
+            Call::produce(device, (DType::F32, 2 * groups * padded_cols), |call, norms| {
+                let mut args = args;
+                args.norms = norms;
+                // SAFETY: the factors, the scales and the norms were sized just now for these weights.
+                unsafe { call.launch(abi::fp8_measure_fold, &args) }
+            })?;
+        let norms = device.clone_dtoh(norms.as_cuda_slice::<f32>()?)?;
+        let mut matrices = norms.as_chunks().0.chunks(padded_cols);
+        if !matrices.all(|columns| is_safe(&columns[..cols], tolerance)) {
+            tracing::debug!("{:?} weights of {cols} columns stay on the BF16 GEMM", weights.format);
+            return Ok(None);
+        }
+        Ok(Some(Self { args, bytes: 4 * len, _memory: memory }))
     }
-    Ok(may_fold.then_some(factors))
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Writes the folded weights to the call's scratch memory.
+    pub fn launch(&self, call: &mut Call) -> Result<abi::Weights> {
+        let args @ abi::Fold { weights, codes, row_scales, .. } =
+            abi::Fold { codes: call.scratch(self.args.code_bytes()), ..self.args };
+        // SAFETY: `codes` was sized just now, and the rest lives as long as the weights.
+        unsafe { call.launch(abi::fp8_fold, &args) }?;
+        // A GEMM starts to load its weights without waiting for the kernel before it.
+        call.hold_next_launch();
+        Ok(abi::Weights { codes, row_scales, format: TileFormat::Fp8, ..weights })
+    }
+}
+
+impl abi::Fold {
+    fn code_bytes(&self) -> usize {
+        let abi::Weights { panels, k_tiles, .. } = self.weights;
+        self.groups as usize * panels as usize * k_tiles as usize * FP8_TILE_BYTES
+    }
 }
 
 #[cfg(test)]

@@ -8,8 +8,8 @@ use crate::variant::Tuning;
 /// On larger weights, the speed of the stream counts for more than that of its start and end.
 const LONGEST_GEMV_BYTES: usize = 32 << 20;
 
-/// Folding takes longer than decoding to BF16, and adds a launch that rounds the tokens.
-const FEWEST_FOLDED_ROWS: usize = 192;
+/// Folding reads and writes all weights once more, which fewer tokens do not pay for.
+const FEWEST_FOLDED_ROWS: usize = 1024;
 
 /// The GEMM kernels. A16 and A8 name the bits of an activation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,10 +22,8 @@ pub(super) enum GemmKernel {
     MmaA8,
     /// `wgmma` on BF16 tokens.
     A16,
-    /// `wgmma` on FP8 tokens and FP8 weights.
+    /// `wgmma` on FP8 tokens, and on weights that are FP8 or folded into it.
     A8,
-    /// `wgmma` on FP8 tokens, and weights whose byte scales are folded into E4M3.
-    Folded,
 }
 
 impl GemmKernel {
@@ -34,7 +32,7 @@ impl GemmKernel {
     }
 
     pub fn takes_fp8(self) -> bool {
-        matches!(self, Self::A8 | Self::MmaA8 | Self::Folded)
+        matches!(self, Self::A8 | Self::MmaA8)
     }
 }
 
@@ -159,7 +157,7 @@ impl Heuristics {
             products.map(|(weights, fp8)| match (weights.format.traits().is_plain_fp8, fp8) {
                 (true, Fp8Tokens::Anyway) => GemmKernel::A8,
                 (true, Fp8Tokens::IfFaster) if tokens == 128 => GemmKernel::A8,
-                (_, Fp8Tokens::IfFolded) if tokens == 128 && folds => GemmKernel::Folded,
+                (_, Fp8Tokens::IfFolded) if tokens == 128 && folds => GemmKernel::A8,
                 _ => GemmKernel::A16,
             });
         let is_fp8 = kernels.iter().any(|kernel| kernel.takes_fp8());

@@ -35,7 +35,7 @@ impl Linear {
     }
 
     pub fn weight_bytes(&self) -> usize {
-        self.product.weights.bytes()
+        self.product.weight_bytes()
     }
 
     /// `activation` is applied to `x` first. A gated one takes the two halves of each row.

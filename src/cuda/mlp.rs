@@ -62,7 +62,7 @@ impl Mlp {
     }
 
     pub fn weight_bytes(&self) -> usize {
-        self.gate_up.weights.bytes() + self.down.weights.bytes()
+        self.gate_up.weight_bytes() + self.down.weight_bytes()
     }
 
     /// Runs the first expert on every row of `x`. That needs no list of tiles, and no sum.

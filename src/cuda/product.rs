@@ -3,6 +3,7 @@
 use super::abi::{self, Pointer};
 use super::call::Call;
 use super::ffi::Launcher;
+use super::fold::Fold;
 use super::heuristics::{Fp8Tokens, GemmKernel, Heuristics, ProblemShape, Tiling};
 use super::schedule::{Limits, Scheduler};
 use super::tokens::InputQuantizer;
@@ -13,12 +14,13 @@ use candle_core::{CudaDevice, DType, Device, Result, Tensor};
 use std::sync::Once;
 
 /// Up to this many K tiles the error of the FP8 tensor cores' own sum stays near that of BF16.
-pub(super) const MOST_UNPROMOTED_K_TILES: i32 = 64;
+const MOST_UNPROMOTED_K_TILES: i32 = 64;
 
 #[derive(Debug)]
 pub(super) struct Product {
     pub weights: Weights,
     pub quantizer: InputQuantizer,
+    fold: Option<Fold>,
     /// F32, with each group padded to whole panels.
     bias: Option<Tensor>,
 }
@@ -43,6 +45,17 @@ impl Tiles {
         let heuristics = Heuristics { chip: call.chip, tuning: call.tuning, shape };
         let (kernels, tiling) = heuristics.products(products);
         (kernels, Self { heuristics, tiling, list: 0, count: 0, written_at: 0 })
+    }
+
+    fn scheduler<'a>(
+        &'a self,
+        kernel: GemmKernel,
+        weights: &'a abi::Weights,
+        terms: usize,
+        limits: Limits,
+    ) -> Scheduler<'a> {
+        let Self { heuristics, tiling, .. } = self;
+        Scheduler { heuristics, kernel, tiling: *tiling, weights, terms, limits }
     }
 
     /// Makes room for the list, and has `write` launch what fills it from the list's address, that
@@ -99,7 +112,8 @@ impl Product {
         bias: Option<&Tensor>,
         rounding: InputRounding,
     ) -> Result<Self> {
-        let weights = Weights::pack(device, (groups, rows), parts, &rounding)?;
+        let weights = Weights::pack(device, groups, rows, parts)?;
+        let fold = Fold::new(device, *weights.tiles(), (groups, weights.cols()), &rounding)?;
         let padded = |bias: &Tensor| {
             let padding = rows.next_multiple_of(abi::PANEL_ROWS) - rows;
             let bias =
@@ -108,13 +122,17 @@ impl Product {
             bias.pad_with_zeros(0, 0, WIDEST_TILE)?.to_device(&Device::Cuda(device.clone()))
         };
         let (quantizer, bias) = (InputQuantizer::new(rounding, groups, device)?, bias.map(padded));
-        Ok(Self { weights, quantizer, bias: bias.transpose()? })
+        Ok(Self { weights, quantizer, fold, bias: bias.transpose()? })
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.weights.bytes() + self.fold.as_ref().map_or(0, Fold::bytes)
     }
 
     /// What the choice of kernel depends on. `quantized` is the tokens' format, if they have one.
     pub fn kind(&self, quantized: Option<Format>) -> (&abi::Weights, Fp8Tokens) {
         let weights = self.weights.tiles();
-        let may_fold = weights.fold_factors != 0 && quantized.is_none();
+        let may_fold = self.fold.is_some() && quantized.is_none();
         (weights, if may_fold { Fp8Tokens::IfFolded } else { self.quantizer.fp8_tokens(quantized) })
     }
 
@@ -130,19 +148,11 @@ impl Product {
         let Some(quantize) = self.quantizer.fast_quantize(&input, kernel) else {
             return self.quantizer.prepare(call, input, x.format(), kernel, x.elements().dtype());
         };
-        let first_weights = self.scheduler(kernel, tiles, 1, Limits::default()).prefetch();
-        quantize.prefetching(first_weights).launch(call)
-    }
-
-    fn scheduler<'a>(
-        &'a self,
-        kernel: GemmKernel,
-        tiles: &'a Tiles,
-        terms: usize,
-        limits: Limits,
-    ) -> Scheduler<'a> {
-        let (heuristics, weights) = (&tiles.heuristics, self.weights.tiles());
-        Scheduler { heuristics, kernel, tiling: tiles.tiling, weights, terms, limits }
+        if self.fold.is_some() {
+            return quantize.launch(call);
+        }
+        let scheduler = tiles.scheduler(kernel, self.weights.tiles(), 1, Limits::default());
+        quantize.prefetching(scheduler.prefetch()).launch(call)
     }
 
     /// # Safety
@@ -158,7 +168,10 @@ impl Product {
         out: abi::Output,
         blocks: Option<usize>,
     ) -> Result<()> {
-        let weights = *self.weights.tiles();
+        let weights = match &self.fold {
+            Some(fold) if kernel.takes_fp8() => fold.launch(call)?,
+            _ => *self.weights.tiles(),
+        };
         let out = abi::Output { bias: call.read_optional(self.bias.as_ref())?, ..out };
         let unsplit = blocks.is_some() || out.completed != 0;
         let limits = Limits { wide: out.dtype == abi::Type::E4M3, unsplit, blocks };
@@ -166,7 +179,7 @@ impl Product {
             self.quantizer.allows_fp8_error() && weights.k_tiles <= MOST_UNPROMOTED_K_TILES;
         let is_consecutive = tokens.source_row == 0 && !tiles.heuristics.shape.is_masked;
         let (schedule, stream_k) =
-            self.scheduler(kernel, tiles, tokens.terms as usize, limits).schedule();
+            tiles.scheduler(kernel, &weights, tokens.terms as usize, limits).schedule();
         let stream_k = stream_k.map(|shares| shares.args(call, &schedule)).unwrap_or_default();
         let schedule = abi::Schedule {
             tiles: tiles.list,
@@ -185,14 +198,13 @@ impl Product {
 
 impl GemmKernel {
     fn launcher(self) -> Launcher<abi::Gemm> {
-        static LOGGED: [Once; 6] = [const { Once::new() }; 6];
+        static LOGGED: [Once; 5] = [const { Once::new() }; 5];
         let (launcher, path): (Launcher<abi::Gemm>, _) = match self {
             Self::Gemv => (abi::fp8_gemv, "mma.sync on a few BF16 tokens"),
             Self::Mma => (abi::fp8_gemm_mma, "mma.sync on BF16 tokens"),
             Self::MmaA8 => (abi::fp8_gemm_mma_a8, "mma.sync on FP8 tokens"),
             Self::A16 => (abi::fp8_gemm_a16, "wgmma on BF16 tokens"),
             Self::A8 => (abi::fp8_gemm_a8, "wgmma on FP8 tokens"),
-            Self::Folded => (abi::fp8_gemm_folded, "wgmma on FP8 tokens and folded weights"),
         };
         LOGGED[self as usize].call_once(|| tracing::info!("CUDA kernels: {path}"));
         launcher

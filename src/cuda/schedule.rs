@@ -89,7 +89,7 @@ impl Scheduler<'_> {
     /// than once, since memory is then not what it waits for.
     pub fn prefetch(&self) -> WeightPrefetch {
         let Weights { codes, panels, k_tiles, .. } = *self.weights;
-        if !self.is_one_tile() || self.kernel == GemmKernel::Folded {
+        if !self.is_one_tile() {
             return WeightPrefetch { codes, ..WeightPrefetch::default() };
         }
         let Partition { split, stream_k, .. } = self.partition();
@@ -220,7 +220,7 @@ impl Scheduler<'_> {
         let counts: &[usize] = match (self.kernel, self.tiling.tokens) {
             _ if self.limits.wide => &[4],
             (GemmKernel::A8, _) => &[4, 3, 2],
-            (GemmKernel::MmaA8 | GemmKernel::Folded, _) => &[4, 2],
+            (GemmKernel::MmaA8, _) => &[4, 2],
             (GemmKernel::Mma, _) if !format.traits().is_one_term => &[1],
             (GemmKernel::Mma, 128) if format.tile_bytes() < 2 * FP8_TILE_BYTES => &[4, 2],
             (GemmKernel::Mma, _) => &[2],
@@ -250,7 +250,8 @@ impl Scheduler<'_> {
         let area = self.tiling.tokens * panels;
         let products = match self.kernel {
             GemmKernel::A8 => 2 * area,
-            GemmKernel::Folded => 5 * area / 2,
+            // A warpgroup with one panel has no second one to decode while it multiplies.
+            GemmKernel::A16 if (self.tiling.tokens, panels) == (128, 2) => 9 * area / 2,
             GemmKernel::A16 | GemmKernel::MmaA8 => 4 * area,
             GemmKernel::Mma | GemmKernel::Gemv => 7 * area,
         };

@@ -69,8 +69,7 @@ impl InputQuantizer {
                 Some(*recipe)
             }
             (&InputRounding::Within(ErrorAllowance::Fp8 { group, amax_bound, .. }), true) => {
-                let by_token = group == usize::MAX || kernel == GemmKernel::Folded;
-                let format = if by_token { Format::Fp8Channel } else { FP8_GROUPS };
+                let format = if group == usize::MAX { Format::Fp8Channel } else { FP8_GROUPS };
                 let amax_bound = amax_bound.is_finite().then_some(amax_bound);
                 Some(Recipe { amax_bound, ..format.into() })
             }

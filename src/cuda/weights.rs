@@ -2,8 +2,8 @@
 
 use super::abi::{self, PANEL_ROWS, TILE_K, TileFormat};
 use super::call::{Buffer, Call};
-use super::{ffi, fold};
-use crate::format::{Format, InputRounding};
+use super::ffi;
+use crate::format::Format;
 use crate::tensor::Operand;
 use candle_core::{CudaDevice, DType, Device, Result, bail};
 
@@ -36,20 +36,14 @@ impl Part<'_> {
 #[derive(Debug)]
 pub(super) struct Weights {
     tiles: abi::Weights,
+    cols: usize,
     bytes: usize,
     _memory: Buffer,
-    _fold_factors: Option<Buffer>,
 }
 
 impl Weights {
     /// `groups` matrices of `rows` rows. The parts fill them all, are equally wide, and can join.
-    /// `rounding` is that of their input.
-    pub fn pack(
-        device: &CudaDevice,
-        (groups, rows): (usize, usize),
-        parts: &[Part],
-        rounding: &InputRounding,
-    ) -> Result<Self> {
+    pub fn pack(device: &CudaDevice, groups: usize, rows: usize, parts: &[Part]) -> Result<Self> {
         let Some(first) = parts.first().map(|part| part.weight) else {
             bail!("no weights to pack")
         };
@@ -85,7 +79,6 @@ impl Weights {
             scales: memory.pointer() + code_bytes as u64,
             row_scales: memory.pointer() + (code_bytes + scale_bytes) as u64,
             has_extreme_scales: memory.pointer() + flag as u64,
-            fold_factors: 0,
             format,
             rows: rows as i32,
             panels: panels as i32,
@@ -110,16 +103,7 @@ impl Weights {
                 unsafe { call.launch(abi::fp8_pack, &pack) }
             })?;
         }
-        let factors = fold::factors(device, tiles, (groups, cols), rounding)?;
-        Ok(Self {
-            tiles: abi::Weights {
-                fold_factors: factors.as_ref().map_or(0, Buffer::pointer),
-                ..tiles
-            },
-            bytes: bytes + if factors.is_some() { row_scale_bytes } else { 0 },
-            _memory: memory,
-            _fold_factors: factors,
-        })
+        Ok(Self { tiles, cols, bytes, _memory: memory })
     }
 
     pub fn tiles(&self) -> &abi::Weights {
@@ -128,6 +112,10 @@ impl Weights {
 
     pub fn rows(&self) -> usize {
         self.tiles.rows as usize
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
     }
 
     pub fn bytes(&self) -> usize {

@@ -146,5 +146,4 @@ unsafe extern "C" {
     pub fn fp8_gemv(args: &Gemm, queue: &Queue) -> Status;
     pub fn fp8_gemm_a16(args: &Gemm, queue: &Queue) -> Status;
     pub fn fp8_gemm_a8(args: &Gemm, queue: &Queue) -> Status;
-    pub fn fp8_gemm_folded(args: &Gemm, queue: &Queue) -> Status;
 }

@@ -38,7 +38,7 @@ layout!(Output, 96, data: 0, bias: 8, alpha: 16, row_weights: 24, block_scales: 
 layout!(Tile, 16, group: 0, first_row: 4, rows: 8, group_tiles: 12);
 layout!(Schedule, 96, tiles: 0, tile_count: 8, n_tiles_reciprocal: 16, tile_tokens: 24, dense_tile_rows: 28, tile_panels: 32, n_tiles: 36, swizzle_log2: 40, blocks: 44, split: 48, paired: 52, promoted: 56, shared_bytes: 60, reads_weights_once: 64, tiles_are_ready: 68, tokens_by_tma: 72, box_rows: 76, staged: 80, releasing_lanes: 84, pdl_delay: 88);
 layout!(StreamK, 40, partial_sums: 0, flags: 8, launch_id: 16, first_tile: 24, share: 28, tile_stride: 32);
-layout!(Gemm, 344, weights: 0, tokens: 64, out: 112, schedule: 208, stream_k: 304);
+layout!(Gemm, 336, weights: 0, tokens: 56, out: 104, schedule: 200, stream_k: 296);
 variants!(Scoring, Softmax: 0, Sigmoid: 1, SqrtSoftplus: 2);
 layout!(Route, 72, logits: 0, bias: 8, weights: 16, ids: 24, dtype: 32, tokens: 36, experts: 40, top_k: 44, groups: 48, kept_groups: 52, scoring: 56, renormalize: 60, scaling_factor: 64);
 layout!(Plan, 144, route: 0, tiles: 72, tile_count: 80, source_row: 88, groups: 96, row_weights: 104, slot_row: 112, first_expert: 120, experts: 124, shared_experts: 128, tile_rows: 132, row_step: 136);
@@ -58,6 +58,6 @@ layout!(GatherRows, 40, table: 0, ids: 8, out: 16, dtype: 24, rows: 28, cols: 32
 layout!(Argmax, 32, logits: 0, candidates: 8, ids: 16, rows: 24, cols: 28);
 layout!(HeadMatmul, 64, x: 0, weight: 8, out: 16, token_stride: 24, head_stride: 32, dtype: 40, tokens: 44, heads: 48, rows: 52, cols: 56);
 variants!(TileFormat, Fp8: 0, Fp8Block: 1, Mxfp8: 2, Nvfp4: 3, Mxfp4: 4, Bf16: 5, Fp8Fine: 6, F16: 7, F32: 8);
-layout!(Weights, 64, codes: 0, scales: 8, row_scales: 16, has_extreme_scales: 24, fold_factors: 32, format: 40, rows: 44, panels: 48, k_tiles: 52, block_cols: 56, blocks: 60);
-layout!(Pack, 144, source: 0, weights: 64, matrices: 128, first_group: 132, first_row: 136, row_stride: 140);
-layout!(MeasureFold, 80, weights: 0, norms: 64, groups: 72);
+layout!(Weights, 56, codes: 0, scales: 8, row_scales: 16, has_extreme_scales: 24, format: 32, rows: 36, panels: 40, k_tiles: 44, block_cols: 48, blocks: 52);
+layout!(Pack, 136, source: 0, weights: 64, matrices: 120, first_group: 124, first_row: 128, row_stride: 132);
+layout!(Fold, 96, weights: 0, factors: 56, row_scales: 64, codes: 72, norms: 80, groups: 88);

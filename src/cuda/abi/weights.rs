@@ -34,9 +34,6 @@ pub struct Weights {
     pub row_scales: Mut<f32>,
     /// Not zero if an MX scale is too large or too small for the usual decoding.
     pub has_extreme_scales: Mut<u32>,
-    /// `[groups, 64 * panels]` powers of two that bring each row into E4M3's range. Null unless the
-    /// weights may be folded: see `cuda/format/fold.cuh`.
-    pub fold_factors: Mut<f32>,
     pub format: TileFormat,
     pub rows: i32,
     pub panels: i32,
@@ -59,11 +56,16 @@ pub struct Pack {
     pub row_stride: i32,
 }
 
-/// Finds `weights.fold_factors`, and measures what folding does to each column.
+/// Weights with byte scales, and their twin in `TileFormat::Fp8`: see `cuda/format/fold.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct MeasureFold {
+pub struct Fold {
     pub weights: Weights,
+    /// `[groups, 64 * panels]` powers of two that bring each row into E4M3's range.
+    pub factors: Mut<f32>,
+    /// The twin's `Weights::row_scales` and `Weights::codes`.
+    pub row_scales: Mut<f32>,
+    pub codes: Mut<u8>,
     /// `[groups, 128 * k_tiles, 2]`: the L2 norm of a column, and that of the change to it.
     pub norms: Mut<f32>,
     pub groups: i32,
@@ -71,5 +73,8 @@ pub struct MeasureFold {
 
 unsafe extern "C" {
     pub fn fp8_pack(args: &Pack, queue: &Queue) -> Status;
-    pub fn fp8_measure_fold(args: &MeasureFold, queue: &Queue) -> Status;
+    /// Writes `factors`, `row_scales` and `norms`.
+    pub fn fp8_measure_fold(args: &Fold, queue: &Queue) -> Status;
+    /// Writes `codes`.
+    pub fn fp8_fold(args: &Fold, queue: &Queue) -> Status;
 }

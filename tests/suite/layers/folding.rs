@@ -12,7 +12,7 @@ use candle_fp8::{Format, QuantLinear, ops};
 const ROWS: usize = 200;
 const COLS: usize = 416;
 /// Enough that folding is the default.
-const TOKENS: usize = 600;
+const TOKENS: usize = 1100;
 /// Folded products are above this, since they round tokens to FP8, and BF16 ones are below it.
 const BF16_BOUND: f64 = 5e-3;
 
@@ -46,7 +46,7 @@ mod folding_changes_mx_weights_by_nothing_and_nvfp4_by_one_rounding {
     fn cuda() -> Result<()> {
         let (device, mut cases) = (Device::new_cuda(0)?, Cases::default());
         let x = tokens(TOKENS, COLS, DType::F32)?;
-        let exact = dequantize(ops::quantize(&x, Format::Fp8Channel)?)?;
+        let exact = dequantize(ops::quantize(&x, Format::Fp8Block { rows: 1, cols: 128 })?)?;
         let exact = Tensor::from_vec(exact, x.dims(), &Device::Cpu)?.to_dtype(DType::F32)?;
         for (scheme, bound) in [(MXFP8, BF16_BOUND), (MXFP4, BF16_BOUND), (NVFP4, 0.035)] {
             cases.check(scheme.0, || {

@@ -126,7 +126,7 @@ DEVICE SharedBiases<kRows>& own_biases(const Gemm& p, const Ring<Stage>& ring) {
 template <int kRows>
 constexpr int kRegisters = kRows == 128 ? 128 : 168;
 
-template <class Format, int kRows, bool kPromoted>
+template <class Format, int kRows, bool kPromoted, bool kMayStream>
 __global__ void __maxnreg__(kRegisters<kRows>)
     gemm_a8(const __grid_constant__ Gemm p, const __grid_constant__ TensorMap map, int stages,
             const __grid_constant__ TensorMap output_map) {
@@ -160,7 +160,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
     }
     if (p.out.bias) SharedBiases<kRows>::await();
     if (reduce_split_k<kRows / 2>(p, ring, sums) && has_tokens &&
-        reduce_stream_k<kRows / 2, kTokens, kConsumerWarps>(p, work, sums)) {
+        (!kMayStream || reduce_stream_k<kRows / 2, kTokens, kConsumerWarps>(p, work, sums))) {
       if (p.out.alpha) {
         for (float& scale : token_scales) scale *= p.out.alpha[work.group];
       }
@@ -170,7 +170,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
     }
     report_finished(p, work, kConsumerWarps);
   };
-  run_pipeline<Stage, Registers<kRegisters<kRows>>>(p, map, stages, consume);
+  run_pipeline<Stage, Registers<kRegisters<kRows>>, kMayStream>(p, map, stages, consume);
 #endif
 }
 
@@ -179,8 +179,12 @@ cudaError_t launch_tile(const Gemm& p, const Queue& queue) {
   const int bias_bytes = p.out.bias ? kConsumerWarps * sizeof(SharedBiases<kRows>) : 0;
   TensorMap output_map{};
   if (is_staged(p) && !make_output_map<kRows>(output_map, p)) return cudaErrorInvalidValue;
-  return launch_pipeline<gemm_a8<Format, kRows, kPromoted>, A8Stage<Format, kRows>>(
-      p, queue, staging_bytes<kRows>(p) + bias_bytes, output_map);
+  using Stage = A8Stage<Format, kRows>;
+  const auto launch =
+      p.stream_k.share
+          ? launch_pipeline<gemm_a8<Format, kRows, kPromoted, true>, Stage, TensorMap>
+          : launch_pipeline<gemm_a8<Format, kRows, kPromoted, false>, Stage, TensorMap>;
+  return launch(p, queue, staging_bytes<kRows>(p) + bias_bytes, output_map);
 }
 
 template <class Format, bool kPromoted>

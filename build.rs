@@ -7,8 +7,8 @@ fn main() {
 
 #[cfg(feature = "cuda")]
 fn main() -> anyhow::Result<()> {
-    // docs.rs has no nvcc, and links nothing.
-    if std::env::var_os("DOCS_RS").is_some() { Ok(()) } else { kernels::build() }
+    // Neither clippy nor docs.rs links anything, and the latter has no nvcc.
+    if cfg!(clippy) || std::env::var_os("DOCS_RS").is_some() { Ok(()) } else { kernels::build() }
 }
 
 /// candle builds its own kernels with cudaforge, so the same settings work for both.

@@ -50,7 +50,7 @@ pub(crate) struct Projection {
 enum Packed {
     Cpu(cpu::Linear),
     #[cfg(feature = "cuda")]
-    Cuda(cuda::Linear),
+    Cuda(Box<cuda::Linear>),
 }
 
 impl Projection {
@@ -98,7 +98,7 @@ impl Projection {
         let packed = match device {
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => {
-                Packed::Cuda(cuda::Linear::new(device, &parts, bias.as_ref(), input)?)
+                Packed::Cuda(Box::new(cuda::Linear::new(device, &parts, bias.as_ref(), input)?))
             }
             _ => Packed::Cpu(host::linear(WeightStack { weights: parts, bias, input }, 1)?),
         };

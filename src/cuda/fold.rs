@@ -76,6 +76,7 @@ impl Fold {
         let padded_cols = weights.k_tiles as usize * TILE_K;
         let norms =
             Call::produce(device, (DType::F32, 2 * groups * padded_cols), |call, norms| {
+                // rustc 1.95 crashes on `..args` in a closure.
                 let mut args = args;
                 args.norms = norms;
                 // SAFETY: the factors, the scales and the norms were sized just now for these weights.

@@ -108,7 +108,7 @@ fn a_failed_pass_leaves_the_sequence_as_it_was() -> Result<()> {
 
 #[cfg(feature = "nccl")]
 #[test]
-fn nccl_sums_for_one_rank() -> Result<()> {
+fn cuda_nccl_sums_for_one_rank() -> Result<()> {
     use candle_core::cuda::cudarc::nccl::{Comm, Id};
     let (folder, device) = (Folder::shipped("deepseek_v3-fp8-block")?, Device::new_cuda(0)?);
     let stream = device.as_cuda_device()?.cuda_stream();

@@ -56,14 +56,14 @@ pub(crate) struct Tuning {
     pub gemv: Option<bool>,
     /// `tokens=8|16|32|64|128`: tokens in a tile.
     pub tokens: Option<usize>,
-    /// `panels=1|2|3|4`, or `strips=`: panels of 64 weight rows in a tile.
-    pub panels: Option<usize>,
+    /// `width=64|128|160|192|256`: weight rows in a tile. `panels=` and `strips=` count 64 of them.
+    pub width: Option<usize>,
     /// `split=1|2|3|4|8`: blocks that share the K axis of a tile.
     pub split: Option<usize>,
     /// `stream=0|1`: stream-K divides the tiles of the last wave.
     pub stream_k: Option<bool>,
-    /// `fp8=0|1`: the portable product may take FP8 tokens.
-    pub fp8_mma: Option<bool>,
+    /// `fp8=0|1`: tokens go to the FP8 tensor cores, where that is allowed.
+    pub fp8: Option<bool>,
     /// `fold=0|1`: weights with byte scales are folded into E4M3, where that is allowed.
     pub fold: Option<bool>,
     /// `pair=0|1`: two blocks share each load of weights.
@@ -95,10 +95,11 @@ impl Tuning {
             };
             match (key, value.parse()) {
                 ("tokens", Ok(tokens @ (8 | 16 | 32 | 64 | 128))) => tuning.tokens = Some(tokens),
-                ("panels" | "strips", Ok(panels @ 1..=4)) => tuning.panels = Some(panels),
+                ("panels" | "strips", Ok(panels @ 1..=4)) => tuning.width = Some(64 * panels),
+                ("width", Ok(width @ (64 | 128 | 160 | 192 | 256))) => tuning.width = Some(width),
                 ("split", Ok(split @ (1..=4 | 8))) => tuning.split = Some(split),
                 ("stream", Ok(flag @ 0..=1)) => tuning.stream_k = Some(flag == 1),
-                ("fp8", Ok(flag @ 0..=1)) => tuning.fp8_mma = Some(flag == 1),
+                ("fp8", Ok(flag @ 0..=1)) => tuning.fp8 = Some(flag == 1),
                 ("fold", Ok(flag @ 0..=1)) => tuning.fold = Some(flag == 1),
                 ("gemv", Ok(flag @ 0..=1)) => tuning.gemv = Some(flag == 1),
                 ("latency", Ok(flag @ 0..=1)) => tuning.low_latency = flag == 1,

@@ -82,7 +82,8 @@ struct Schedule {
   int32_t tile_tokens;
   // Without `tiles`: the rows from one tile to the next, which may be fewer than a tile holds.
   int32_t dense_tile_rows;
-  int32_t tile_panels;
+  // The weight rows in a tile. Only the FP8 `wgmma` GEMM takes parts of panels.
+  int32_t tile_width;
   // Tiles across the weight rows.
   int32_t n_tiles;
   // Thread block swizzle: 2 to this power token tiles are walked side by side.

@@ -152,7 +152,7 @@ OFFSET(Schedule, tile_count, 8);
 OFFSET(Schedule, n_tiles_reciprocal, 16);
 OFFSET(Schedule, tile_tokens, 24);
 OFFSET(Schedule, dense_tile_rows, 28);
-OFFSET(Schedule, tile_panels, 32);
+OFFSET(Schedule, tile_width, 32);
 OFFSET(Schedule, n_tiles, 36);
 OFFSET(Schedule, swizzle_log2, 40);
 OFFSET(Schedule, blocks, 44);

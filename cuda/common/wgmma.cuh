@@ -55,8 +55,9 @@ DEVICE void fence_operands(uint32_t (&fragments)[4][4]) {
 #define NAMES_48 NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_56 NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define NAMES_64 NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_96 NAMES_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+#define NAMES_80 NAMES_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_96 NAMES_80 \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define NAMES_128 NAMES_96 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
@@ -69,6 +70,7 @@ DEVICE void fence_operands(uint32_t (&fragments)[4][4]) {
 #define SUMS_48(i) SUMS_32(i), SUMS_16(i + 32)
 #define SUMS_56(i) SUMS_48(i), SUMS_8(i + 48)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_80(i) SUMS_64(i), SUMS_16(i + 64)
 #define SUMS_96(i) SUMS_64(i), SUMS_32(i + 64)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
 
@@ -100,8 +102,9 @@ DEVICE void wgmma_bf16(float* sums, const uint32_t (&a)[4], uint64_t b, bool add
 // sums[64 x kN] (+)= a[64 x 32] * b[kN x 32]^T. The adder keeps about 14 bits.
 template <int kN>
 DEVICE void wgmma_e4m3(float* sums, uint64_t a, uint64_t b, bool add) {
-  static_assert(kN == 128 || kN == 192 || kN == 256);
+  static_assert(kN == 128 || kN == 160 || kN == 192 || kN == 256);
   if constexpr (kN == 128) WGMMA_E4M3(128, 64, "%64, %65", "%66");
+  if constexpr (kN == 160) WGMMA_E4M3(160, 80, "%80, %81", "%82");
   if constexpr (kN == 192) WGMMA_E4M3(192, 96, "%96, %97", "%98");
   if constexpr (kN == 256) WGMMA_E4M3(256, 128, "%128, %129", "%130");
 }

@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads) find_factors(const __grid_constant__
       amax[parity] = fmaxf(amax[parity], __shfl_xor_sync(kWholeWarp, amax[parity], lanes));
     }
     if (lane_id() % 4 != 0) continue;
-    const int64_t row = own_rows(weights, group, panel) + parity;
+    const int64_t row = row_index(weights, group, even_row_of(panel)) + parity;
     const float factor = RowFold::factor_for(amax[parity]);
     p.factors[row] = factor;
     p.row_scales[row] = weights.row_scales[row] * RowFold::unit_of(factor);
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads) measure_columns(const __grid_constan
   double squares[8][4][2] = {};  // By chunk and byte: of the values, and of their changes.
   for (int panel = 0; panel < weights.panels; ++panel) {
     const TileView tile = shared.load(weights, group, panel, k_tile);
-    const float* row_scales = weights.row_scales + own_rows(weights, group, panel);
+    const float* row_scales = weights.row_scales + row_index(weights, group, even_row_of(panel));
     const RowFold rows(p, group, panel);
     const float units[2] = {rows.unit(0), rows.unit(1)}, scales[2] = {row_scales[0], row_scales[1]};
     Fragments folded;

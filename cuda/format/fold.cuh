@@ -15,16 +15,12 @@ DEVICE uint32_t narrow_to_e4m3(uint32_t first, uint32_t second) {
   return select_bits(0x80808080, __byte_perm(first, second, kHighBytes), magnitudes);
 }
 
-// Where this thread's two rows are in an array over the padded rows of all groups.
-DEVICE int64_t own_rows(const Weights& weights, int group, int panel) {
-  return int64_t{group} * weights.panels * kPanelRows + even_row_of(panel);
-}
-
 // The fold factors of this thread's two rows in one panel.
 class RowFold {
  public:
   DEVICE RowFold(const Fold& p, int group, int panel)
-      : factors_(*reinterpret_cast<const float2*>(p.factors + own_rows(p.weights, group, panel))) {}
+      : factors_(*reinterpret_cast<const float2*>(
+            p.factors + row_index(p.weights, group, even_row_of(panel)))) {}
 
   // The factor of a row whose largest decoded value is `amax`. It makes that at most 448 * 2^-120.
   static DEVICE float factor_for(float amax) {

@@ -388,3 +388,8 @@ cudaError_t with_format(TileFormat format, Body body) {
 DEVICE int64_t tile_index(const Weights& weights, int group, int panel, int k_tile) {
   return (int64_t{group} * weights.panels + panel) * weights.k_tiles + k_tile;
 }
+
+// Where a row is in an array over the padded rows of all groups.
+DEVICE int64_t row_index(const Weights& weights, int group, int row) {
+  return int64_t{group} * weights.panels * kPanelRows + row;
+}

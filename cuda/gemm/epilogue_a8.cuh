@@ -34,7 +34,7 @@ struct SharedBiases {
   float4 values[kRows / 4];
 
   DEVICE void fetch(const Gemm& p, const WorkTile& work) {
-    const float* from = biases_of(p, work, work.first_panel * kPanelRows);
+    const float* from = biases_of(p, work, work.first_weight_row);
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < kRows / 4; first += 32) {
@@ -56,7 +56,7 @@ class Fp8Epilogue {
 
  public:
   DEVICE Fp8Epilogue(const Gemm& p, const WorkTile& work, float (&sums)[kRows / 2])
-      : p_(p), work_(work), sums_(sums), first_(work.first_panel * kPanelRows) {}
+      : p_(p), work_(work), sums_(sums), first_(work.first_weight_row) {}
 
   static DEVICE int token(int i) { return threadIdx.x / 32 * 16 + lane_id() / 4 + 8 * i; }
 

@@ -9,6 +9,8 @@
 template <int kTokens>
 class TokenFactors {
  public:
+  DEVICE TokenFactors() {}
+
   DEVICE TokenFactors(const Gemm& p, const WorkTile& work) {
     if (!has_row_factors(p) || work.rows == 0) return;
 #pragma unroll

@@ -12,7 +12,7 @@
 namespace {
 
 template <class Format, int kTokens, int kTilePanels>
-using A16Stage = Stage<Format, kTilePanels, kTokens, 2>;
+using A16Stage = Stage<Format, kTilePanels * kPanelRows, kTokens, 2>;
 
 // The warpgroups halve the tile's panels, or else the K tiles of its one panel.
 template <class Stage>
@@ -106,11 +106,14 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
       Format::kChecksScales && __shfl_sync(kWholeWarp, __ldg(p.weights.has_extreme_scales), 0);
   const auto consume = [&](Ring<Stage>& ring, const WorkTile& work) {
     SwapAbEpilogue epilogues[kPanels];
+    // The main loop hides this read, where it has a register to spare.
+    TokenFactors<kTokens> factors;
+    if constexpr (kTokens <= 32) factors = {p, work};
     float sums[kPanels][kTokens / 2] = {};
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       epilogues[panel] = {p, work,
-                          even_row_of(work.first_panel + first_own_panel<Stage>() + panel)};
+                          even_row_of(work.first_panel() + first_own_panel<Stage>() + panel)};
       fence_operands(sums[panel]);
     }
     if (is_half_empty<Stage>(p, work) && warpgroup_id() == 1) {
@@ -126,7 +129,7 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
       if (!reduce_stream_k<kPanels * kTokens / 2, kTokens, kConsumerWarps>(p, work, sums[0]))
         return;
     }
-    const TokenFactors<kTokens> factors(p, work);
+    if constexpr (kTokens > 32) factors = {p, work};
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       epilogues[panel].template finish<Format>(p, work, factors, sums[panel]);
@@ -142,11 +145,11 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
 template <class Format, int kTokens, int kTilePanels>
 cudaError_t launch_a16(const Gemm& p, const Queue& queue) {
   using Stage = A16Stage<Format, kTokens, kTilePanels>;
-  return p.stream_k.share
-             ? launch_pipeline<gemm_a16<Format, kTokens, kTilePanels, (kTilePanels > 1)>, Stage>(
-                   p, queue)
-             : launch_pipeline<gemm_a16<Format, kTokens, kTilePanels, kTokens == 128>, Stage>(
-                   p, queue);
+  const auto launch =
+      p.stream_k.share
+          ? launch_pipeline<gemm_a16<Format, kTokens, kTilePanels, (kTilePanels > 1)>, Stage>
+          : launch_pipeline<gemm_a16<Format, kTokens, kTilePanels, kTokens == 128>, Stage>;
+  return launch(p, queue, 0);
 }
 
 }  // namespace
@@ -155,7 +158,7 @@ extern "C" cudaError_t fp8_gemm_a16(const Gemm* p, const Queue* queue) {
   return with_format(p->weights.format, [&](auto format) {
     using Format = decltype(format);
     const auto tile_is = [&](int tokens, int panels) {
-      return p->schedule.tile_tokens == tokens && p->schedule.tile_panels == panels;
+      return p->schedule.tile_tokens == tokens && p->schedule.tile_width == panels * kPanelRows;
     };
     if constexpr (Format::kTerms == 1) {
       if (tile_is(8, 1)) return launch_a16<Format, 8, 1>(*p, *queue);

@@ -11,22 +11,23 @@ namespace {
 constexpr int kTokens = 128;
 
 template <class Format, int kRows>
-using A8Stage = Stage<Format, kRows / kPanelRows, kTokens, 1>;
+using A8Stage = Stage<Format, kRows, kTokens, 1>;
 
 // The tokens of this warpgroup and the weights, in the stage that comes next.
 struct Operands {
   SmemDescriptor tokens, weights;
 
   template <class Stage>
-  DEVICE explicit Operands(const Ring<Stage>& ring)
-      : tokens(ring.next().tokens[0] + threadIdx.x / 128 * 64 * 128), weights(ring.next().codes) {}
+  DEVICE Operands(const Ring<Stage>& ring, int skipped_rows)
+      : tokens(ring.next().tokens[0] + threadIdx.x / 128 * 64 * 128),
+        weights(ring.next().codes[0] + skipped_rows * kTileK) {}
 
   template <int kN>
-  DEVICE void multiply(float* sums, int first_panel, bool add) const {
+  DEVICE void multiply(float* sums, int first_row, bool add) const {
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      wgmma_e4m3<kN>(sums, tokens.at(32 * k), weights.at(first_panel * E4M3::kBytes + 32 * k),
+      wgmma_e4m3<kN>(sums, tokens.at(32 * k), weights.at(first_row * kTileK + 32 * k),
                      add || k > 0);
     }
     wgmma_commit();
@@ -36,11 +37,10 @@ struct Operands {
 // Multiplies the first `kRows` weight rows. The tensor cores keep the whole sum, in their own short
 // precision.
 template <int kRows, class Stage, int kSums>
-DEVICE void multiply_unpromoted(const KTileRange& k_tiles, Ring<Stage>& ring,
-                                float (&sums)[kSums]) {
+DEVICE void multiply_unpromoted(const WorkTile& work, Ring<Stage>& ring, float (&sums)[kSums]) {
   int in_use = -1;
-  for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
-    const Operands operands(ring);
+  for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile) {
+    const Operands operands(ring, Stage::skipped_rows(work.first_weight_row));
     ring.await_full();
     operands.multiply<kRows>(sums, 0, true);
     wgmma_wait<1>();
@@ -54,60 +54,63 @@ DEVICE void multiply_unpromoted(const KTileRange& k_tiles, Ring<Stage>& ring,
 
 // Each K tile is scaled and added in F32. One warpgroup does that while the other multiplies.
 template <int kRows, class Stage, int kSums>
-DEVICE void multiply_promoted(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& ring,
+DEVICE void multiply_promoted(const Gemm& p, const WorkTile& work, Ring<Stage>& ring,
                               float (&sums)[kSums]) {
   using Format = typename Stage::Format;
-  constexpr int kPanels = kRows / kPanelRows;
+  // A unit of weight rows lies in one panel, and so has one pair of scales.
+  constexpr int kUnitRows = Stage::kUnitRows, kUnits = kRows / kUnitRows, kUnitSums = kUnitRows / 2;
   const int token = in_register(Fp8Epilogue<kRows>::token(0));
+  const int skipped_rows = Stage::skipped_rows(work.first_weight_row);
   const bool has_token_scales = p.tokens.block_scales;
-  // The widest tile has registers for the partial sums of only half of its panels.
-  constexpr int kPartPanels = kPanels == 4 ? 2 : kPanels;
-  float partial[32 * kPartPanels];
-  Operands operands(ring);
-  for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
+  // The widest tile has registers for the partial sums of only half of its rows.
+  constexpr int kPartUnits = kRows == 256 ? kUnits / 2 : kUnits;
+  float partial[kUnitSums * kPartUnits];
+  Operands operands(ring, skipped_rows);
+  for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile) {
     Stage& stage = ring.await_full();
     // Read first, so that no product waits behind them.
     float token_scales[2];
-    float2 weight_scales[kPanels];  // Of even and odd rows.
+    float2 weight_scales[kUnits];  // Of even and odd rows.
 #pragma unroll
     for (int i = 0; i < 2; ++i) token_scales[i] = stage.token_scales()[token + 8 * i];
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      weight_scales[panel] = {1, 1};
+    for (int unit = 0; unit < kUnits; ++unit) {
+      weight_scales[unit] = {1, 1};
       if constexpr (Format::kPromoted) {
-        weight_scales[panel] = Format::block_scales(stage.weight_scales(panel));
+        const int panel = (skipped_rows + unit * kUnitRows) / kPanelRows;
+        weight_scales[unit] = Format::block_scales(stage.weight_scales(panel));
       }
     }
 #pragma unroll
-    for (int first_panel = 0; first_panel < kPanels; first_panel += kPartPanels) {
-      operands.multiply<kPartPanels * kPanelRows>(partial, first_panel, false);
-      float scales[4 * kPartPanels];  // By panel, parity of the weight row, and token.
+    for (int first_unit = 0; first_unit < kUnits; first_unit += kPartUnits) {
+      operands.multiply<kPartUnits * kUnitRows>(partial, first_unit * kUnitRows, false);
+      float scales[4 * kPartUnits];  // By unit, parity of the weight row, and token.
 #pragma unroll
-      for (int n = 0; n < 4 * kPartPanels; ++n) {
-        const float2 weight = weight_scales[first_panel + n / 4];
+      for (int n = 0; n < 4 * kPartUnits; ++n) {
+        const float2 weight = weight_scales[first_unit + n / 4];
         scales[n] =
             (n / 2 % 2 ? weight.y : weight.x) * (has_token_scales ? token_scales[n % 2] : 1);
       }
       fence_operands(scales);
-      const bool ends_k_tile = first_panel + kPartPanels == kPanels;
+      const bool ends_k_tile = first_unit + kPartUnits == kUnits;
       const int used = ends_k_tile ? ring.advance_and_peek() : 0;
-      if (ends_k_tile) operands = Operands(ring);
+      if (ends_k_tile) operands = Operands(ring, skipped_rows);
       wgmma_wait<0>();
       fence_operands(partial);
       if (ends_k_tile) ring.release(used);
 #pragma unroll
-      for (int n = 0; n < 32 * kPartPanels; ++n) {
-        sums[32 * first_panel + n] += partial[n] * scales[n / 32 * 4 + n / 2 % 4];
+      for (int n = 0; n < kUnitSums * kPartUnits; ++n) {
+        sums[kUnitSums * first_unit + n] += partial[n] * scales[n / kUnitSums * 4 + n / 2 % 4];
       }
     }
   }
 }
 
 template <int kRows, bool kPromoted, class Stage, int kSums>
-DEVICE void multiply_tile(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& ring,
+DEVICE void multiply_tile(const Gemm& p, const WorkTile& work, Ring<Stage>& ring,
                           float (&sums)[kSums]) {
-  if constexpr (kPromoted) multiply_promoted<kRows>(p, k_tiles, ring, sums);
-  if constexpr (!kPromoted) multiply_unpromoted<kRows>(k_tiles, ring, sums);
+  if constexpr (kPromoted) multiply_promoted<kRows>(p, work, ring, sums);
+  if constexpr (!kPromoted) multiply_unpromoted<kRows>(work, ring, sums);
 }
 
 // After the ring come the staged rows and the warps' biases, each if it is in use.
@@ -142,7 +145,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
       const bool has_factor = has_row_factors(p) && Epilogue::token(i) < work.rows;
       token_scales[i] = has_factor ? row_factor(p, work.first_row + Epilogue::token(i)) : 1;
     }
-    const int row = work.first_panel * kPanelRows + threadIdx.x * 8;
+    const int row = work.first_weight_row + threadIdx.x * 8;
     if (kRowScales && threadIdx.x < kRows / 8 && row < p.weights.rows) {
       prefetch_l1(row_scales_of(p, work, row));
     }
@@ -154,9 +157,9 @@ __global__ void __maxnreg__(kRegisters<kRows>)
     if (!has_tokens) {
       skip_tile(work.k_tiles, ring);
     } else if (is_half_empty<Stage>(p, work)) {
-      multiply_tile<128, kPromoted>(p, work.k_tiles, ring, sums);
+      multiply_tile<128, kPromoted>(p, work, ring, sums);
     } else {
-      multiply_tile<kRows, kPromoted>(p, work.k_tiles, ring, sums);
+      multiply_tile<kRows, kPromoted>(p, work, ring, sums);
     }
     if (p.out.bias) SharedBiases<kRows>::await();
     if (reduce_split_k<kRows / 2>(p, ring, sums) && has_tokens &&
@@ -189,8 +192,10 @@ cudaError_t launch_tile(const Gemm& p, const Queue& queue) {
 
 template <class Format, bool kPromoted>
 cudaError_t launch_a8(const Gemm& p, const Queue& queue) {
-  if (p.schedule.tile_panels == 4) return launch_tile<Format, 256, kPromoted>(p, queue);
-  if (p.schedule.tile_panels == 3) return launch_tile<Format, 192, kPromoted>(p, queue);
+  const int width = p.schedule.tile_width;
+  if (width == 256) return launch_tile<Format, 256, kPromoted>(p, queue);
+  if (width == 192) return launch_tile<Format, 192, kPromoted>(p, queue);
+  if (width == 160) return launch_tile<Format, 160, kPromoted>(p, queue);
   return launch_tile<Format, 128, kPromoted>(p, queue);
 }
 

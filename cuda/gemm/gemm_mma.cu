@@ -5,7 +5,7 @@ extern "C" cudaError_t fp8_gemm_mma(const Gemm* p, const Queue* queue) {
   return with_format(p->weights.format, [&](auto format) {
     using Format = decltype(format);
     const auto tile_is = [&](int tokens, int panels) {
-      return p->schedule.tile_tokens == tokens && p->schedule.tile_panels == panels;
+      return p->schedule.tile_tokens == tokens && p->schedule.tile_width == panels * kPanelRows;
     };
     // Two panels of F32 weights would not fit, and the other formats of two terms are as rare.
     constexpr int kPanels = Format::kTerms == 1 ? 2 : 1;

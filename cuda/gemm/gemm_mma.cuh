@@ -107,7 +107,7 @@ DEVICE void multiply_tile(const Gemm& p, const WorkTile& work, MmaLoader<Ring>& 
                               weights.scales + panel * Format::kScaleBytes,
                               p.weights,
                               work.group,
-                              work.first_panel + panel,
+                              work.first_panel() + panel,
                               weight_k_tile(p, k_tile),
                               !kWhole};
           Format::decode(tile, atom, term, a[own]);
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(Ring::kThreads, Ring::kIsSmallFp4 ? 4 : 1)
     // Tiles of 128 tokens have no registers to hold these over the main loop.
     const auto epilogue_of = [&](int own) {
       return SwapAbEpilogue(p, work,
-                            even_row_of(work.first_panel + threadIdx.x / 128 * kOwnPanels + own));
+                            even_row_of(work.first_panel() + threadIdx.x / 128 * kOwnPanels + own));
     };
     SwapAbEpilogue epilogues[kOwnPanels];
     if constexpr (kTokens < 128) {

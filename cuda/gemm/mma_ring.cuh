@@ -108,13 +108,12 @@ class MmaLoader {
     if (!tiles_.has_next()) return;
     const WorkTile work = tiles_.take();
     k_tile_ = work.k_tiles.begin, k_end_ = work.k_tiles.end;
-    rows_ = work.rows, panels_ = p_.weights.panels - work.first_panel;
-    first_tile_ = tile_index(p_.weights, work.group, work.first_panel, 0);
+    rows_ = work.rows, panels_ = p_.weights.panels - work.first_panel();
+    first_tile_ = tile_index(p_.weights, work.group, work.first_panel(), 0);
     const auto source_of = [&](int row) {
       return row < rows_ ? source_row_of(p_.tokens, work.first_row + row) : 0;
     };
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) sources_[i] = source_of(threadIdx.x / 8 + i * kRowsAtOnce);
+    source_ = source_of(threadIdx.x / 8 + threadIdx.x % kOwnRows * kRowsAtOnce);
     if constexpr (Ring::kAtoms == 1) scale_source_ = source_of(threadIdx.x);
   }
 
@@ -151,9 +150,11 @@ class MmaLoader {
     const uint8_t* column = tokens.data + (is_real ? byte : 0);
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
+      // Each of the eight lanes keeps one of their rows, which saves registers.
+      const uint32_t source = kOwnRows > 1 ? __shfl_sync(kWholeWarp, source_, i, 8) : source_;
       if (first + i * kRowsAtOnce >= rows_) continue;
       cp_async_16(stage.rows + swizzled(first, chunk) + i * kRowsAtOnce * 128,
-                  row_address(column, sources_[i], tokens.row_bytes), is_real);
+                  row_address(column, source, tokens.row_bytes), is_real);
     }
     if (Ring::kAtoms == 1 && tokens.block_scales && threadIdx.x < rows_) {
       cp_async_4(stage.scales() + threadIdx.x,
@@ -165,7 +166,7 @@ class MmaLoader {
   Ring& ring_;
   typename Ring::Scheduler tiles_;
   int k_tile_ = 0, k_end_ = 0, rows_ = 0, panels_ = 0;
-  uint32_t first_tile_ = 0, sources_[kOwnRows] = {}, scale_source_ = 0;
+  uint32_t first_tile_ = 0, source_ = 0, scale_source_ = 0;
   // With BF16 tokens the first call loads the second atom of no tile.
   int weight_stage_ = 0, token_stage_ = Ring::kAtoms == 2 ? Ring::kTokenStages - 1 : 0;
 };

@@ -47,7 +47,7 @@ DEVICE int warpgroup_id() { return __shfl_sync(kWholeWarp, threadIdx.x / 128, 0)
 template <class Stage>
 DEVICE bool is_half_empty(const Gemm& p, const WorkTile& work) {
   return Stage::kPanels == 4 &&
-         __shfl_sync(kWholeWarp, work.first_panel + 2 >= p.weights.panels, 0);
+         __shfl_sync(kWholeWarp, work.first_panel() + 2 >= p.weights.panels, 0);
 }
 
 // For a warpgroup that has nothing to multiply in this tile.
@@ -61,7 +61,7 @@ DEVICE void skip_tile(const KTileRange& k_tiles, Ring<Stage>& ring) {
 }
 
 // Gives each warp its role. `consume(ring, work)` multiplies one tile.
-template <class Stage, class Registers, bool kMayStream = true, class Consume>
+template <class Stage, class Registers, bool kMayStream, class Consume>
 DEVICE void run_pipeline(const Gemm& p, const TensorMap& map, int stages, Consume consume) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const bool paired = is_paired<Stage::kTokens>(p);
@@ -98,7 +98,7 @@ DEVICE void run_pipeline(const Gemm& p, const TensorMap& map, int stages, Consum
 
 // Launches with as many stages as fit beside `extra_bytes`, which follow the ring.
 template <auto kKernel, class Stage, class... More>
-cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes = 0,
+cudaError_t launch_pipeline(const Gemm& p, const Queue& queue, int extra_bytes,
                             const More&... more_arguments) {
   const Schedule& schedule = p.schedule;
   const int fixed_bytes = sizeof(RingBarriers) + extra_bytes;

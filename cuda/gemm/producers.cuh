@@ -15,18 +15,22 @@ DEVICE void load_weights(const Gemm& p, Ring<Stage>& ring, Scheduler& tiles) {
   const uint64_t policy = l2_policy(p.schedule.reads_weights_once);
 
   tiles.for_each([&](const WorkTile& work) {
-    const int panels = min(Stage::kPanels, weights.panels - work.first_panel);
+    const int panels = min(Stage::kPanels, weights.panels - work.first_panel());
     const KTileRange k_tiles = work.k_tiles;
     uint32_t tile =
-        tile_index(weights, work.group, work.first_panel, weight_k_tile(p, k_tiles.begin));
+        tile_index(weights, work.group, work.first_panel(), weight_k_tile(p, k_tiles.begin));
     const auto tile_of = [&](int panel) { return uint64_t{tile + panel * weights.k_tiles}; };
     // A short tile is over before the epilogue's own read could come from memory.
-    bulk_prefetch_l2(row_scales_of(p, work, work.first_panel * kPanelRows),
-                     panels * kPanelRows * 4);
+    bulk_prefetch_l2(row_scales_of(p, work, work.first_weight_row), Stage::kRows * 4);
+    if (p.out.bias) bulk_prefetch_l2(biases_of(p, work, work.first_weight_row), Stage::kRows * 4);
+    // The tile's codes, among those of its panels.
+    constexpr int kRowBytes = kCodeBytes / kPanelRows;
+    const int begin = Stage::skipped_rows(work.first_weight_row) * kRowBytes;
+    const int end = min(begin + Stage::kRows * kRowBytes, panels * kCodeBytes);
     int term = k_tiles.begin - weight_k_tile(p, k_tiles.begin) * p.tokens.terms;
     for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
       Stage& stage = ring.await_empty();
-      ring.full().arrive_and_expect(panels * (kCodeBytes + kScaleBytes));
+      ring.full().arrive_and_expect(end - begin + panels * kScaleBytes);
       const auto load = [&](uint8_t* to, const uint8_t* from, int bytes) {
         paired ? bulk_load_to_pair(to, from, bytes, ring.full())
                : bulk_load(to, from, bytes, ring.full(), policy);
@@ -34,7 +38,11 @@ DEVICE void load_weights(const Gemm& p, Ring<Stage>& ring, Scheduler& tiles) {
 #pragma unroll
       for (int panel = 0; panel < Stage::kPanels; ++panel) {
         if (panel >= panels || (paired && panel % 2 != blockIdx.x % 2)) continue;
-        load(stage.codes[panel], weights.codes + tile_of(panel) * kCodeBytes, kCodeBytes);
+        const bool ends_inside = panel == Stage::kPanels - 1 && Stage::kUnitRows < kPanelRows;
+        const int from = panel == 0 ? begin : 0,
+                  to = ends_inside ? end - panel * kCodeBytes : kCodeBytes;
+        load(stage.codes[panel] + from, weights.codes + tile_of(panel) * kCodeBytes + from,
+             to - from);
         if constexpr (kScaleBytes > 0) {
           load(stage.weight_scales(panel), weights.scales + tile_of(panel) * kScaleBytes,
                kScaleBytes);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "common/hopper.cuh"
 #include "format/tiles.cuh"
@@ -9,10 +10,14 @@
 constexpr int kConsumerWarps = 8, kCopierThreads = 64, kMostStages = 16;
 
 // One K tile. A swizzle atom is 128 bytes of each token: one for FP8 tokens, two for BF16.
-template <class WeightFormat, int kPanelCount, int kTokenCount, int kAtomCount>
+template <class WeightFormat, int kWeightRows, int kTokenCount, int kAtomCount>
 struct alignas(1024) Stage {
   using Format = WeightFormat;
-  static constexpr int kPanels = kPanelCount, kTokens = kTokenCount, kAtoms = kAtomCount;
+  static constexpr int kRows = kWeightRows, kTokens = kTokenCount, kAtoms = kAtomCount;
+  // A tile may begin and end inside a panel, after a multiple of `kUnitRows`.
+  static constexpr int kUnitRows = std::gcd(kRows, kPanelRows),
+                       kPanels = ceil_div(kRows, kPanelRows);
+  static_assert(kRows + kPanelRows - kUnitRows <= kPanels * kPanelRows);
   // Both consumer warpgroups read each stage, unless it has one panel: then each takes every other
   // K tile, as in sliced-K.
   static constexpr int kKSlices = kPanels == 1 ? 2 : 1, kSliceWarps = kConsumerWarps / kKSlices;
@@ -21,6 +26,11 @@ struct alignas(1024) Stage {
   uint8_t codes[kPanels][Format::kCodeBytes];
   // The weights' scales; with FP8 tokens, theirs follow.
   uint8_t scales[std::max(kPanels * Format::kScaleBytes + (kAtoms == 1) * kTokens * 4, 1)];
+
+  // The rows of its first panel that lie before a tile.
+  static DEVICE int skipped_rows(int first_weight_row) {
+    return first_weight_row & (kPanelRows - kUnitRows);
+  }
 
   DEVICE uint8_t* weight_scales(int panel) { return scales + panel * Format::kScaleBytes; }
   DEVICE float* token_scales() { return reinterpret_cast<float*>(weight_scales(kPanels)); }

@@ -9,11 +9,13 @@ struct KTileRange {
   int begin, end;
 };
 
-// What one block multiplies next: `rows` tokens by the panels from `first_panel` on.
+// What one block multiplies next: `rows` tokens by the weights from `first_weight_row` on.
 struct WorkTile {
-  int group, first_row, rows, first_panel;
+  int group, first_row, rows, first_weight_row;
   int group_tiles;
   KTileRange k_tiles;
+
+  DEVICE int first_panel() const { return unsigned(first_weight_row) / kPanelRows; }
 };
 
 DEVICE int k_tile_count(const Gemm& p) { return p.weights.k_tiles * p.tokens.terms; }
@@ -72,7 +74,7 @@ class TileScheduler {
 
   DEVICE WorkTile take() {
     if (!kFetchesAhead) fetch();
-    WorkTile work{next_.x, next_.y, next_.z, next_panel_, next_.w, next_k_tiles_};
+    WorkTile work{next_.x, next_.y, next_.z, next_weight_row_, next_.w, next_k_tiles_};
     if (is_paired<kTokens>(p_)) {
       // The two blocks keep in step, so they end soonest with equal halves.
       const int half = min(ceil_div<unsigned>(work.rows, 2 * kTokenStep) * kTokenStep, work.rows);
@@ -135,28 +137,23 @@ class TileScheduler {
     const unsigned place = index - first * schedule.n_tiles;
     const int column = height == swizzle ? place >> schedule.swizzle_log2 : place / height;
     next_ = token_tile(p_, first + place - column * height);
-    next_panel_ = column * schedule.tile_panels;
+    next_weight_row_ = column * schedule.tile_width;
     if (kMayStream) next_k_tiles_ = k_tiles();
   }
 
   const Gemm& p_;
   unsigned index_, end_;
-  int token_tiles_, next_panel_;
+  int token_tiles_, next_weight_row_;
   int4 next_;  // A `Tile`.
   KTileRange next_k_tiles_;
 };
 
-// The entry for one of this tile's weight rows, in an array over the padded rows of all groups.
-DEVICE const float* entry_of(const float* array, const Gemm& p, const WorkTile& work, int row) {
-  return array + int64_t{work.group} * p.weights.panels * kPanelRows + row;
-}
-
 DEVICE const float* row_scales_of(const Gemm& p, const WorkTile& work, int row) {
-  return entry_of(p.weights.row_scales, p, work, row);
+  return p.weights.row_scales + row_index(p.weights, work.group, row);
 }
 
 DEVICE const float* biases_of(const Gemm& p, const WorkTile& work, int row) {
-  return entry_of(p.out.bias, p, work, row);
+  return p.out.bias + row_index(p.weights, work.group, row);
 }
 
 // Where row `row` of the GEMM lies among the tokens.

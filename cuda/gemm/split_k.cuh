@@ -55,7 +55,7 @@ DEVICE bool reduce_split_k(const Gemm& p, const Ring<Stage>& ring, float* sums) 
 // The shared memory that `reduce_split_k` needs.
 template <class Stage>
 int split_bytes(int split) {
-  constexpr int kPartBytes = Stage::kPanels * kPanelRows * Stage::kTokens * 4 / Stage::kSliceWarps;
+  constexpr int kPartBytes = Stage::kRows * Stage::kTokens * 4 / Stage::kSliceWarps;
   const int parts = split * Stage::kKSlices;
   return parts > 1 ? ceil_div(Stage::kSliceWarps, split) * parts * kPartBytes : 0;
 }

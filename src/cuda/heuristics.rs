@@ -10,6 +10,9 @@ const LONGEST_GEMV_BYTES: usize = 32 << 20;
 
 /// Folding reads and writes all weights once more, which fewer tokens do not pay for.
 const FEWEST_FOLDED_ROWS: usize = 1024;
+/// Tokens times weight tiles. A dense product of fewer takes an H100 under 12 µs in BF16, which is less
+/// than the host needs to launch both the rounding and the FP8 product.
+const FEWEST_ROUNDED_PRODUCTS: usize = 1 << 17;
 
 /// The GEMM kernels. A16 and A8 name the bits of an activation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,7 +145,7 @@ impl Heuristics {
                 128 if !has_two_terms => 128,
                 _ => 64,
             };
-            let wants_fp8 = self.tuning.fp8_mma.unwrap_or(self.chip.has_fast_fp8_mma());
+            let wants_fp8 = self.tuning.fp8.unwrap_or(self.chip.has_fast_fp8_mma());
             let may_use_fp8 = tokens == 128 && wants_fp8 && self.chip.has_fp8_mma();
             let kernels = products.map(|(weights, fp8)| {
                 let is_fp8 = weights.format.traits().is_plain_fp8 && fp8 != Fp8Tokens::Never;
@@ -152,11 +155,15 @@ impl Heuristics {
         }
         let ProblemShape { busy_rows, is_masked, .. } = self.shape;
         let folds = self.tuning.fold.unwrap_or(busy_rows >= FEWEST_FOLDED_ROWS && !is_masked);
+        let rounds = self
+            .tuning
+            .fp8
+            .unwrap_or_else(|| self.tuning.tokens.is_some() || self.rounding_pays(products[0].0));
         // Up to 64 tokens BF16 keeps up with memory, and saves the launch that would round them.
         let kernels =
             products.map(|(weights, fp8)| match (weights.format.traits().is_plain_fp8, fp8) {
                 (true, Fp8Tokens::Anyway) => GemmKernel::A8,
-                (true, Fp8Tokens::IfFaster) if tokens == 128 => GemmKernel::A8,
+                (true, Fp8Tokens::IfFaster) if tokens == 128 && rounds => GemmKernel::A8,
                 (_, Fp8Tokens::IfFolded) if tokens == 128 && folds => GemmKernel::A8,
                 _ => GemmKernel::A16,
             });
@@ -180,6 +187,12 @@ impl Heuristics {
         let pays =
             self.tuning.tokens.is_none() && busy_rows <= most_rows && (!is_hopper || beats_wgmma);
         !is_masked && self.tuning.gemv.unwrap_or(pays)
+    }
+
+    /// Whether FP8 tokens save more time than the launch that rounds them takes.
+    fn rounding_pays(&self, weights: &Weights) -> bool {
+        let tiles = weights.panels as usize * weights.k_tiles as usize;
+        !self.shape.is_dense || self.shape.rows * tiles >= FEWEST_ROUNDED_PRODUCTS
     }
 
     /// A pair reads its weights once for 256 rows, but cannot split K, and wastes more of a last tile.

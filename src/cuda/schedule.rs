@@ -1,7 +1,8 @@
 //! The width of a GEMM's tiles, its split of K and its grid, as pure functions of the shapes.
 
 use super::abi::{
-    BOX_ROWS, MMA_FP4_SHARED_BYTES, MMA_SMALL_SHARED_BYTES, Schedule, WeightPrefetch, Weights,
+    BOX_ROWS, MMA_FP4_SHARED_BYTES, MMA_SMALL_SHARED_BYTES, PANEL_ROWS, Schedule, WeightPrefetch,
+    Weights,
 };
 use super::chip::SPLITS;
 use super::heuristics::{GemmKernel, Heuristics, Tiling};
@@ -40,7 +41,8 @@ pub(super) struct Scheduler<'a> {
 /// How a GEMM is cut into the work of its blocks.
 #[derive(Clone, Copy, Debug)]
 struct Partition {
-    panels: usize,
+    /// The weight rows in a tile.
+    width: usize,
     /// The blocks of a cluster that share a tile's K axis.
     split: usize,
     stream_k: Option<Shares>,
@@ -55,16 +57,16 @@ impl Scheduler<'_> {
             );
         }
         let Heuristics { chip, shape, tuning } = self.heuristics;
-        let partition @ Partition { panels, split, stream_k } = self.partition();
+        let partition @ Partition { width, split, stream_k } = self.partition();
         let blocks = self.blocks(partition);
         let k_tiles = match stream_k {
             Some(Shares { first_tile: 0, share, .. }) => share,
             _ => self.k_tiles() / split,
         };
-        // The narrow FP8 tile leaves room for the kernel that rounds the next layer's tokens.
-        let spare_bytes = if self.kernel == GemmKernel::A8 && panels == 2 { 8 * 1024 } else { 0 };
+        // Narrow FP8 tiles leave room for the kernel that rounds the next layer's tokens.
+        let spare_bytes = if self.kernel == GemmKernel::A8 && width == 128 { 8 * 1024 } else { 0 };
         // Staging takes room from the ring, and pays if a next tile can start while stores drain.
-        let has_more_tiles = self.tiles(panels) > self.workers();
+        let has_more_tiles = self.tiles(width) > self.workers();
         let schedule = Schedule {
             blocks: blocks as i32,
             split: split as i32,
@@ -75,12 +77,12 @@ impl Scheduler<'_> {
             staged: tuning.staged.unwrap_or(has_more_tiles).into(),
             reads_weights_once: self.is_one_tile().into(),
             releasing_lanes: tuning.lanes.unwrap_or(1) as i32,
-            pdl_delay: match self.pdl_lead(blocks).map(|lead| lead.div_ceil(panels)) {
+            pdl_delay: match self.pdl_lead(blocks).map(|lead| (lead * PANEL_ROWS).div_ceil(width)) {
                 Some(0) => i32::MAX,
                 Some(lead) if lead < k_tiles => (k_tiles - lead + 1) as i32,
                 _ => 0,
             },
-            ..self.tiled(panels)
+            ..self.tiled(width)
         };
         (schedule, stream_k)
     }
@@ -110,12 +112,12 @@ impl Scheduler<'_> {
         self.weights.k_tiles as usize * self.terms
     }
 
-    fn n_tiles(&self, panels: usize) -> usize {
-        (self.weights.panels as usize).div_ceil(panels)
+    fn n_tiles(&self, width: usize) -> usize {
+        (self.weights.rows as usize).div_ceil(width)
     }
 
-    fn tiles(&self, panels: usize) -> usize {
-        self.heuristics.shape.tiles(self.tiling.rows()) * self.n_tiles(panels)
+    fn tiles(&self, width: usize) -> usize {
+        self.heuristics.shape.tiles(self.tiling.rows()) * self.n_tiles(width)
     }
 
     fn is_one_tile(&self) -> bool {
@@ -134,7 +136,7 @@ impl Scheduler<'_> {
     }
 
     fn is_long(&self) -> bool {
-        self.tiles(1) * self.k_tiles() > LONG_PRODUCT * self.workers()
+        self.tiles(PANEL_ROWS) * self.k_tiles() > LONG_PRODUCT * self.workers()
     }
 
     /// Whether to end sooner on both halves of each SM, at the cost of the next GEMM's early start.
@@ -146,13 +148,13 @@ impl Scheduler<'_> {
         !self.limits.unsplit && !self.tiling.paired && !self.kernel.is_mma()
     }
 
-    fn tiled(&self, panels: usize) -> Schedule {
-        let n_tiles = self.n_tiles(panels) as u64;
+    fn tiled(&self, width: usize) -> Schedule {
+        let n_tiles = self.n_tiles(width) as u64;
         let swizzle =
             if self.is_one_tile() { 1 } else { (SWIZZLE_ROWS / self.tiling.rows()).min(16) };
         Schedule {
             tile_tokens: self.tiling.tokens as i32,
-            tile_panels: panels as i32,
+            tile_width: width as i32,
             n_tiles: n_tiles as i32,
             n_tiles_reciprocal: (1u64 << 63).div_ceil(n_tiles),
             swizzle_log2: swizzle.ilog2() as i32,
@@ -161,10 +163,10 @@ impl Scheduler<'_> {
     }
 
     /// The blocks that are to run on an SM at once.
-    fn blocks_per_sm(&self, panels: usize) -> usize {
+    fn blocks_per_sm(&self, width: usize) -> usize {
         let chip = &self.heuristics.chip;
         match self.kernel.is_mma() {
-            _ if self.limits.blocks.is_some() || panels == 4 => 1,
+            _ if self.limits.blocks.is_some() || width == 256 => 1,
             true if self.tiling.tokens == 16 && self.weights.format.traits().is_decode_bound => {
                 chip.blocks_per_sm(MMA_FP4_SHARED_BYTES)
             }
@@ -174,36 +176,36 @@ impl Scheduler<'_> {
         }
     }
 
-    fn waves(&self, panels: usize) -> Waves {
+    fn waves(&self, width: usize) -> Waves {
         Waves {
-            tiles: self.tiles(panels),
+            tiles: self.tiles(width),
             k_tiles: self.k_tiles(),
-            workers: self.workers() * self.blocks_per_sm(panels),
+            workers: self.workers() * self.blocks_per_sm(width),
             is_routed: !self.heuristics.shape.is_dense,
         }
     }
 
     fn partition(&self) -> Partition {
-        let unstreamed = self.panel_counts().flat_map(|panels| {
-            self.splits(panels).map(move |split| Partition { panels, split, stream_k: None })
+        let unstreamed = self.widths().flat_map(|width| {
+            self.splits(width).map(move |split| Partition { width, split, stream_k: None })
         });
         let cost = |&partition: &Partition| {
-            let Waves { tiles, workers, .. } = self.waves(partition.panels);
+            let Waves { tiles, workers, .. } = self.waves(partition.width);
             let (main_loops, tail) = self.cycles(partition);
             // Blocks of a single panel are not persistent, and a second round of them starts cold.
-            (partition.panels == 1 && tiles > workers, main_loops + tail)
+            (partition.width == PANEL_ROWS && tiles > workers, main_loops + tail)
         };
-        let fallback = Partition { panels: 2, split: 1, stream_k: None };
+        let fallback = Partition { width: 128, split: 1, stream_k: None };
         let unstreamed = unstreamed.min_by_key(cost).unwrap_or(fallback);
 
         let tuning = self.heuristics.tuning;
         if self.limits.unsplit || !tuning.stream_k.unwrap_or(tuning.split.is_none()) {
             return unstreamed;
         }
-        let can_stream = |&panels: &usize| panels > 1 || self.kernel.is_mma();
-        let streamed = self.panel_counts().filter(can_stream).flat_map(|panels| {
-            let divisions = self.waves(panels).divisions();
-            divisions.map(move |shares| Partition { panels, split: 1, stream_k: Some(shares) })
+        let can_stream = |&width: &usize| width > PANEL_ROWS || self.kernel.is_mma();
+        let streamed = self.widths().filter(can_stream).flat_map(|width| {
+            let divisions = self.waves(width).divisions();
+            divisions.map(move |shares| Partition { width, split: 1, stream_k: Some(shares) })
         });
         // More blocks at work gain nothing once they wait for memory.
         let cost = |&partition: &Partition| {
@@ -215,29 +217,29 @@ impl Scheduler<'_> {
         best.filter(|best| tuning.stream_k.is_some() || pays(best)).unwrap_or(unstreamed)
     }
 
-    fn panel_counts(&self) -> impl Iterator<Item = usize> {
+    fn widths(&self) -> impl Iterator<Item = usize> {
         let format = self.weights.format;
-        let counts: &[usize] = match (self.kernel, self.tiling.tokens) {
-            _ if self.limits.wide => &[4],
-            (GemmKernel::A8, _) => &[4, 3, 2],
-            (GemmKernel::MmaA8, _) => &[4, 2],
-            (GemmKernel::Mma, _) if !format.traits().is_one_term => &[1],
-            (GemmKernel::Mma, 128) if format.tile_bytes() < 2 * FP8_TILE_BYTES => &[4, 2],
-            (GemmKernel::Mma, _) => &[2],
-            (_, 128) if format.traits().fits_four_panels => &[4, 2],
+        let widths: &[usize] = match (self.kernel, self.tiling.tokens) {
+            _ if self.limits.wide => &[256],
+            (GemmKernel::A8, _) => &[256, 192, 160, 128],
+            (GemmKernel::MmaA8, _) => &[256, 128],
+            (GemmKernel::Mma, _) if !format.traits().is_one_term => &[64],
+            (GemmKernel::Mma, 128) if format.tile_bytes() < 2 * FP8_TILE_BYTES => &[256, 128],
+            (GemmKernel::Mma, _) => &[128],
+            (_, 128) if format.traits().fits_four_panels => &[256, 128],
             // The two warpgroups split the K axis of a single panel.
-            (_, ..=32) if self.may_split() => &[2, 1],
-            _ => &[2],
+            (_, ..=32) if self.may_split() => &[128, 64],
+            _ => &[128],
         };
-        let forced = self.heuristics.tuning.panels.filter(|panels| counts.contains(panels));
-        counts.iter().copied().filter(move |&panels| forced.is_none_or(|only| panels == only))
+        let forced = self.heuristics.tuning.width.filter(|width| widths.contains(width));
+        widths.iter().copied().filter(move |&width| forced.is_none_or(|only| width == only))
     }
 
     /// Splitting pays only while all the clusters run at once.
-    fn splits(&self, panels: usize) -> impl Iterator<Item = usize> {
+    fn splits(&self, width: usize) -> impl Iterator<Item = usize> {
         let Heuristics { chip, tuning, .. } = self.heuristics;
-        let forced = if self.may_split() && panels <= 2 { tuning.split } else { Some(1) };
-        let wanted = self.tiles(panels).div_ceil(self.blocks_per_sm(panels));
+        let forced = if self.may_split() && width <= 128 { tuning.split } else { Some(1) };
+        let wanted = self.tiles(width).div_ceil(self.blocks_per_sm(width));
         let all = [(1, usize::MAX)].into_iter().chain(SPLITS.into_iter().zip(chip.clusters));
         all.filter(move |&(split, room)| forced.map_or(wanted <= room, |only| split == only))
             .map(|(split, _)| split)
@@ -245,21 +247,22 @@ impl Scheduler<'_> {
 
     /// A rough model of the time on an H100, good enough to rank partitions: the cycles until the last
     /// main loop ends, and those after it.
-    fn cycles(&self, Partition { panels, split, stream_k }: Partition) -> (usize, usize) {
-        let Waves { tiles, k_tiles, workers, .. } = self.waves(panels);
-        let area = self.tiling.tokens * panels;
+    fn cycles(&self, Partition { width, split, stream_k }: Partition) -> (usize, usize) {
+        let Waves { tiles, k_tiles, workers, .. } = self.waves(width);
+        let area = self.tiling.tokens * width / PANEL_ROWS;
         let products = match self.kernel {
             GemmKernel::A8 => 2 * area,
             // A warpgroup with one panel has no second one to decode while it multiplies.
-            GemmKernel::A16 if (self.tiling.tokens, panels) == (128, 2) => 9 * area / 2,
+            GemmKernel::A16 if (self.tiling.tokens, width) == (128, 128) => 9 * area / 2,
             GemmKernel::A16 | GemmKernel::MmaA8 => 4 * area,
             GemmKernel::Mma | GemmKernel::Gemv => 7 * area,
         };
-        let mut k_tile = products.max(200 * panels) + 65 * panels.min(2);
+        let mut k_tile =
+            products.max(200 * width / PANEL_ROWS) + if width == PANEL_ROWS { 65 } else { 130 };
         if self.kernel.is_mma() {
-            k_tile *= self.blocks_per_sm(panels);
+            k_tile *= self.blocks_per_sm(width);
         }
-        let epilogue = 4 * area + if panels == 1 { 600 } else { 300 };
+        let epilogue = 4 * area + if width == PANEL_ROWS { 600 } else { 300 };
         if let Some(shares) = stream_k {
             let whole = shares.first_tile / workers * (k_tiles * k_tile + epilogue);
             let exchange = 4000 + 10 * area * shares.parts();
@@ -289,16 +292,16 @@ impl Scheduler<'_> {
         tiles * format.tile_bytes() / (BYTES_PER_CYCLE * chip.sms)
     }
 
-    fn blocks(&self, Partition { panels, split, stream_k }: Partition) -> usize {
+    fn blocks(&self, Partition { width, split, stream_k }: Partition) -> usize {
         if let Some(shares) = stream_k {
             return shares.workers << usize::from(self.tiling.paired);
         }
         if self.kernel.is_mma() {
-            let Waves { tiles, workers, .. } = self.waves(panels);
+            let Waves { tiles, workers, .. } = self.waves(width);
             return tiles.min(workers);
         }
-        let tiles = self.tiles(panels);
-        if split > 1 || panels == 1 {
+        let tiles = self.tiles(width);
+        if split > 1 || width == PANEL_ROWS {
             return tiles * split;
         }
         // Tiles that outnumber the SMs take both halves of each. With some halves left free, blocks
@@ -366,7 +369,7 @@ mod tests {
         for (tokens, format, panels) in shapes() {
             let found = schedule(ProblemShape::dense(tokens), format, panels, Limits::default());
             let tiles = tokens.div_ceil(found.tile_tokens as usize) as i32 * found.n_tiles;
-            let is_split = found.split > 1 || found.tile_panels == 1;
+            let is_split = found.split > 1 || found.tile_width == 64;
             assert!(!is_split || found.blocks == tiles * found.split, "{found:?}");
             assert!(found.blocks as usize <= 2 * H100.sms, "{found:?}");
         }

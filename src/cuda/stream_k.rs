@@ -1,6 +1,6 @@
 //! Stream-K: how the tiles that do not fill a GEMM's last wave are divided among all of its blocks.
 
-use super::abi::{self, PANEL_ROWS, STREAM_K_WARPS};
+use super::abi::{self, STREAM_K_WARPS};
 use super::call::Call;
 use std::hash::{BuildHasher, RandomState};
 
@@ -62,10 +62,9 @@ impl Shares {
     }
 
     pub fn args(self, call: &mut Call, schedule: &abi::Schedule) -> abi::StreamK {
-        let (blocks, area) =
-            (schedule.blocks as usize, schedule.tile_tokens * schedule.tile_panels);
+        let (blocks, area) = (schedule.blocks as usize, schedule.tile_tokens * schedule.tile_width);
         abi::StreamK {
-            partial_sums: call.scratch(4 * blocks * area as usize * PANEL_ROWS),
+            partial_sums: call.scratch(4 * blocks * area as usize),
             flags: call.scratch(8 * blocks * STREAM_K_WARPS),
             launch_id: RandomState::new().hash_one(()) | 1,
             first_tile: self.first_tile as i32,

@@ -13,9 +13,9 @@ const MMA_VARIANTS: [&str; 6] = [
     "mma,tokens=128,panels=4,fp8=0",
     "mma,tokens=128,panels=4,fp8=1,stream=1",
 ];
-const HOPPER_VARIANTS: [&str; 16] = [
+const HOPPER_VARIANTS: [&str; 18] = [
     "default",
-    "latency=1",
+    "latency=1,fp8=1",
     "tokens=8,panels=1,split=1",
     "tokens=8,panels=2,split=8",
     "tokens=16,panels=1,split=3,tma=0",
@@ -30,6 +30,8 @@ const HOPPER_VARIANTS: [&str; 16] = [
     "tokens=128,panels=4,pair=1,stream=1",
     "tokens=128,panels=3,pair=1,stage=1,fold=1",
     "tokens=128,panels=2,stream=1,fold=1",
+    "tokens=128,width=160,pair=1,stage=1,stream=1",
+    "tokens=128,width=160,pair=0,stage=0,fold=1",
 ];
 
 pub(crate) fn kernel_names(device: &CudaDevice) -> Result<Vec<&'static str>> {

@@ -81,7 +81,8 @@ pub struct Schedule {
     pub tile_tokens: i32,
     /// Without `tiles`: the rows from one tile to the next, which may be fewer than a tile holds.
     pub dense_tile_rows: i32,
-    pub tile_panels: i32,
+    /// The weight rows in a tile. Only the FP8 `wgmma` GEMM takes parts of panels.
+    pub tile_width: i32,
     /// Tiles across the weight rows.
     pub n_tiles: i32,
     /// Thread block swizzle: 2 to this power token tiles are walked side by side.

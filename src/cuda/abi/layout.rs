@@ -36,7 +36,7 @@ layout!(InputRows, 144, source: 0, rows: 64, row_weights: 112, activation: 120, 
 layout!(Tokens, 48, data: 0, source_row: 8, block_scales: 16, row_scales: 24, rows: 32, row_bytes: 36, readable_rows: 40, terms: 44);
 layout!(Output, 96, data: 0, bias: 8, alpha: 16, row_weights: 24, block_scales: 32, finished: 40, completed: 48, dtype: 56, activation: 60, rounding: 80, amax_bound: 84, rows: 88);
 layout!(Tile, 16, group: 0, first_row: 4, rows: 8, group_tiles: 12);
-layout!(Schedule, 96, tiles: 0, tile_count: 8, n_tiles_reciprocal: 16, tile_tokens: 24, dense_tile_rows: 28, tile_panels: 32, n_tiles: 36, swizzle_log2: 40, blocks: 44, split: 48, paired: 52, promoted: 56, shared_bytes: 60, reads_weights_once: 64, tiles_are_ready: 68, tokens_by_tma: 72, box_rows: 76, staged: 80, releasing_lanes: 84, pdl_delay: 88);
+layout!(Schedule, 96, tiles: 0, tile_count: 8, n_tiles_reciprocal: 16, tile_tokens: 24, dense_tile_rows: 28, tile_width: 32, n_tiles: 36, swizzle_log2: 40, blocks: 44, split: 48, paired: 52, promoted: 56, shared_bytes: 60, reads_weights_once: 64, tiles_are_ready: 68, tokens_by_tma: 72, box_rows: 76, staged: 80, releasing_lanes: 84, pdl_delay: 88);
 layout!(StreamK, 40, partial_sums: 0, flags: 8, launch_id: 16, first_tile: 24, share: 28, tile_stride: 32);
 layout!(Gemm, 336, weights: 0, tokens: 56, out: 104, schedule: 200, stream_k: 296);
 variants!(Scoring, Softmax: 0, Sigmoid: 1, SqrtSoftplus: 2);

@@ -162,9 +162,9 @@ DEVICE void mma_bf16(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t 
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// sums[16 x 8] += a[16 x 32] * b[8 x 32]^T, from sm_89 on.
+// sums[16 x 8] += a[16 x 32] * b[8 x 32]^T, on the chips of `Chip::has_fp8_mma`.
 DEVICE void mma_e4m3(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#if __CUDA_ARCH__ >= 890
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ >= 1200
   asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

@@ -1,4 +1,4 @@
-// The `mma.sync` GEMM on FP8 tokens and FP8 weights, for sm_89 and later.
+// The `mma.sync` GEMM on FP8 tokens and FP8 weights, for sm_89 and sm_120.
 #include "gemm/gemm_mma.cuh"
 
 namespace {

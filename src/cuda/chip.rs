@@ -49,9 +49,9 @@ impl Chip {
         self.compiled_for >= 90
     }
 
-    /// Whether `mma.sync` takes E4M3.
+    /// Whether the `mma.sync` GEMM on E4M3 is compiled. Hopper has it so that it can be tested.
     pub fn has_fp8_mma(&self) -> bool {
-        self.compiled_for >= 89
+        self.has_fast_fp8_mma() || self.compiled_for == 90
     }
 
     /// The datacenter chips from sm_90 on convert E4M3 to F16 for `mma.sync`, which gains nothing.

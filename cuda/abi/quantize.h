@@ -59,7 +59,7 @@ struct WeightPrefetch {
 };
 
 // Turns BF16 rows into the FP8 GEMM's operand. They are aligned, and their width is a multiple of
-// 16 up to 16384.
+// 16.
 struct QuantizeTokens {
   Const<void> source;
   Mut<void> values;

@@ -17,25 +17,41 @@ DEVICE void prefetch(const WeightPrefetch& weights) {
   }
 }
 
-// A block rounds a row, and a thread holds one chunk of it. Few registers keep many loads in
-// flight.
+using Pairs = Vector<uint32_t, kChunk / 2>;
+
+DEVICE Pairs load_chunk(const QuantizeTokens& p, int row, int col) {
+  if (col >= p.cols) return {};
+  return static_cast<const Pairs*>(p.source)[(int64_t{row} * p.cols + col) / kChunk];
+}
+
+// The bits of the largest magnitude, as an F32.
+DEVICE uint32_t amax_of(const Pairs& pairs) {
+  uint32_t amax = 0;
+#pragma unroll
+  for (uint32_t pair : pairs.values) amax = __vmaxu2(amax, pair & 0x7fff7fff);
+  return max(amax << 16, amax & 0xffff0000);
+}
+
+// A block rounds a row, or one slice of a row that is too wide for it, and a thread holds one
+// chunk. Few registers keep many loads in flight.
+template <bool kSliced>
 __global__ void __maxnreg__(32) quantize_tokens(const QuantizeTokens p) {
   __shared__ uint32_t of_warp[kMostThreads / 32];
-  const int row = blockIdx.x, col = threadIdx.x * kChunk, k_tiles = ceil_div(p.cols, kTileK);
+  const int slices = kSliced ? gridDim.x / p.rows : 1, slice = blockIdx.x % slices;
+  const auto col_in = [](int slice) { return int(slice * blockDim.x + threadIdx.x) * kChunk; };
+  const int row = blockIdx.x / slices, col = col_in(slice), k_tiles = ceil_div(p.cols, kTileK);
   if (p.prefetch.bytes > 0) prefetch(p.prefetch);
   pdl_wait_and_launch_dependents(p.prefetch.codes);
   if (p.counts.values && row % p.counts.limit >= count_of(p.counts, row / p.counts.limit)) return;
   if (p.groups && p.groups[row] < 0) return;
 
-  Vector<uint32_t, kChunk / 2> pairs{};
-  if (col < p.cols) {
-    pairs = static_cast<const decltype(pairs)*>(p.source)[(int64_t{row} * p.cols + col) / kChunk];
-  }
-  uint32_t amax = 0;
-#pragma unroll
-  for (uint32_t pair : pairs.values) amax = __vmaxu2(amax, pair & 0x7fff7fff);
-  amax = max(amax << 16, amax & 0xffff0000);
+  const Pairs pairs = load_chunk(p, row, col);
+  uint32_t amax = amax_of(pairs);
   if (p.row_scales) {
+#pragma unroll 1
+    for (int other = 0; other < slices; ++other) {
+      if (other != slice) amax = max(amax, amax_of(load_chunk(p, row, col_in(other))));
+    }
     amax = __reduce_max_sync(kWholeWarp, amax);
     if (lane_id() == 0) of_warp[threadIdx.x / 32] = amax;
     __syncthreads();
@@ -73,6 +89,8 @@ __global__ void __maxnreg__(32) quantize_tokens(const QuantizeTokens p) {
 }  // namespace
 
 extern "C" cudaError_t fp8_quantize_tokens(const QuantizeTokens* p, const Queue* queue) {
-  const unsigned threads = 32 * ceil_div(p->cols, 32 * kChunk);
-  return launch<quantize_tokens>({unsigned(p->rows), threads}, *queue, *p);
+  const unsigned slices = ceil_div(p->cols, kMostThreads * kChunk);
+  const LaunchShape shape{p->rows * slices, 32 * ceil_div<unsigned>(p->cols, slices * 32 * kChunk)};
+  return slices > 1 ? launch<quantize_tokens<true>>(shape, *queue, *p)
+                    : launch<quantize_tokens<false>>(shape, *queue, *p);
 }

@@ -162,13 +162,12 @@ impl InputQuantizer {
         input: &abi::InputRows,
         kernel: GemmKernel,
     ) -> Option<FastQuantize> {
-        const WIDEST: usize = 16384;
         let (source, cols, recipe) = (input.source, input.cols(), self.recipe(kernel)?);
         let is_dynamic = self.scales.is_none();
         let has_scales = matches!(recipe.format, Format::Fp8Channel | FP8_GROUPS);
         let is_plain =
             source.dtype == Type::Bf16 && input.activation.is_none() && input.rows.source_row == 0;
-        let fits = source.data.is_multiple_of(16) && cols.is_multiple_of(16) && cols <= WIDEST;
+        let fits = source.data.is_multiple_of(16) && cols.is_multiple_of(16);
         let args = abi::QuantizeTokens {
             source: source.data,
             groups: input.rows.groups,

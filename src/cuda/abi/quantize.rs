@@ -65,7 +65,7 @@ pub struct WeightPrefetch {
 }
 
 /// Turns BF16 rows into the FP8 GEMM's operand. They are aligned, and their width is a multiple of
-/// 16 up to 16384.
+/// 16.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct QuantizeTokens {

@@ -13,7 +13,7 @@ use candle_fp8::ActivationPolicy::{self, Auto, Checkpoint};
 use candle_fp8::{MaskedMoe, QuantLinear, Routing, SparseMoe, ops};
 use candle_nn::Activation::Silu;
 
-on_every_device!(few_tokens, many_tokens, routed_experts, masked_experts);
+on_every_device!(few_tokens, many_tokens, wide_tokens, routed_experts, masked_experts);
 
 const HIDDEN: usize = 288;
 const WIDTH: usize = 160;
@@ -29,6 +29,11 @@ fn many_tokens(device: &Device) -> Result<()> {
         !["=8,", "=16,", "=32,", "gemv", "latency"].iter().any(|size| kernel.contains(size))
     };
     linear_layers(&[(136, Auto)], (328, 6 * 128 + 32), is_large, device)
+}
+
+/// On a GPU, three thread blocks round each token.
+fn wide_tokens(device: &Device) -> Result<()> {
+    linear_layers(&[(5, Checkpoint)], (8, 257 * 128 + 32), |kernel| !kernel.contains('='), device)
 }
 
 fn linear_layers(

@@ -11,8 +11,8 @@
 
 namespace {
 
-template <class Format, int kTokens, int kTilePanels>
-using A16Stage = Stage<Format, kTilePanels * kPanelRows, kTokens, 2>;
+template <class Format, int kTokens, int kWidth>
+using A16Stage = Stage<Format, kWidth, kTokens, 2>;
 
 // The warpgroups halve the tile's panels, or else the K tiles of its one panel.
 template <class Stage>
@@ -95,12 +95,12 @@ DEVICE void with_used_tokens(int rows, Body body) {
   body(std::integral_constant<int, kUsed>{});
 }
 
-template <class Format, int kTokens, int kTilePanels, bool kMayStream>
+template <class Format, int kTokens, int kWidth, bool kMayStream>
 __global__ void __maxnreg__(kRegisters<kTokens>)
     gemm_a16(const __grid_constant__ Gemm p, const __grid_constant__ TensorMap map, int stages) {
 #ifdef HOPPER_PASS
-  using Stage = A16Stage<Format, kTokens, kTilePanels>;
-  constexpr int kPanels = ceil_div(kTilePanels, 2);
+  using Stage = A16Stage<Format, kTokens, kWidth>;
+  constexpr int kPanels = ceil_div(Stage::kPanels, 2);
   // Checking each scale would part decoding from the products that it should overlap.
   const bool has_extreme_scales =
       Format::kChecksScales && __shfl_sync(kWholeWarp, __ldg(p.weights.has_extreme_scales), 0);
@@ -142,13 +142,13 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
 
 // Small tiles are so short that stream-K's bookkeeping costs them 3%, so they have kernels without
 // it. A single panel is never streamed.
-template <class Format, int kTokens, int kTilePanels>
+template <class Format, int kTokens, int kWidth>
 cudaError_t launch_a16(const Gemm& p, const Queue& queue) {
-  using Stage = A16Stage<Format, kTokens, kTilePanels>;
+  using Stage = A16Stage<Format, kTokens, kWidth>;
   const auto launch =
       p.stream_k.share
-          ? launch_pipeline<gemm_a16<Format, kTokens, kTilePanels, (kTilePanels > 1)>, Stage>
-          : launch_pipeline<gemm_a16<Format, kTokens, kTilePanels, kTokens == 128>, Stage>;
+          ? launch_pipeline<gemm_a16<Format, kTokens, kWidth, (Stage::kPanels > 1)>, Stage>
+          : launch_pipeline<gemm_a16<Format, kTokens, kWidth, kTokens == 128>, Stage>;
   return launch(p, queue, 0);
 }
 
@@ -157,20 +157,17 @@ cudaError_t launch_a16(const Gemm& p, const Queue& queue) {
 extern "C" cudaError_t fp8_gemm_a16(const Gemm* p, const Queue* queue) {
   return with_format(p->weights.format, [&](auto format) {
     using Format = decltype(format);
-    const auto tile_is = [&](int tokens, int panels) {
-      return p->schedule.tile_tokens == tokens && p->schedule.tile_width == panels * kPanelRows;
-    };
     if constexpr (Format::kTerms == 1) {
-      if (tile_is(8, 1)) return launch_a16<Format, 8, 1>(*p, *queue);
-      if (tile_is(8, 2)) return launch_a16<Format, 8, 2>(*p, *queue);
-      if (tile_is(16, 1)) return launch_a16<Format, 16, 1>(*p, *queue);
-      if (tile_is(16, 2)) return launch_a16<Format, 16, 2>(*p, *queue);
-      if (tile_is(32, 1)) return launch_a16<Format, 32, 1>(*p, *queue);
-      if (tile_is(32, 2)) return launch_a16<Format, 32, 2>(*p, *queue);
-      if (tile_is(64, 2)) return launch_a16<Format, 64, 2>(*p, *queue);
-      if (tile_is(128, 2)) return launch_a16<Format, 128, 2>(*p, *queue);
+      if (tile_is(*p, 8, 64)) return launch_a16<Format, 8, 64>(*p, *queue);
+      if (tile_is(*p, 8, 128)) return launch_a16<Format, 8, 128>(*p, *queue);
+      if (tile_is(*p, 16, 64)) return launch_a16<Format, 16, 64>(*p, *queue);
+      if (tile_is(*p, 16, 128)) return launch_a16<Format, 16, 128>(*p, *queue);
+      if (tile_is(*p, 32, 64)) return launch_a16<Format, 32, 64>(*p, *queue);
+      if (tile_is(*p, 32, 128)) return launch_a16<Format, 32, 128>(*p, *queue);
+      if (tile_is(*p, 64, 128)) return launch_a16<Format, 64, 128>(*p, *queue);
+      if (tile_is(*p, 128, 128)) return launch_a16<Format, 128, 128>(*p, *queue);
       if constexpr (!Format::kPromoted && Format::kCodeBytes <= E4M3::kBytes) {
-        if (tile_is(128, 4)) return launch_a16<Format, 128, 4>(*p, *queue);
+        if (tile_is(*p, 128, 256)) return launch_a16<Format, 128, 256>(*p, *queue);
       }
     }
     return cudaErrorInvalidValue;

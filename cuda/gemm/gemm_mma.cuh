@@ -171,9 +171,9 @@ __global__ void __launch_bounds__(Ring::kThreads, Ring::kIsSmallFp4 ? 4 : 1)
   });
 }
 
-template <class Format, int kTokens, int kPanels, int kAtoms>
+template <class Format, int kTokens, int kWidth, int kAtoms>
 cudaError_t launch_mma(const Gemm& p, const Queue& queue) {
-  using Ring = MmaRing<Format, kTokens, kPanels, kAtoms>;
+  using Ring = MmaRing<Format, kTokens, kWidth / kPanelRows, kAtoms>;
   static_assert(sizeof(Ring) <= kMmaSharedBytes);
   return launch<gemm_mma<Ring>>({unsigned(p.schedule.blocks), Ring::kThreads, sizeof(Ring)}, queue,
                                 p);

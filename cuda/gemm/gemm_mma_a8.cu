@@ -18,8 +18,8 @@ struct Undecoded : Format {
 
 template <class Format>
 cudaError_t launch_a8(const Gemm& p, const Queue& queue) {
-  return p.schedule.tile_width == 256 ? launch_mma<Undecoded<Format>, 128, 4, 1>(p, queue)
-                                      : launch_mma<Undecoded<Format>, 128, 2, 1>(p, queue);
+  return p.schedule.tile_width == 256 ? launch_mma<Undecoded<Format>, 128, 256, 1>(p, queue)
+                                      : launch_mma<Undecoded<Format>, 128, 128, 1>(p, queue);
 }
 
 }  // namespace

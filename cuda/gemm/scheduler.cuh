@@ -18,6 +18,10 @@ struct WorkTile {
   DEVICE int first_panel() const { return unsigned(first_weight_row) / kPanelRows; }
 };
 
+inline bool tile_is(const Gemm& p, int tokens, int width) {
+  return p.schedule.tile_tokens == tokens && p.schedule.tile_width == width;
+}
+
 DEVICE int k_tile_count(const Gemm& p) { return p.weights.k_tiles * p.tokens.terms; }
 
 // The weights' K tile that a K tile of the tokens meets. Tokens have one to three terms.

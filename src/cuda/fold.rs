@@ -109,8 +109,7 @@ impl Fold {
 
 impl abi::Fold {
     fn code_bytes(&self) -> usize {
-        let abi::Weights { panels, k_tiles, .. } = self.weights;
-        self.groups as usize * panels as usize * k_tiles as usize * FP8_TILE_BYTES
+        self.groups as usize * self.weights.tiles_per_group() * FP8_TILE_BYTES
     }
 }
 

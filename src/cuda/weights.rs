@@ -135,6 +135,12 @@ pub(super) struct Traits {
     pub is_decode_bound: bool,
 }
 
+impl abi::Weights {
+    pub(super) fn tiles_per_group(&self) -> usize {
+        self.panels as usize * self.k_tiles as usize
+    }
+}
+
 impl TileFormat {
     pub(super) fn traits(self) -> Traits {
         let usual = Traits {

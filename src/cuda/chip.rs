@@ -24,6 +24,15 @@ pub(super) struct Chip {
 }
 
 impl Chip {
+    #[cfg(test)]
+    pub const H100: Self = Self {
+        sms: 132,
+        has_wgmma: true,
+        compiled_for: 90,
+        shared_bytes: [227 * 1024, 113 * 1024],
+        clusters: [66, 39, 30, 15],
+    };
+
     /// `context` is bound to this thread.
     pub fn of(context: &CudaContext) -> Result<Self> {
         static KNOWN: RwLock<Vec<(usize, Chip)>> = RwLock::new(Vec::new());

@@ -13,6 +13,11 @@ const FEWEST_FOLDED_ROWS: usize = 1024;
 /// Tokens times weight tiles. A dense product of fewer takes an H100 under 12 µs in BF16, which is less
 /// than the host needs to launch both the rounding and the FP8 product.
 const FEWEST_ROUNDED_PRODUCTS: usize = 1 << 17;
+/// The same for all experts' first product. Below it FP8 saves a layer about 30 µs at most, and adds a
+/// fifth to the KL divergence of a model so small.
+const FEWEST_ROUNDED_EXPERT_PRODUCTS: usize = 1 << 20;
+/// 16 MiB in FP8. On smaller weights, pairs gain nothing under 1024 tokens.
+const FEWEST_PAIRED_WEIGHT_TILES: usize = 1 << 11;
 
 /// The GEMM kernels. A16 and A8 name the bits of an activation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,7 +175,8 @@ impl Heuristics {
         let is_fp8 = kernels.iter().any(|kernel| kernel.takes_fp8());
         let tokens = if is_fp8 { 128 } else { tokens };
         let panels = products.iter().map(|(weights, _)| weights.panels as usize).min().unwrap_or(0);
-        let pairs = self.tuning.paired.unwrap_or_else(|| self.pairing_pays(is_fp8, panels));
+        let pairs =
+            self.tuning.paired.unwrap_or_else(|| self.pairing_pays(is_fp8, panels, products[0].0));
         let paired = pairs && tokens == 128 && !is_masked;
         (kernels, Tiling { tokens, paired, is_elastic: tokens == 128 && !is_fp8 })
     }
@@ -180,8 +186,8 @@ impl Heuristics {
     /// better with a GEMM right before them.
     fn wants_gemv(&self, is_hopper: bool, weights: &Weights) -> bool {
         let ProblemShape { is_dense, is_masked, busy_rows, .. } = self.shape;
-        let tiles = weights.panels as usize * weights.k_tiles as usize;
-        let is_short = is_dense && tiles * weights.format.tile_bytes() <= LONGEST_GEMV_BYTES;
+        let bytes = weights.tiles_per_group() * weights.format.tile_bytes();
+        let is_short = is_dense && bytes <= LONGEST_GEMV_BYTES;
         let beats_wgmma = is_short && self.tuning.low_latency;
         let most_rows = if is_dense { 8 } else { 2 };
         let pays =
@@ -189,24 +195,57 @@ impl Heuristics {
         !is_masked && self.tuning.gemv.unwrap_or(pays)
     }
 
-    /// Whether FP8 tokens save more time than the launch that rounds them takes.
+    /// Whether FP8 tokens save enough time to be worth their launch and their error.
     fn rounding_pays(&self, weights: &Weights) -> bool {
-        let tiles = weights.panels as usize * weights.k_tiles as usize;
-        !self.shape.is_dense || self.shape.rows * tiles >= FEWEST_ROUNDED_PRODUCTS
+        let ProblemShape { rows, is_dense, .. } = self.shape;
+        let fewest =
+            if is_dense { FEWEST_ROUNDED_PRODUCTS } else { FEWEST_ROUNDED_EXPERT_PRODUCTS };
+        rows * weights.tiles_per_group() >= fewest
     }
 
     /// A pair reads its weights once for 256 rows, but cannot split K, and wastes more of a last tile.
-    fn pairing_pays(&self, is_fp8: bool, panels: usize) -> bool {
-        let fills_the_chip = self.shape.tiles(128) * panels.div_ceil(2) > self.chip.sms / 2;
+    fn pairing_pays(&self, is_fp8: bool, panels: usize, weights: &Weights) -> bool {
+        let ProblemShape { groups, busy_rows, is_dense, .. } = self.shape;
+        let tiles = self.shape.tiles(128);
+        let fills_the_chip = tiles * panels.div_ceil(2) > self.chip.sms / 2;
         // An expert's second tile would read its weights from memory again, which FP8 cannot hide.
-        let has_two_tiles = self.shape.groups > 1 && (145..=256).contains(&self.shape.busy_rows);
-        fills_the_chip && (self.shape.busy_rows >= 1024 || (is_fp8 && has_two_tiles))
+        let has_two_tiles = groups > 1 && (145..=256).contains(&busy_rows);
+        let has_whole_pairs = is_dense && tiles >= 4 && tiles.is_multiple_of(2);
+        let is_large = weights.tiles_per_group() >= FEWEST_PAIRED_WEIGHT_TILES;
+        let suits_fp8 = has_two_tiles || (has_whole_pairs && is_large);
+        fills_the_chip && (busy_rows >= 1024 || (is_fp8 && suits_fp8))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::abi::TileFormat;
     use super::*;
+
+    #[test]
+    fn only_large_products_are_rounded_to_fp8() {
+        let format = TileFormat::Fp8Block;
+        let weights = Weights { format, rows: 1024, panels: 16, k_tiles: 8, ..Default::default() };
+        let dispatch = Dispatch {
+            top_k: 8,
+            experts: 32,
+            first: 0,
+            held: 32,
+            shared: 0,
+            weight_on_input: false,
+        };
+        let kernel = |shape, fp8| {
+            let tuning = Tuning { fp8, ..Default::default() };
+            let heuristics = Heuristics { chip: Chip::H100, tuning, shape };
+            heuristics.products([(&weights, Fp8Tokens::IfFaster)]).0[0]
+        };
+        let shapes = |tokens| [ProblemShape::dense(tokens), ProblemShape::routed(tokens, dispatch)];
+        for (small, large) in shapes(1023).into_iter().zip(shapes(1024)) {
+            assert_eq!(kernel(small, None), GemmKernel::A16);
+            assert_eq!(kernel(small, Some(true)), GemmKernel::A8);
+            assert_eq!(kernel(large, None), GemmKernel::A8);
+        }
+    }
 
     #[test]
     fn the_tile_list_has_room_for_any_routing() {

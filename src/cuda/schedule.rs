@@ -287,9 +287,8 @@ impl Scheduler<'_> {
             true => shape.tiles(self.tiling.rows()),
             false => shape.groups.min(shape.rows),
         };
-        let Weights { format, panels, k_tiles, .. } = *self.weights;
-        let tiles = reads * panels as usize * k_tiles as usize;
-        tiles * format.tile_bytes() / (BYTES_PER_CYCLE * chip.sms)
+        let bytes = reads * self.weights.tiles_per_group() * self.weights.format.tile_bytes();
+        bytes / (BYTES_PER_CYCLE * chip.sms)
     }
 
     fn blocks(&self, Partition { width, split, stream_k }: Partition) -> usize {
@@ -338,19 +337,11 @@ mod tests {
     use super::super::heuristics::{Fp8Tokens, ProblemShape};
     use super::*;
 
-    const H100: Chip = Chip {
-        sms: 132,
-        has_wgmma: true,
-        compiled_for: 90,
-        shared_bytes: [227 * 1024, 113 * 1024],
-        clusters: [66, 39, 30, 15],
-    };
-
     fn schedule(shape: ProblemShape, format: TileFormat, panels: i32, limits: Limits) -> Schedule {
         let weights =
             Weights { format, rows: 64 * panels, panels, k_tiles: 56, ..Default::default() };
         let tuning = crate::variant::Tuning { gemv: Some(false), ..Default::default() };
-        let heuristics = Heuristics { chip: H100, tuning, shape };
+        let heuristics = Heuristics { chip: Chip::H100, tuning, shape };
         let ([kernel], tiling) = heuristics.products([(&weights, Fp8Tokens::IfFaster)]);
         let weights = &weights;
         Scheduler { heuristics: &heuristics, kernel, tiling, weights, terms: 1, limits }
@@ -371,7 +362,7 @@ mod tests {
             let tiles = tokens.div_ceil(found.tile_tokens as usize) as i32 * found.n_tiles;
             let is_split = found.split > 1 || found.tile_width == 64;
             assert!(!is_split || found.blocks == tiles * found.split, "{found:?}");
-            assert!(found.blocks as usize <= 2 * H100.sms, "{found:?}");
+            assert!(found.blocks as usize <= 2 * Chip::H100.sms, "{found:?}");
         }
     }
 

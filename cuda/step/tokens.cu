@@ -1,5 +1,6 @@
 // The two ends of a step: rows of a table by their ids, and the id of each row's largest logit.
 #include "abi/step.h"
+#include "common/candidate.cuh"
 #include "common/half_mma.cuh"
 #include "common/launch.cuh"
 
@@ -17,20 +18,6 @@ __global__ void gather_rows(const GatherRows p) {
 #pragma unroll
   for (float& value : values) value *= p.scale;
   store_floats(static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.cols + col, values, p.cols - col);
-}
-
-// A logit above its index, so that the largest candidate is the first of the largest logits. A NaN
-// beats them all, and its index reads as `UINT32_MAX`.
-DEVICE uint64_t candidate(float logit, uint32_t index) {
-  const uint32_t bits = __float_as_uint(logit + 0.f);  // Adding zero merges -0 and +0.
-  if (isnan(logit)) return uint64_t{UINT32_MAX} << 32;
-  return uint64_t{bits >> 31 ? ~bits : bits | 0x80000000} << 32 | ~index;
-}
-
-DEVICE uint64_t warp_max(uint64_t own) {
-  const uint32_t high = __reduce_max_sync(kWholeWarp, uint32_t(own >> 32));
-  return uint64_t{high} << 32 |
-         __reduce_max_sync(kWholeWarp, own >> 32 == high ? uint32_t(own) : 0);
 }
 
 // Each warp finds the best of its share of a row.
@@ -55,7 +42,7 @@ __global__ void pick_candidate(const Argmax p) {
     best = max(best, p.candidates[int64_t{blockIdx.x} * kArgmaxCandidates + i + lane_id()]);
   }
   best = warp_max(best);
-  if (lane_id() == 0) p.ids[blockIdx.x] = ~uint32_t(best);
+  if (lane_id() == 0) p.ids[blockIdx.x] = candidate_index(best);
 }
 
 }  // namespace

@@ -37,7 +37,8 @@ pub use checkpoint::{read_json, read_text};
 #[doc(hidden)]
 pub use format::merged_layers;
 pub use format::{
-    Format, KvShape, MlpActivation, Recipe, Routing, ScaleLayout, ScaleRounding, Scoring,
+    Format, KvShape, MlpActivation, Recipe, Routing, Sampled, Sampling, ScaleLayout, ScaleRounding,
+    Scoring,
 };
 #[cfg(feature = "nccl")]
 pub use nn::all_reduce;

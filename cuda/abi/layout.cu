@@ -5,6 +5,7 @@
 #include "abi/gemm.h"
 #include "abi/moe.h"
 #include "abi/quantize.h"
+#include "abi/sample.h"
 #include "abi/step.h"
 #include "abi/weights.h"
 
@@ -289,6 +290,47 @@ OFFSET(Swizzle, matrices, 16);
 OFFSET(Swizzle, rows, 24);
 OFFSET(Swizzle, cols, 32);
 OFFSET(Swizzle, inverse, 40);
+SIZE(ChunkSummary, 40);
+OFFSET(ChunkSummary, best_score, 0);
+OFFSET(ChunkSummary, winner, 8);
+OFFSET(ChunkSummary, tied_winner, 16);
+OFFSET(ChunkSummary, ties, 24);
+OFFSET(ChunkSummary, largest_logit, 28);
+OFFSET(ChunkSummary, total, 32);
+SIZE(Cut, 24);
+OFFSET(Cut, wanted, 0);
+OFFSET(Cut, low, 8);
+OFFSET(Cut, high, 12);
+OFFSET(Cut, largest, 16);
+SIZE(Logprob, 8);
+OFFSET(Logprob, token, 0);
+OFFSET(Logprob, logprob, 4);
+SIZE(Sample, 88);
+OFFSET(Sample, logits, 0);
+OFFSET(Sample, table, 8);
+OFFSET(Sample, scores, 16);
+OFFSET(Sample, summaries, 24);
+OFFSET(Sample, likeliest, 32);
+OFFSET(Sample, histograms, 40);
+OFFSET(Sample, cuts, 48);
+OFFSET(Sample, out, 56);
+OFFSET(Sample, table_len, 64);
+OFFSET(Sample, rows, 72);
+OFFSET(Sample, cols, 76);
+OFFSET(Sample, negligible_score, 80);
+SIZE(Draw, 52);
+OFFSET(Draw, key, 0);
+OFFSET(Draw, inverse_temperature, 8);
+OFFSET(Draw, top_k, 12);
+OFFSET(Draw, top_p, 16);
+OFFSET(Draw, min_p, 20);
+OFFSET(Draw, repetition_penalty, 24);
+OFFSET(Draw, presence_penalty, 28);
+OFFSET(Draw, context_start, 32);
+OFFSET(Draw, context_len, 36);
+OFFSET(Draw, prompt_len, 40);
+OFFSET(Draw, has_logprobs, 44);
+OFFSET(Draw, likeliest, 48);
 SIZE(Norm, 72);
 OFFSET(Norm, x, 0);
 OFFSET(Norm, residual, 8);

@@ -20,6 +20,7 @@ mod overlap;
 mod projection;
 mod quantize;
 mod route;
+mod sample;
 mod step_runner;
 mod swizzle;
 mod tokens;
@@ -41,6 +42,9 @@ pub use projection::scaled_matmul;
 pub use quantize::{largest_magnitude, quantize_for_magnitude};
 pub use quantize::{masked_quantize, masked_silu_mul_quantize, quantize, quantize_with_scale};
 pub use route::route;
+pub use sample::sample;
+#[allow(unused_imports)]
+pub(crate) use sample::{SAMPLED_WORDS, read_sampled, sample_rows, write_draws};
 pub(crate) use step_runner::StepRunner;
 pub use swizzle::{swizzle_scales, unswizzle_scales};
 pub(crate) use tokens::{NAN_ROW, argmax, gather_rows};

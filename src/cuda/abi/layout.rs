@@ -53,6 +53,11 @@ layout!(WeightPrefetch, 24, codes: 0, panels: 8, k_tiles: 12, parts: 16, bytes: 
 layout!(QuantizeTokens, 112, source: 0, values: 8, block_scales: 16, row_scales: 24, out_row: 32, groups: 40, counts: 48, prefetch: 64, rounding: 88, amax_bound: 92, rows: 96, cols: 100, copies: 104);
 layout!(Dequantize, 88, source: 0, out: 64, rows: 72, dtype: 80);
 layout!(Swizzle, 48, from: 0, out: 8, matrices: 16, rows: 24, cols: 32, inverse: 40);
+layout!(ChunkSummary, 40, best_score: 0, winner: 8, tied_winner: 16, ties: 24, largest_logit: 28, total: 32);
+layout!(Cut, 24, wanted: 0, low: 8, high: 12, largest: 16);
+layout!(Logprob, 8, token: 0, logprob: 4);
+layout!(Sample, 88, logits: 0, table: 8, scores: 16, summaries: 24, likeliest: 32, histograms: 40, cuts: 48, out: 56, table_len: 64, rows: 72, cols: 76, negligible_score: 80);
+layout!(Draw, 52, key: 0, inverse_temperature: 8, top_k: 12, top_p: 16, min_p: 20, repetition_penalty: 24, presence_penalty: 28, context_start: 32, context_len: 36, prompt_len: 40, has_logprobs: 44, likeliest: 48);
 layout!(Norm, 72, x: 0, residual: 8, weight: 16, sum: 24, out: 32, row_stride: 40, dtype: 48, rows: 52, cols: 56, x_scale: 60, eps: 64);
 layout!(GatherRows, 40, table: 0, ids: 8, out: 16, dtype: 24, rows: 28, cols: 32, scale: 36);
 layout!(Argmax, 32, logits: 0, candidates: 8, ids: 16, rows: 24, cols: 28);

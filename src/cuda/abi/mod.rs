@@ -12,11 +12,13 @@ mod gemm;
 mod layout;
 mod moe;
 mod quantize;
+mod sample;
 mod step;
 mod weights;
 
 pub(super) use {
-    attention::*, capture::*, common::*, gemm::*, moe::*, quantize::*, step::*, weights::*,
+    attention::*, capture::*, common::*, gemm::*, moe::*, quantize::*, sample::*, step::*,
+    weights::*,
 };
 
 /// A device address, as cudarc gives it.

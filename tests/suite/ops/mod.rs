@@ -9,6 +9,7 @@ mod properties;
 mod quantize;
 mod refusals;
 mod routing;
+mod sample;
 mod search;
 mod shortcuts;
 

@@ -1,4 +1,3 @@
-mod downloads;
 mod folders;
 mod layers;
 

@@ -1,3 +1,5 @@
+mod downloads;
+
 use super::generator::Generator;
 use super::stop::StopFilter;
 use super::template::{ChatTemplate, Message};

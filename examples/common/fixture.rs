@@ -15,7 +15,7 @@ pub fn with_ascii_tokenizer(checkpoint: &str, mut tokenizer: Value) -> Result<Te
             fs::copy(entry.path(), dir.path().join(entry.file_name()))?;
         }
     }
-    let mut config = candle_fp8::read_json(&dir.path().join("config.json"))?;
+    let mut config = super::files::read_json(&dir.path().join("config.json"))?;
     config["eos_token_id"] = Value::Null;
     fs::write(dir.path().join("config.json"), config.to_string())?;
 

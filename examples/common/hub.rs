@@ -34,6 +34,12 @@ pub fn folder(model: &str) -> Result<PathBuf> {
     Repository::new(model, |name| std::env::var(name).ok(), Proxy::try_from_env())?.snapshot()
 }
 
+/// The same, and what `read` makes of it.
+pub fn folder_with<T>(model: &str, read: impl Fn(&Path) -> Result<T>) -> Result<(PathBuf, T)> {
+    let dir = folder(model)?;
+    read(&dir).map(|found| (dir, found))
+}
+
 /// One model, on the Hub and in the cache.
 pub struct Repository {
     id: String,

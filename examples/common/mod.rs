@@ -5,16 +5,18 @@ pub mod files;
 #[cfg(test)]
 pub mod fixture;
 pub mod hub;
+pub mod tokens;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::models::{Decoder, DecoderConfig};
-use candle_fp8::{ActivationPolicy, Checkpoint, Format, Recipe, read_text};
+use candle_fp8::{ActivationPolicy, Checkpoint, Format, Recipe};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::io::{self, Stdout};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use tokenizers::Tokenizer;
+#[allow(unused_imports, reason = "some examples take token ids")]
+pub use tokens::{encode, tokenizer};
 
 /// `eprintln!` that does not panic when stderr is closed.
 macro_rules! note {
@@ -74,7 +76,16 @@ impl FromStr for Quantize {
 impl ModelArgs {
     /// The folder of `--model` or else of `default`, downloaded if need be.
     pub fn folder(&self, default: &str) -> Result<PathBuf> {
-        hub::folder(self.model.as_deref().unwrap_or(default))
+        Ok(self.folder_with(default, |dir| self.config(dir))?.0)
+    }
+
+    /// The same, and what `read` makes of it. If `read` fails, no weights are downloaded.
+    pub fn folder_with<T>(
+        &self,
+        default: &str,
+        read: impl Fn(&Path) -> Result<T>,
+    ) -> Result<(PathBuf, T)> {
+        hub::folder_with(self.model.as_deref().unwrap_or(default), read)
     }
 
     pub fn device(&self) -> Device {
@@ -134,19 +145,6 @@ pub fn open(dir: &Path) -> Result<Checkpoint> {
 pub fn shipped(name: &str) -> String {
     let here = format!("tests/data/{name}");
     if Path::new(&here).is_dir() { here } else { format!("{}/{here}", env!("CARGO_MANIFEST_DIR")) }
-}
-
-pub fn tokenizer(dir: &Path) -> Result<Tokenizer> {
-    let path = dir.join("tokenizer.json");
-    let about = |error| anyhow!("{}: {error}", path.display());
-    let mut tokenizer = Tokenizer::from_str(&read_text(&path)?).map_err(about)?;
-    // These are left over from training. Like transformers, do not let them change a prompt.
-    tokenizer.with_padding(None).with_truncation(None).map_err(about)?;
-    Ok(tokenizer)
-}
-
-pub fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
-    Ok(tokenizer.encode(text, true).map_err(anyhow::Error::msg)?.get_ids().to_vec())
 }
 
 /// `eos_token_id` is one id or a list, in either of two files.

@@ -63,7 +63,7 @@ fn run(args: &Args, stdout: &mut impl Write) -> Result<()> {
 
 fn load(dir: &Path, quant: &QuantConfig, dtype: DType, device: &Device) -> Result<Model> {
     let file = dir.join("config.json");
-    let config: Config = serde_json::from_value(candle_fp8::read_json(&file)?)
+    let config: Config = serde_json::from_value(common::files::read_json(&file)?)
         .with_context(|| file.display().to_string())?;
     let files = Checkpoint::files(dir)?;
     // SAFETY: the files are only read, and nothing else should write to a checkpoint in use.

@@ -3,6 +3,7 @@
 use super::Args;
 use super::common::{self, note};
 use super::stop::StopFilter;
+use super::stream::TextStream;
 use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use candle_fp8::models::{Decoder, Sequence};
@@ -88,13 +89,11 @@ impl<'a> Generator<'a> {
         let mut logits = self.forward(&prompt[reused..])?;
         let prompt_rate = (prompt.len() - reused) as f64 / start.elapsed().as_secs_f64();
 
-        // An answer keeps its special tokens, which mark reasoning and tool calls.
-        let mut stream = self.tokenizer.decode_stream(!chat);
-        let mut decode =
-            |token| stream.step(token).map(Option::unwrap_or_default).map_err(anyhow::Error::msg);
-        // The stream is given the prompt too, since a token's text can depend on those before it.
-        for &token in if chat { &[] } else { prompt } {
-            show(stdout, &decode(token)?)?;
+        let mut stream = TextStream::new(self.tokenizer);
+        if !chat {
+            // The stream is given the prompt too, since a token's text can depend on those before it.
+            stream.extend(prompt.iter().copied().filter(|&token| self.special(token).is_none()));
+            show(stdout, &stream.flush()?)?;
         }
 
         let (start, mut text) = (Instant::now(), StopFilter::new(&sampling.stop));
@@ -109,7 +108,14 @@ impl<'a> Generator<'a> {
                     .then_some("The model ended at once. An instruct model may need --chat.");
             }
             generated += 1;
-            show(stdout, text.push(&decode(token)?))?;
+            // An answer keeps its special tokens, which mark reasoning and tool calls.
+            match self.special(token).filter(|_| !chat) {
+                None => show(stdout, &text.push(&stream.push(token)?))?,
+                Some(marker) => {
+                    show(stdout, &text.push(&stream.flush()?))?;
+                    show(stdout, &text.push_hidden(marker))?;
+                }
+            }
             if text.has_stopped() {
                 break None;
             } else if generated == max_tokens {
@@ -121,6 +127,7 @@ impl<'a> Generator<'a> {
         };
         // The first new token comes from the prompt's pass.
         let rate = (self.cached.len() - prompt.len()) as f64 / start.elapsed().as_secs_f64();
+        show(stdout, &text.push(&stream.flush()?))?;
         writeln!(stdout, "{}", text.held_back())?;
         let from_cache = if chat { format!(" ({reused} cached)") } else { String::new() };
         note!(
@@ -139,6 +146,12 @@ impl<'a> Generator<'a> {
         self.cached.truncate(common.min(prompt.len().saturating_sub(1)));
         self.sequence.truncate(self.cached.len())?;
         Ok(self.cached.len())
+    }
+
+    /// The text of a special token.
+    fn special(&self, token: u32) -> Option<&'a str> {
+        let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().get(&token)?;
+        added.special.then_some(&added.content)
     }
 
     fn forward(&mut self, tokens: &[u32]) -> Result<Tensor> {

@@ -4,19 +4,23 @@
 mod common;
 mod generator;
 mod stop;
+mod stream;
 mod template;
 #[cfg(test)]
 mod tests;
+mod tojson;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_fp8::Format;
+use candle_fp8::models::DecoderConfig;
 use clap::Parser;
-use common::note;
+use common::{files, note, tokens};
 use generator::{Generator, SamplingArgs};
 use std::io::{BufRead, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
-use template::{ChatTemplate, Message};
+use template::{ChatTemplate, Message, TemplateArgs, Variables};
+use tokenizers::Tokenizer;
 
 /// Continues a prompt, or chats. The default model is Granite 3.1 1B-A400M, and a checkpoint that is
 /// not yet quantized becomes fp8-block on load
@@ -36,6 +40,8 @@ struct Args {
     /// The system message of the chat
     #[arg(long, requires = "chat", value_name = "TEXT")]
     system: Option<String>,
+    #[command(flatten)]
+    template: TemplateArgs,
     /// The most tokens to generate [default: 100, or 1024 for each answer of a chat]
     #[arg(long, short = 'n', visible_alias = "sample-len")]
     max_tokens: Option<usize>,
@@ -51,75 +57,103 @@ fn main() -> Result<()> {
 }
 
 fn run(args: &Args, stdin: &mut impl BufRead, stdout: &mut impl Write) -> Result<()> {
-    let sampler = args.sampling.sampler()?;
+    let (sampler, variables) = (args.sampling.sampler()?, args.template.variables()?);
     let prompt = read_prompt(args, stdin)?;
-    let dir = args.model.folder(common::GRANITE)?;
-    let (config, tokenizer) = (args.model.config(&dir)?, common::tokenizer(&dir)?);
-    let template = args.chat.then(|| ChatTemplate::from_dir(&dir)).transpose()?;
-    let mut end_tokens = common::end_tokens(&dir)?;
-    // Some instruct models name the token that ends a turn only in the tokenizer's config.
-    end_tokens.extend(
-        template.as_ref().and_then(|template| tokenizer.token_to_id(template.eos_token()?)),
-    );
+    let system = || Vec::from_iter(args.system.iter().map(|text| Message::new("system", text)));
+    // Whatever is wrong with the small files or the prompt shows before the weights are touched.
+    let (dir, (files, prompt)) = args.model.folder_with(common::GRANITE, |dir| {
+        let files = ModelFiles::read(dir, args, &variables)?;
+        let tokens = prompt.as_ref().map(|text| files.encode(&mut system(), text)).transpose()?;
+        Ok((files, tokens))
+    })?;
 
     let (start, device) = (Instant::now(), args.model.device());
-    let model = args.model.load(&dir, &config, Some(Format::FP8_BLOCK), &device)?;
+    let model = args.model.load(&dir, &files.config, Some(Format::FP8_BLOCK), &device)?;
     let (size, seconds) = (common::mebibytes(model.weight_bytes()), start.elapsed().as_secs_f64());
     note!("Loaded {size:.0} MiB of weights on {:?} in {seconds:.1} s", device.location());
-    let mut generator = Generator::new(&model, &tokenizer, args, sampler, end_tokens)?;
+    let end_tokens = files.end_tokens.clone();
+    let mut generator = Generator::new(&model, &files.tokenizer, args, sampler, end_tokens)?;
+    if let Some(prompt) = prompt {
+        return generator.complete(&prompt, stdout).map(drop);
+    }
 
-    let Some(template) = template else {
-        let prompt = prompt.as_deref().unwrap_or("The sky is blue because");
-        return generator.complete(&common::encode(&tokenizer, prompt)?, stdout).map(drop);
-    };
-    let mut messages =
-        Vec::from_iter(args.system.as_deref().map(|text| Message::new("system", text)));
-    let mut answer = |question: &str| -> Result<()> {
-        messages.push(Message::new("user", question));
-        let answer = generator.complete(&template.encode(&messages, &tokenizer)?, stdout)?;
-        messages.push(Message::answer(&answer));
-        Ok(())
-    };
-    match prompt {
-        Some(question) => answer(&question),
-        None => {
-            while let Some(question) = next_question(stdin)? {
-                answer(&question)?;
+    let mut messages = system();
+    while let Some(question) = next_question(stdin)? {
+        let earlier = messages.len();
+        match files.encode(&mut messages, &question) {
+            Ok(prompt) => messages.push(Message::answer(&generator.complete(&prompt, stdout)?)),
+            Err(error) if error.is::<minijinja::Error>() => return Err(error),
+            Err(error) => {
+                note!("This message is left out. With the chat so far, {error:#}");
+                messages.truncate(earlier);
             }
-            Ok(())
         }
+    }
+    Ok(())
+}
+
+/// What a model's folder holds besides the weights.
+struct ModelFiles {
+    config: DecoderConfig,
+    tokenizer: Tokenizer,
+    /// Only for a chat.
+    template: Option<ChatTemplate>,
+    end_tokens: Vec<u32>,
+}
+
+impl ModelFiles {
+    fn read(dir: &Path, args: &Args, variables: &Variables) -> Result<Self> {
+        let (config, tokenizer) = (args.model.config(dir)?, common::tokenizer(dir)?);
+        let template = args.chat.then(|| ChatTemplate::from_dir(dir, variables)).transpose()?;
+        let mut end_tokens = common::end_tokens(dir)?;
+        // Some instruct models name the token that ends a turn only in the tokenizer's config.
+        end_tokens.extend(
+            template.as_ref().and_then(|template| tokenizer.token_to_id(template.eos_token()?)),
+        );
+        Ok(Self { config, tokenizer, template, end_tokens })
+    }
+
+    /// The tokens for the model to continue. In a chat, `text` joins the `messages`.
+    fn encode(&self, messages: &mut Vec<Message>, text: &str) -> Result<Vec<u32>> {
+        let Some(template) = &self.template else {
+            return tokens::encode_for(&self.config, &self.tokenizer, text, true);
+        };
+        messages.push(Message::new("user", text));
+        tokens::encode_for(&self.config, &self.tokenizer, &template.render(messages)?, false)
     }
 }
 
+/// `None` if the messages of a chat come from stdin.
 fn read_prompt(args: &Args, stdin: &mut impl BufRead) -> Result<Option<String>> {
     let text = match &args.prompt_file {
-        None => return Ok(args.prompt.clone()),
-        Some(path) if path == Path::new("-") => {
-            let mut bytes = Vec::new();
-            stdin.read_to_end(&mut bytes)?;
-            common::with_unix_lines(&decode(&bytes)?)
+        None => {
+            let default = (!args.chat).then(|| "The sky is blue because".into());
+            return Ok(args.prompt.clone().or(default));
         }
-        Some(path) => common::with_unix_lines(&candle_fp8::read_text(path)?),
+        Some(path) if path == Path::new("-") => files::decode(stdin).context("stdin")?,
+        Some(path) => files::read_text(path)?,
     };
+    let text = common::with_unix_lines(&text);
     Ok(Some(text.strip_suffix('\n').unwrap_or(&text).into()))
 }
 
-/// The next line that is not blank.
+/// The next line that is text, and not blank.
 fn next_question(stdin: &mut impl BufRead) -> Result<Option<String>> {
     loop {
         if std::io::stdin().is_terminal() {
             write!(std::io::stderr(), "> ")?;
         }
         let Some(line) = stdin.split(b'\n').next() else { return Ok(None) };
-        let line = decode(&line?)?;
-        if !line.trim().is_empty() {
-            return Ok(Some(line.trim_end_matches('\r').into()));
+        match decode_line(&line?) {
+            Ok(line) if line.trim().is_empty() => {}
+            Ok(line) => return Ok(Some(line.trim_end_matches('\r').into())),
+            Err(error) => note!("This line is left out: {error}"),
         }
     }
 }
 
-fn decode(bytes: &[u8]) -> Result<String> {
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
-    ensure!(!is_malformed, "stdin is not valid text; expected UTF-8");
-    Ok(text.into())
+fn decode_line(bytes: &[u8]) -> Result<String> {
+    // The later lines of UTF-16 have no byte-order mark, and would pass for UTF-8.
+    ensure!(!bytes.contains(&0), "it holds a zero byte, as UTF-16 does; expected UTF-8");
+    files::decode(bytes)
 }

@@ -1,19 +1,64 @@
 //! A model's chat template, rendered as transformers' `apply_chat_template` does.
 
-use super::common::files::optional_json;
-use super::common::with_unix_lines;
-use anyhow::{Context, Result};
+use super::common::files::{optional_json, parse_json, read_text};
+use super::common::{tokens, with_unix_lines};
+use super::tojson::tojson;
+use anyhow::{Context, Result, ensure};
 use fancy_regex::Regex;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind};
 use serde::Serialize;
-use serde_json::{Map, Value, json};
-use std::path::Path;
-use tokenizers::Tokenizer;
+use serde_json::Value;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 /// The name under which errors speak of the template.
 const NAME: &str = "chat_template";
+
+pub type Variables = BTreeMap<String, minijinja::Value>;
+
+#[derive(clap::Args)]
+pub struct TemplateArgs {
+    /// Variables for the chat template, such as '{"enable_thinking": false}'
+    #[arg(long, requires = "chat", value_name = "JSON")]
+    chat_template_kwargs: Option<String>,
+    /// A JSON file that lists the tools that the model may call
+    #[arg(long, requires = "chat", value_name = "FILE")]
+    tools: Option<PathBuf>,
+}
+
+impl TemplateArgs {
+    pub fn variables(&self) -> Result<Variables> {
+        let mut variables = Variables::new();
+        if let Some(text) = &self.chat_template_kwargs {
+            let object = parse_json(text).context("--chat-template-kwargs")?;
+            ensure!(
+                object.kind() == ValueKind::Map,
+                "--chat-template-kwargs is {text}; expected a JSON object"
+            );
+            for name in object.try_iter()? {
+                variables.insert(name.to_string(), object.get_item(&name)?);
+            }
+            ensure!(
+                !variables.contains_key("messages"),
+                "--chat-template-kwargs sets `messages`, which come from the chat"
+            );
+        }
+        if let Some(path) = &self.tools {
+            let name = path.display();
+            let tools = parse_json(&read_text(path)?).with_context(|| name.to_string())?;
+            let is_list = tools.kind() == ValueKind::Seq
+                && tools.try_iter()?.all(|tool| tool.kind() == ValueKind::Map);
+            ensure!(is_list, "{name}: expected a JSON list with an object for each tool");
+            ensure!(
+                variables.insert("tools".into(), tools).is_none(),
+                "both --tools and --chat-template-kwargs give tools; expected one of them"
+            );
+        }
+        Ok(variables)
+    }
+}
 
 #[derive(Serialize)]
 pub struct Message {
@@ -39,59 +84,65 @@ impl Message {
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    /// `bos_token` and its like.
-    special_tokens: Map<String, Value>,
+    /// All but `messages`.
+    variables: Variables,
 }
 
 impl ChatTemplate {
-    pub fn from_dir(dir: &Path) -> Result<Self> {
+    /// The variables that are `given` override the usual ones.
+    pub fn from_dir(dir: &Path, given: &Variables) -> Result<Self> {
         let config = optional_json(&dir.join("tokenizer_config.json"))?;
-        let mut special_tokens = Map::new();
-        for keys in [&optional_json(&dir.join("special_tokens_map.json"))?, &config] {
-            for (name, token) in keys.as_object().into_iter().flatten() {
-                let text = token.get("content").unwrap_or(token);
-                if name.ends_with("_token") && text.is_string() {
-                    special_tokens.insert(name.clone(), text.clone());
-                }
-            }
-        }
-        let source = find_source(dir, &config)?;
+        let source = find_source(dir, &config, given.contains_key("tools"))?;
         let source = source.with_context(|| {
             format!("{} has no chat template; run it without --chat", dir.display())
         })?;
-        Ok(Self { environment: environment(&source)?, special_tokens })
+        for name in given.keys() {
+            let mut words = source.split(|c: char| !c.is_alphanumeric() && c != '_');
+            ensure!(
+                words.any(|word| word == name),
+                "the model's chat template does not use `{name}`, so it would have no effect"
+            );
+        }
+        let mut variables = Variables::from([
+            ("add_generation_prompt".into(), true.into()),
+            ("tools".into(), ().into()),
+            ("documents".into(), ().into()),
+        ]);
+        let named = tokens::named_tokens(dir, &config)?;
+        variables.extend(named.into_iter().map(|(name, token)| (name, token.content.into())));
+        variables.extend(given.clone());
+        Ok(Self { environment: environment(&source)?, variables })
     }
 
     pub fn eos_token(&self) -> Option<&str> {
-        self.special_tokens.get("eos_token")?.as_str()
+        self.variables.get("eos_token")?.as_str()
     }
 
-    /// The prompt for the assistant's next message.
+    /// The prompt for the assistant's next message. It holds all special tokens, so the tokenizer
+    /// must add none.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
-        let mut variables = json!({ "messages": messages, "add_generation_prompt": true, "tools": null, "documents": null });
-        for (name, token) in &self.special_tokens {
-            variables[name] = token.clone();
-        }
-        let text = self.environment.get_template(NAME)?.render(Serde(&variables));
+        let mut variables = self.variables.clone();
+        variables.insert("messages".into(), Serde(messages).into());
+        let text = self.environment.get_template(NAME)?.render(variables);
         text.context("the model's chat template failed")
-    }
-
-    /// The template writes all special tokens itself, so the tokenizer adds none.
-    pub fn encode(&self, messages: &[Message], tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        let encoding = tokenizer.encode(self.render(messages)?, false);
-        Ok(encoding.map_err(anyhow::Error::msg)?.get_ids().to_vec())
     }
 }
 
-fn find_source(dir: &Path, tokenizer_config: &Value) -> Result<Option<String>> {
-    let file = dir.join("chat_template.jinja");
-    if file.exists() {
-        return Ok(Some(candle_fp8::read_text(&file)?));
+/// A model with several templates has one called `tool_use` for chats with tools.
+fn find_source(dir: &Path, tokenizer_config: &Value, has_tools: bool) -> Result<Option<String>> {
+    let choices = [
+        ("tool_use", "additional_chat_templates/tool_use.jinja"),
+        ("default", "chat_template.jinja"),
+    ];
+    let choices = &choices[usize::from(!has_tools)..];
+    if let Some(file) = choices.iter().map(|(_, file)| dir.join(file)).find(|file| file.exists()) {
+        return Ok(Some(read_text(&file)?));
     }
     let source = |config: &Value| {
         let source = match &config[NAME] {
-            Value::Array(named) => {
-                &named.iter().find(|each| each["name"] == "default")?["template"]
+            Value::Array(all) => {
+                let find = |(name, _): &(&str, _)| all.iter().find(|each| each["name"] == *name);
+                &choices.iter().find_map(find)?["template"]
             }
             source => source,
         };
@@ -111,6 +162,7 @@ fn environment(source: &str) -> Result<Environment<'static>> {
     environment.add_test("iterable", |value: &minijinja::Value| {
         !value.is_none() && value.try_iter().is_ok()
     });
+    environment.add_filter("tojson", tojson);
     let failure = |message: String| Error::new(ErrorKind::InvalidOperation, message);
     environment.add_function("raise_exception", move |message| Err::<(), _>(failure(message)));
     // One time for the whole chat, so that its cached start stays valid.

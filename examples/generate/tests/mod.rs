@@ -1,8 +1,9 @@
 mod downloads;
+mod templates;
+mod text;
 
 use super::generator::Generator;
 use super::stop::StopFilter;
-use super::template::{ChatTemplate, Message};
 use super::{Args, common, run};
 use anyhow::{Context, Result, ensure};
 use candle_core::Device;
@@ -163,46 +164,5 @@ fn the_cache_keeps_what_the_next_prompt_begins_with() -> Result<()> {
     );
     ensure!(generator.rewind(&edited)? == 3);
     ensure!(generator.rewind(&[9; 20])? == 0);
-    Ok(())
-}
-
-#[test]
-fn templates_have_what_transformers_gives_them() -> Result<()> {
-    let dir = tempfile::tempdir()?;
-    let render = || {
-        let answer = Message::answer(
-            "<|channel|>analysis<|message|>Hm<|end|><|channel|>final<|message|>x</think> Yes",
-        );
-        ChatTemplate::from_dir(dir.path())?.render(&[Message::new("user", " <a> "), answer])
-    };
-    ensure!(render().is_err_and(|error| error.to_string().contains("no chat template")));
-    let named = json!([{ "name": "tool_use", "template": "" }, { "name": "default", "template": "{{ bos_token }}" }]);
-    write(
-        &dir,
-        "tokenizer_config.json",
-        &json!({ "bos_token": { "content": "<s>" }, "chat_template": named }),
-    )?;
-    ensure!(render()? == "<s>");
-
-    let file = dir.path().join("chat_template.jinja");
-    for (template, expected) in [
-        (
-            "  {% if tools is none %}\r\n{{ messages[0].content.strip() }}\r\n  {% endif %}\r\n",
-            "<a>\n",
-        ),
-        ("{{ messages[-1]['content'].split('</think>')[-1].lstrip(' ') }}", "Yes"),
-        (
-            "{% for m in messages[::-1] %}{% generation %}{{ m.content[0] }}{% endgeneration %}{% break %}{% endfor %}",
-            "x",
-        ),
-        ("{% if tools is iterable %}tools{% elif messages is iterable %}none{% endif %}", "none"),
-        ("{{ strftime_now('%Y-%m-%d') | length }}", "10"),
-    ] {
-        fs::write(&file, template)?;
-        let found = render()?;
-        ensure!(found == expected, "{template} gave {found:?}");
-    }
-    fs::write(&file, "{{ raise_exception('Roles must alternate') }}")?;
-    ensure!(render().is_err_and(|error| format!("{error:#}").contains("Roles must alternate")));
     Ok(())
 }

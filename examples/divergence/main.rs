@@ -2,12 +2,14 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod scores;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device, Tensor};
+use candle_core::Device;
 use candle_fp8::{ActivationPolicy, Format};
 use clap::Parser;
-use common::{ModelArgs, Precision, Quantize};
+use common::{ModelArgs, Precision, Quantize, files, tokens};
+use scores::Reference;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -33,9 +35,9 @@ struct Args {
     /// The text to predict [default: a page of ordinary prose]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
-    /// Tokens in a pass. 1 measures the kernels that decoding uses [default: all]
-    #[arg(long, value_name = "TOKENS")]
-    step: Option<NonZeroUsize>,
+    /// Tokens in a pass. 1 measures the kernels that decoding uses
+    #[arg(long, value_name = "TOKENS", default_value = "512")]
+    step: NonZeroUsize,
 }
 
 fn main() -> Result<()> {
@@ -44,32 +46,44 @@ fn main() -> Result<()> {
 
 fn run(args: &Args, stdout: &mut impl Write) -> Result<()> {
     let text = match &args.text {
-        Some(path) => candle_fp8::read_text(path)?,
+        Some(path) => files::read_text(path)?,
         None => include_str!("prose.txt").into(),
     };
     let text = common::with_unix_lines(&text);
-    let (dir, device) = (args.model.folder(common::GRANITE)?, args.model.device());
-    let tokens = common::encode(&common::tokenizer(&dir)?, &text)?;
-    ensure!(!tokens.is_empty(), "the text has no tokens");
-    let candidates = candidates(args, &dir)?;
-    for Candidate { name, dir, .. } in &candidates {
+    let (dir, (words, tokens)) = args.model.folder_with(common::GRANITE, |dir| {
+        let config = args.model.config(dir)?;
+        let tokens = tokens::encode_for(&config, &common::tokenizer(dir)?, &text, true)?;
+        Ok((config.vocab_size(), tokens))
+    })?;
+    let candidates = candidates(args, &dir, |name, dir| {
+        let found = args.model.config(dir)?.vocab_size();
+        ensure!(
+            found == words,
+            "{name} has a vocabulary of {found}; expected the original's {words}"
+        );
         let is_same = !dir.join("tokenizer.json").exists()
             || common::encode(&common::tokenizer(dir)?, &text)? == tokens;
         ensure!(
             is_same,
             "{name} has another tokenizer than the original, so it cannot be compared"
         );
-    }
+        Ok(())
+    })?;
 
-    // The size of a model, and its log-probabilities `[tokens, vocabulary]`.
-    let predict = |dir: &Path, options: &ModelArgs| -> Result<(f64, Tensor)> {
+    // Hands each token's logits to `take`, and returns the size of the model.
+    let device = args.model.device();
+    let predict = |dir: &Path, options: &ModelArgs, take: &mut dyn FnMut(&[f32]) -> Result<()>| {
         let model = options.load(dir, &options.config(dir)?, None, &device)?;
         let mut sequence = model.sequence()?;
-        let passes = tokens.chunks(args.step.map_or(usize::MAX, NonZeroUsize::get));
-        let logits = passes.map(|pass| sequence.forward(pass)).collect::<Result<Vec<_>, _>>()?;
-        let logits = Tensor::cat(&logits, 0)?.to_device(&Device::Cpu)?;
-        common::ensure_finite(&logits)?;
-        Ok((common::mebibytes(model.weight_bytes()), candle_nn::ops::log_softmax(&logits, 1)?))
+        for pass in tokens.chunks(args.step.get()) {
+            let logits = sequence.forward(pass)?.to_device(&Device::Cpu)?;
+            for token in 0..pass.len() {
+                let row = logits.get(token)?;
+                common::ensure_finite(&row)?;
+                take(&row.to_vec1()?)?;
+            }
+        }
+        anyhow::Ok(common::mebibytes(model.weight_bytes()))
     };
     let exact = ModelArgs {
         quantize: None,
@@ -78,7 +92,8 @@ fn run(args: &Args, stdout: &mut impl Write) -> Result<()> {
         activations: ActivationPolicy::Unquantized,
         ..args.model.clone()
     };
-    let (size, reference) = predict(&dir, &exact)?;
+    let mut reference = Reference::new()?;
+    let size = predict(&dir, &exact, &mut |logits| reference.push(logits))?;
     writeln!(stdout, "{} tokens, with activations `{}`\n", tokens.len(), args.model.activations)?;
     writeln!(
         stdout,
@@ -87,16 +102,10 @@ fn run(args: &Args, stdout: &mut impl Write) -> Result<()> {
     writeln!(stdout, "| reference | {size:.0} | 0 | 100% |")?;
 
     for Candidate { name, dir, options } in candidates {
-        let (size, found) = predict(&dir, &options).with_context(|| name.clone())?;
-        let (words, expected) = (found.dim(1)?, reference.dim(1)?);
-        ensure!(
-            words == expected,
-            "{name} has a vocabulary of {words}; expected the original's {expected}"
-        );
-        let by_token = (reference.exp()? * (&reference - &found)?)?.sum(1)?;
-        let divergence = by_token.mean_all()?.to_scalar::<f32>()?;
-        let same = reference.argmax(1)?.eq(&found.argmax(1)?)?.to_dtype(DType::F32)?;
-        let same = 100. * same.mean_all()?.to_scalar::<f32>()?;
+        let mut score = reference.score()?;
+        let size = predict(&dir, &options, &mut |logits| score.push(logits))
+            .with_context(|| name.clone())?;
+        let (divergence, same) = (score.mean_divergence(), 100. * score.same_top_token());
         writeln!(stdout, "| `{name}` | {size:.0} | {divergence:.4} | {same:.0}% |")?;
     }
     Ok(())
@@ -109,8 +118,13 @@ struct Candidate {
     options: ModelArgs,
 }
 
-/// The folders of `--candidate`, and the formats that the `original` is quantized to on load.
-fn candidates(args: &Args, original: &Path) -> Result<Vec<Candidate>> {
+/// The formats that the `original` is quantized to on load, and the folders of `--candidate`, each
+/// of which must pass `check`.
+fn candidates(
+    args: &Args,
+    original: &Path,
+    check: impl Fn(&str, &Path) -> Result<()>,
+) -> Result<Vec<Candidate>> {
     let formats = match args.model.quantize {
         Some(Quantize(format)) => vec![format],
         None if args.candidate.is_empty() => FORMATS.map(Some).into(),
@@ -129,7 +143,7 @@ fn candidates(args: &Args, original: &Path) -> Result<Vec<Candidate>> {
     let stored = args.candidate.iter().map(|name| {
         Ok(Candidate {
             name: name.clone(),
-            dir: common::hub::folder(name)?,
+            dir: common::hub::folder_with(name, |dir| check(name, dir))?.0,
             options: options(None),
         })
     });
@@ -175,6 +189,15 @@ mod tests {
             scores.len() == 2 && scores[0] == (0., "100%".into()) && scores[1].0 > 0.1,
             "{scores:?}"
         );
+        Ok(())
+    }
+
+    #[test]
+    fn the_score_does_not_depend_on_the_step() -> Result<()> {
+        let score =
+            |step| scores(&["--candidate", "tests/data/qwen3_moe-ct-nvfp4", "--step", step]);
+        let whole = score("512")?;
+        ensure!(score("1")? == whole && score("5")? == whole);
         Ok(())
     }
 

@@ -6,6 +6,7 @@
 #include "abi/attention.h"
 #include "common/half_mma.cuh"
 #include "common/launch.cuh"
+#include "common/rms.cuh"
 
 namespace {
 
@@ -25,18 +26,8 @@ class SourceHead {
   DEVICE SourceHead(const HeadCopy& copy, int token, int head)
       : copy_(copy), from_(source_of<T>(copy, token, head)) {
     if (!copy.norm) return;
-    float squares = 0;
-    for (int col = threadIdx.x % kLanes * kEach; col < copy.width; col += kLanes * kEach) {
-      const auto stored = *reinterpret_cast<const Vector<T, kEach>*>(from_ + col);
-#pragma unroll
-      for (float value : stored.values) squares = fmaf(value, value, squares);
-    }
-    const unsigned own_half = 0xffff << (lane_id() & kLanes);
-#pragma unroll
-    for (int lanes = kLanes / 2; lanes > 0; lanes /= 2) {
-      squares += __shfl_xor_sync(own_half, squares, lanes);
-    }
-    factor_ = rsqrtf(squares / copy.width + copy.eps);
+    factor_ = rms_factor(squares_of(1), copy.width, copy.eps,
+                         [&](float scale) { return squares_of(scale); });
   }
 
   DEVICE void load(int col, Values& values) const {
@@ -46,10 +37,25 @@ class SourceHead {
     if (!copy_.norm) return;
     const auto weights = *reinterpret_cast<const Vector<float, kEach>*>(copy_.norm + col);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] *= factor_ * weights.values[i];
+    for (int i = 0; i < kEach; ++i) values[i] = values[i] * factor_ * weights.values[i];
   }
 
  private:
+  DEVICE float squares_of(float scale) const {
+    float squares = 0;
+    for (int col = threadIdx.x % kLanes * kEach; col < copy_.width; col += kLanes * kEach) {
+      const auto stored = *reinterpret_cast<const Vector<T, kEach>*>(from_ + col);
+#pragma unroll
+      for (float value : stored.values) squares = fmaf(value * scale, value * scale, squares);
+    }
+    const unsigned own_half = 0xffff << (lane_id() & kLanes);
+#pragma unroll
+    for (int lanes = kLanes / 2; lanes > 0; lanes /= 2) {
+      squares += __shfl_xor_sync(own_half, squares, lanes);
+    }
+    return squares;
+  }
+
   const HeadCopy& copy_;
   const T* from_;
   float factor_ = 1;

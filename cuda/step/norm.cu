@@ -4,6 +4,7 @@
 #include "abi/step.h"
 #include "common/half_mma.cuh"
 #include "common/launch.cuh"
+#include "common/rms.cuh"
 
 namespace {
 
@@ -45,12 +46,23 @@ __global__ void __launch_bounds__(kMostThreads) rms_norm(const __grid_constant__
 #pragma unroll
     for (float value : values) squares = fmaf(value, value, squares);
   }
-  const float factor = rsqrtf(block_sum(squares) / p.cols + p.eps);
+  const float factor = rms_factor(block_sum(squares), p.cols, p.eps, [&](float scale) {
+    float scaled = 0;
+#pragma unroll 1
+    for (int col = own_col; col < p.cols; col += stride) {
+      Values again;
+      load(col, again);
+#pragma unroll
+      for (float value : again) scaled = fmaf(value * scale, value * scale, scaled);
+    }
+    __syncthreads();  // Other warps may still be reading the parts of the first sum.
+    return block_sum(scaled);
+  });
 #pragma unroll 1
   for (int col = own_col; col < p.cols; col += stride) {
     if (col != own_col) load(col, values), load_floats(weights, p.weight + col, p.cols - col);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] *= factor * weights[i];
+    for (int i = 0; i < kEach; ++i) values[i] = values[i] * factor * weights[i];
     store_floats(static_cast<T*>(p.out) + first + col, values, p.cols - col);
   }
 }

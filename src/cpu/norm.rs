@@ -1,6 +1,6 @@
 //! RMS norm.
 
-use super::float::dot;
+use super::float::{dot, power_of_two};
 use super::kernel::Kernel;
 use super::matrices::Matrices;
 use super::simd::Simd;
@@ -47,7 +47,14 @@ impl Norm<'_> {
 
     #[inline(always)]
     pub(super) fn normalize(&self, simd: impl Simd, row: &mut [f32]) {
-        let factor = (dot(simd, row, row) / row.len() as f32 + self.eps).sqrt().recip();
+        let mut mean = dot(simd, row, row) / row.len() as f32 + self.eps;
+        // Squares leave the range of F32 long before the values do.
+        if mean.is_infinite() || mean < power_of_two(-100) {
+            let prescale = power_of_two(if mean.is_infinite() { -80 } else { 88 });
+            row.iter_mut().for_each(|value| *value *= prescale);
+            mean = dot(simd, row, row) / row.len() as f32 + self.eps * prescale * prescale;
+        }
+        let factor = mean.sqrt().recip();
         for (value, weight) in row.iter_mut().zip(self.weight) {
             *value *= factor * weight;
         }

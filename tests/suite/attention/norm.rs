@@ -1,10 +1,16 @@
 use super::{bound, dot, ensure_within, random, rms_norm};
-use crate::support::{Cases, DTYPES, ensure_refused, values, views};
+use crate::support::{Cases, DTYPES, ensure_refused, randn, values, views};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Module, Tensor};
-use candle_fp8::ops::{self, RmsNorm};
+use candle_fp8::KvShape;
+use candle_fp8::ops::{self, Batch, BatchEntry, KvPages, Qkv, RmsNorm, Rope};
 
-on_every_device!(norms_match_their_twin, head_products_match_their_twin, bad_arguments_are_refused);
+on_every_device!(
+    norms_match_their_twin,
+    norms_hold_where_squares_leave_the_range,
+    head_products_match_their_twin,
+    bad_arguments_are_refused
+);
 
 const EPS: f64 = 1e-2;
 
@@ -35,6 +41,42 @@ fn norms_match_their_twin(device: &Device) -> Result<()> {
     for dtype in DTYPES {
         for cols in [7, 256, 2880, 8193, 20_000] {
             cases.check(format!("{dtype:?} {cols}"), || check(dtype, cols));
+        }
+    }
+    cases.finish()
+}
+
+/// Both the layer, and the norm of each head on its way through RoPE.
+fn norms_hold_where_squares_leave_the_range(device: &Device) -> Result<()> {
+    const SIZES: [f64; 7] = [1e18, 1., 3e19, 5e37, 1e-20, 1e-25, 1e-36];
+    let check = |dtype, cols: usize, eps| {
+        let sizes = Tensor::new(&SIZES, &Device::Cpu)?.to_dtype(DType::F32)?.unsqueeze(1)?;
+        let x = randn((SIZES.len(), cols), 1)?.broadcast_mul(&sizes)?.to_dtype(dtype)?;
+        let (x_values, x) = (values(&x)?, x.to_device(device)?);
+        let (weight, weights) = random(cols, 2, dtype, device)?;
+        let norm = RmsNorm::new(&weight, eps)?;
+        let mut results = vec![norm.forward(&x)?, norm.forward_residual(&x, &x.zeros_like()?)?.0];
+        if cols <= 128 {
+            let (heads, kv) = (x.unsqueeze(0)?, x.narrow(0, 0, 1)?.unsqueeze(0)?);
+            let pages = KvPages::new(KvShape::new(1, cols, cols), 1, dtype, device)?;
+            // At position 0 nothing turns.
+            let batch = Batch::new(vec![BatchEntry::new([0], 0, 1)], device)?;
+            let input = Qkv::new(&heads, &kv, &kv).with_norms(Some(&norm), Some(&norm));
+            let rope = Rope::new(&[1.], device)?;
+            results.push(ops::rope_and_cache(input, &rope, &pages, &batch)?);
+        }
+        for result in results {
+            for (found, x) in values(&result)?.chunks(cols).zip(x_values.chunks(cols)) {
+                ensure_within(found, &rms_norm(x, &weights, eps), bound(dtype))
+                    .with_context(|| format!("values like {:e}", x[0]))?;
+            }
+        }
+        Ok(())
+    };
+    let mut cases = Cases::default();
+    for (dtype, eps) in [(DType::F32, 0.), (DType::F32, 1e-36), (DType::BF16, EPS)] {
+        for cols in [7, 128, 4096, 9000] {
+            cases.check(format!("{dtype:?} {cols}, eps {eps:e}"), || check(dtype, cols, eps));
         }
     }
     cases.finish()

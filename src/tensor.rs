@@ -169,7 +169,7 @@ pub(crate) fn one_per_matrix(name: &str, scales: Tensor, leading: &[usize]) -> R
     }
 }
 
-fn squeezed(dims: &[usize]) -> Vec<usize> {
+pub(crate) fn squeezed(dims: &[usize]) -> Vec<usize> {
     dims.iter().copied().filter(|&size| size != 1).collect()
 }
 

@@ -145,9 +145,10 @@ impl Experts {
 
     /// The weighted sum of each token's experts, in the shape and dtype of `x [.., hidden]`.
     ///
-    /// `ids` is U32 `[.., top_k]`, and `weights` has the same shape. An id that is out of range, or
-    /// whose expert another rank holds, adds nothing, whatever its weight. One that a token names
-    /// twice counts twice.
+    /// `ids` is U32 `[.., top_k]`, and `weights` has the same shape. Their leading axes are those
+    /// of `x`, unless one side has all tokens on one axis. An id that is out of range, or whose
+    /// expert another rank holds, adds nothing, whatever its weight. One that a token names twice
+    /// counts twice.
     pub fn forward(&self, x: &Tensor, ids: &Tensor, weights: &Tensor) -> Result<Tensor> {
         self.run(x, &Routes::given(x, ids, weights, &self.device)?, None, x.dtype())
     }

@@ -6,6 +6,7 @@ use super::{Mlp, check};
 use crate::cpu;
 use crate::format::limits::MAX_TOP_K;
 use crate::format::{Dispatch, Routing};
+use crate::tensor::squeezed;
 use candle_core::{CpuStorage, CustomOp2, DType, Device, Layout, Result, Shape, Tensor, bail};
 #[cfg(feature = "cuda")]
 use {crate::cuda, candle_core::CudaStorage};
@@ -77,12 +78,16 @@ impl Routes {
     }
 }
 
-/// The width of `rows`, if it has a row for each token of `x`.
+/// The width of `rows`, if it has a row for each token of `x`. Either may have its tokens on one
+/// axis, but axes that differ otherwise are likely swapped, and would pair the wrong rows.
 fn one_row_each(name: &str, rows: &Tensor, x: &Tensor) -> Result<usize> {
     let (count, width) = check::rows(name, rows.dims())?;
-    if count != check::rows("x", x.dims())?.0 {
+    let tokens = check::rows("x", x.dims())?.0;
+    let [own, of_x] = [rows, x].map(|tensor| squeezed(&tensor.dims()[..tensor.rank() - 1]));
+    if count != tokens || own != of_x && own.len().min(of_x.len()) > 1 {
         bail!(
-            "{name} have shape {:?}; expected a row for each token of {:?}",
+            "{name} have shape {:?}; expected a row for each token of {:?}, on the same leading \
+             axes or on one",
             rows.dims(),
             x.dims()
         )

@@ -1,12 +1,20 @@
 //! Bad arguments are errors that say what was expected.
 
 use super::quantized;
-use crate::support::{Cases, ensure_refused};
+use crate::layers::model::random_router;
+use crate::support::{Cases, ensure_close, ensure_refused, randn};
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
-use candle_fp8::{Format, Recipe, Routing, ScaleRounding, ops};
+use candle_fp8::{
+    ActivationPolicy, DenseMoe, Format, MlpWeights, Recipe, Routing, ScaleRounding, SparseMoe, ops,
+};
+use candle_nn::Activation::Silu;
 
-on_every_device!(bad_arguments_are_named, gradients_are_an_error);
+on_every_device!(
+    bad_arguments_are_named,
+    gradients_are_an_error,
+    routes_keep_the_axes_of_their_tokens
+);
 
 fn bad_arguments_are_named(device: &Device) -> Result<()> {
     let zeros = |dims: &[usize], dtype| Tensor::zeros(dims, dtype, device);
@@ -88,4 +96,36 @@ fn gradients_are_an_error(device: &Device) -> Result<()> {
         ensure_refused(product, &["bias", "gradient"])
     });
     cases.finish()
+}
+
+fn routes_keep_the_axes_of_their_tokens(device: &Device) -> Result<()> {
+    let weight = |seed| quantized(&[32, 32], Format::Mxfp8, seed, &Device::Cpu);
+    let expert = |seed| Ok(MlpWeights::new(weight(seed)?, weight(seed + 4)?, weight(seed + 8)?));
+    let experts = (0..4).map(expert).collect::<Result<Vec<_>>>()?;
+    let (routing, policy) = (Routing::top_k(2), ActivationPolicy::Unquantized);
+    let router = random_router(4, 32, routing, None, device)?;
+    let sparse = SparseMoe::new(router.clone(), &experts, Silu, policy)?;
+    let dense = DenseMoe::new(router, &experts, Silu, policy)?;
+    let (x, logits) = (randn((6, 32), 1)?.to_device(device)?, randn((6, 4), 2)?.to_device(device)?);
+    let run = |of_x: &[usize], of_routes: &[usize]| -> Result<_> {
+        let x = x.reshape([of_x, &[32]].concat())?;
+        let logits = logits.reshape([of_routes, &[4]].concat())?;
+        let (weights, ids) = ops::route(&logits, &routing, None)?;
+        Ok([
+            sparse.experts().forward(&x, &ids, &weights),
+            sparse.forward_with_routes(&x, &ids, &weights),
+            sparse.forward_with_logits(&x, &logits),
+            dense.forward_with_logits(&x, &logits),
+        ])
+    };
+    for result in run(&[2, 3], &[3, 2])? {
+        ensure_refused(result, &["[3, 2, ", "[2, 3, 32]", "leading axes"])?;
+    }
+    let expected = sparse.forward_with_logits(&x, &logits)?;
+    for (of_x, of_routes) in [(&[2, 3][..], &[6][..]), (&[6], &[2, 3]), (&[2, 1, 3], &[2, 3])] {
+        for result in run(of_x, of_routes)? {
+            ensure_close(&result?.reshape((6, 32))?, &expected, 1e-4)?;
+        }
+    }
+    Ok(())
 }

@@ -2,8 +2,9 @@
 
 use candle_core::utils::{BarrierPool, barrier_pool, get_num_threads};
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock};
 
 /// Below this many cycles or so, waking other threads costs more than it saves.
 const WORTH_SHARING: usize = 1 << 15;
@@ -64,12 +65,42 @@ impl Pool {
         };
         match self {
             Self::Spinning(pool) if tasks > 1 => pool.execute(|_| work()),
-            Self::Sleeping(pool) if tasks > 1 => pool.in_place_scope(|scope| {
-                (1..self.threads().min(tasks)).for_each(|_| scope.spawn(|_| work()));
-                work();
-            }),
+            Self::Sleeping(pool) if tasks > 1 => {
+                run_with_helpers(pool, self.threads().min(tasks) - 1, &work)
+            }
             _ => work(),
         }
+    }
+}
+
+/// Runs `work` here, and on those of `helpers` threads that wake before this one has finished it.
+///
+/// A rayon scope will not do. A caller that is itself a rayon thread would run other jobs of its
+/// own pool while it waits, and those may want a lock that it holds, or start a step of their own.
+fn run_with_helpers(pool: &rayon::ThreadPool, helpers: usize, work: &(dyn Fn() + Sync)) {
+    type Work<'a> = &'a (dyn Fn() + Sync);
+    // SAFETY: helpers use it only under the read lock, and it is taken out below, under the write
+    // lock, before this function returns or unwinds.
+    let lent = unsafe { std::mem::transmute::<Work, Work<'static>>(work) };
+    let shared = Arc::new((RwLock::new(Some(lent)), Mutex::new(None)));
+    let own = catch_unwind(AssertUnwindSafe(|| {
+        for _ in 0..helpers {
+            let shared = Arc::clone(&shared);
+            pool.spawn(move || {
+                let (work, panic) = &*shared;
+                if let Ok(work) = work.try_read()
+                    && let Some(Err(payload)) = work.map(|run| catch_unwind(AssertUnwindSafe(run)))
+                {
+                    *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+                }
+            });
+        }
+        work();
+    }));
+    *shared.0.write().unwrap_or_else(PoisonError::into_inner) = None;
+    let of_helper = shared.1.lock().unwrap_or_else(PoisonError::into_inner).take();
+    if let Some(payload) = own.err().or(of_helper) {
+        resume_unwind(payload);
     }
 }
 
@@ -117,8 +148,11 @@ pub(super) fn for_each<T: Send>(
 #[cfg(test)]
 mod tests {
     use super::{POOL, Pool, count, for_each};
+    use rayon::prelude::*;
+    use std::sync::atomic::{AtomicBool, Ordering};
     use std::sync::{Barrier, Mutex};
     use std::thread;
+    use std::time::Duration;
 
     #[test]
     fn a_loop_within_a_task_stays_on_its_thread() {
@@ -147,5 +181,34 @@ mod tests {
             done.sort_unstable();
             assert_eq!(done, Vec::from_iter(0..4 * threads));
         }
+    }
+
+    /// Each step lasts until the helper has ended its task, so the caller always has to wait.
+    #[test]
+    fn a_rayon_thread_runs_no_other_job_within_a_step() {
+        let (pool, in_step) = (Pool::sleeping(2), AtomicBool::new(false));
+        let callers = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+        let step = |_| {
+            assert!(!in_step.swap(true, Ordering::Relaxed), "a step began within another");
+            let (caller, both_arrive) = (thread::current().id(), Barrier::new(2));
+            pool.share(2, &|_| {
+                both_arrive.wait();
+                if thread::current().id() != caller {
+                    thread::sleep(Duration::from_millis(5));
+                }
+            });
+            in_step.store(false, Ordering::Relaxed);
+        };
+        callers.install(|| (0..8).into_par_iter().for_each(step));
+    }
+
+    #[test]
+    #[should_panic = "on the helper"]
+    fn a_helper_hands_its_panic_to_the_caller() {
+        let (caller, both_arrive) = (thread::current().id(), Barrier::new(2));
+        Pool::sleeping(2).share(2, &|_| {
+            both_arrive.wait();
+            assert!(thread::current().id() == caller, "on the helper");
+        });
     }
 }

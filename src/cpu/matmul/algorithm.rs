@@ -67,13 +67,24 @@ impl Algorithm {
     /// Gives way to a more exact algorithm for a matrix whose values do not suit this one.
     pub(super) fn for_matrix(self, kernel: Kernel, norms: Option<&ColumnNorms>) -> Self {
         let allows_i16 = || kernel.has_fast_i16 && norms.is_some_and(|n| n.fit.allows_i16());
-        let allows_approximate = || norms.is_some_and(|n| n.small_codes.are_negligible(kernel));
+        let allows_approximate =
+            || norms.is_some_and(|n| !n.has_sign_drift && n.small_codes.are_negligible(kernel));
         match self {
             Self::GemvApproximate if !allows_approximate() => Self::GemvF32,
             Self::GemmI8 if norms.is_some_and(|n| n.fit.allows_i8(kernel)) => self,
             Self::GemmI8 | Self::GemmI16 if allows_i16() => Self::GemmI16,
             Self::GemmI8 | Self::GemmI16 => Self::GemmF32,
             _ => self,
+        }
+    }
+
+    /// The most relative error that a token's output may have, if this algorithm rounds.
+    pub(super) fn error_bound(self) -> Option<f32> {
+        match self {
+            Self::GemvF32 | Self::GemmF32 => None,
+            Self::GemvI8 { terms: 2.. } => Some(5e-5),
+            Self::GemvApproximate | Self::GemvI8 { .. } | Self::GemmI16 => Some(1e-2),
+            Self::GemmI8 => Some(2e-2),
         }
     }
 

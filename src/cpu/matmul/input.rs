@@ -16,6 +16,11 @@ use crate::format::{FusedActivation, InputRounding};
 use bytemuck::{cast_ref, cast_slice, cast_slice_mut};
 use std::ops::Range;
 
+/// The most error of the approximate decoder and of I16, as a share of [`ColumnNorms::of_output`].
+///
+/// [`ColumnNorms::of_output`]: super::norms::ColumnNorms::of_output
+const FINE_ERROR: f32 = 2e-3;
+
 /// Consecutive tokens that are multiplied by the same matrix. A linear layer has one group.
 #[derive(Clone)]
 pub(in crate::cpu) struct Group {
@@ -39,7 +44,7 @@ pub(in crate::cpu) enum Source<'a> {
 
 impl Source<'_> {
     #[inline(always)]
-    fn read(&self, token: usize, out: &mut [f32]) {
+    pub(super) fn read(&self, token: usize, out: &mut [f32]) {
         match *self {
             Self::Rows(x) => x.read_row(token, out),
             Self::Gathered { x, rows, weights } => {
@@ -71,6 +76,8 @@ pub(super) struct PackedInput {
 struct Extras {
     /// The power of two that it was divided by.
     scale: f32,
+    /// The norm under which its output would have too much relative error. 0 if nothing is rounded.
+    least_output: f64,
     residuals: Vec<Residual>,
     outliers: Vec<Outlier>,
 }
@@ -134,12 +141,18 @@ impl PackedInput {
                     }
                     pad(layout, row);
                     extras[lane].scale = encode::limit_range(row);
+                    let mut error = match algorithm {
+                        Algorithm::GemvApproximate | Algorithm::GemmI16 => {
+                            FINE_ERROR * norms().of_output(row)
+                        }
+                        _ => 0.,
+                    };
                     match algorithm {
                         Algorithm::GemvF32 | Algorithm::GemvApproximate => {
                             encode::prescaled_f32(&row[..cols], rebias, words)
                         }
                         Algorithm::GemvI8 { terms } => {
-                            extras[lane].residuals =
+                            (extras[lane].residuals, error) =
                                 quantize_i8(simd, row, &norms().relative, terms, words);
                         }
                         Algorithm::GemmF32 => {
@@ -157,9 +170,13 @@ impl PackedInput {
                         }
                         Algorithm::GemmI8 => {
                             let slots = (&mut words.as_chunks_mut().0[lane..], tile.len());
-                            extras[lane].outliers =
+                            (extras[lane].outliers, error) =
                                 outliers::quantize(simd, row, norms(), rounding, slots);
                         }
+                    }
+                    if let Some(bound) = algorithm.error_bound() {
+                        extras[lane].least_output =
+                            f64::from(error / bound) * f64::from(extras[lane].scale) * norms().unit;
                     }
                 }
             });
@@ -178,6 +195,10 @@ impl PackedInput {
     /// What a token's sums are to be multiplied by.
     pub(super) fn scale(&self, token: usize) -> f32 {
         self.extras[token].scale
+    }
+
+    pub(super) fn least_output(&self, token: usize) -> f64 {
+        self.extras[token].least_output
     }
 
     pub(super) fn tile(&self, tokens: &Range<usize>) -> &[u32] {

@@ -13,6 +13,7 @@ macro_rules! unrolled {
 }
 
 mod algorithm;
+mod cancellation;
 mod decode;
 mod encode;
 mod fit;
@@ -24,6 +25,7 @@ mod microkernel;
 mod norms;
 mod outliers;
 mod output;
+mod sign_drift;
 mod small_codes;
 mod terms;
 mod tile;
@@ -63,11 +65,14 @@ impl Matmul<'_> {
         let input =
             PackedInput::new(self.kernel, algorithm, self.weights, source, self.rounding, groups);
         let cycles = out.len() * layout.cols / 8;
-        let out = Output::new(out, layout.rows);
+        let output = Output::new(out, layout.rows);
         if algorithm.is_gemm() {
-            self.run_gemm(algorithm, &input, groups, &out, cycles);
+            self.run_gemm(algorithm, &input, groups, &output, cycles);
         } else {
-            self.run_gemv(algorithm, &input, groups, &out, cycles);
+            self.run_gemv(algorithm, &input, groups, &output, cycles);
+        }
+        if algorithm.error_bound().is_some() {
+            self.redo_cancelled(source, groups, &input, out);
         }
     }
 

@@ -8,6 +8,7 @@
 use super::decode::{Code, decode_panel, with_code};
 use super::fit::{IntegerFit, TileFit, add_squares, relative_norms};
 use super::layout::{Layout, Panel, TILE_K};
+use super::sign_drift;
 use super::small_codes::SmallCodes;
 use crate::cpu::kernel::Kernel;
 use crate::cpu::simd::{LANES, Simd};
@@ -17,7 +18,10 @@ use crate::cpu::threads;
 pub(super) struct ColumnNorms {
     /// For each packed column, its norm over the smallest nonzero one. Padded to whole K tiles.
     pub relative: Vec<f32>,
+    /// That smallest norm.
+    pub unit: f64,
     pub small_codes: SmallCodes,
+    pub has_sign_drift: bool,
     pub fit: IntegerFit,
 }
 
@@ -32,6 +36,7 @@ impl ColumnNorms {
         let blank = TileFacts {
             squares: [0.; TILE_K],
             small_codes: SmallCodes::ANY,
+            sign_drift: 0,
             fit: TileFit::default(),
         };
         let mut tiles = vec![blank; count * k_tiles];
@@ -42,14 +47,35 @@ impl ColumnNorms {
             let squares = &mut tile.squares[..TILE_K.min(layout.packed_cols() - first)];
             sum_squares(kernel, layout, &panels, first, squares);
             tile.small_codes = SmallCodes::measure(kernel, layout, &panels, first, squares);
+            tile.sign_drift = sign_drift::measure(layout, &panels, first, squares.len());
             tile.fit = TileFit::measure(kernel, layout, &panels, first, squares);
         });
-        let of_matrix = |tiles: &[TileFacts]| Self {
-            relative: relative_norms(&Vec::from_iter(tiles.iter().flat_map(|t| t.squares))).0,
-            small_codes: SmallCodes::worst(tiles.iter().map(|tile| tile.small_codes)),
-            fit: IntegerFit::new(tiles.iter().map(|tile| tile.fit)),
+        let of_matrix = |tiles: &[TileFacts]| {
+            let squares = Vec::from_iter(tiles.iter().flat_map(|tile| tile.squares));
+            let drift = tiles.iter().map(|tile| tile.sign_drift).sum();
+            let (relative, unit_square) = relative_norms(&squares);
+            Self {
+                relative,
+                unit: unit_square.sqrt(),
+                small_codes: SmallCodes::worst(tiles.iter().map(|tile| tile.small_codes)),
+                has_sign_drift: !sign_drift::is_negligible(layout, drift),
+                fit: IntegerFit::new(tiles.iter().map(|tile| tile.fit)),
+            }
         };
         tiles.chunks(k_tiles).map(of_matrix).collect()
+    }
+
+    /// The norm of a token's output, over `unit`, if the columns are uncorrelated.
+    #[inline(always)]
+    pub(super) fn of_output(&self, values: &[f32]) -> f32 {
+        let mut sums = [0.; LANES];
+        let vectors = values.as_chunks::<LANES>().0.iter();
+        for (values, norms) in vectors.zip(self.relative.as_chunks::<LANES>().0) {
+            for lane in 0..LANES {
+                sums[lane] += f64::from(values[lane] * norms[lane]).powi(2);
+            }
+        }
+        sums.iter().sum::<f64>().sqrt() as f32
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -62,6 +88,7 @@ impl ColumnNorms {
 struct TileFacts {
     squares: [f64; TILE_K],
     small_codes: SmallCodes,
+    sign_drift: i64,
     fit: TileFit,
 }
 

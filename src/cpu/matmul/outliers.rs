@@ -33,8 +33,8 @@ pub(super) struct Outlier {
     value: f32,
 }
 
-/// Writes each K tile of `values` to every `stride`th of `slots`, and returns what it has left out.
-/// `values` is overwritten.
+/// Writes each K tile of `values` to every `stride`th of `slots`, and returns what it has left out,
+/// and the error that rounding adds to the output, over `norms.unit`. `values` is overwritten.
 #[inline(always)]
 pub(super) fn quantize<S: Simd>(
     simd: S,
@@ -42,7 +42,7 @@ pub(super) fn quantize<S: Simd>(
     norms: &ColumnNorms,
     rounding: &InputRounding,
     (slots, stride): (&mut [KTile], usize),
-) -> Vec<Outlier> {
+) -> (Vec<Outlier>, f32) {
     // Each value's share of the output, as if the weight's columns were uncorrelated. The largest
     // is 1, so that squares stay within F32.
     for (value, norm) in values.iter_mut().zip(&norms.relative) {
@@ -68,7 +68,8 @@ pub(super) fn quantize<S: Simd>(
             errors = simd.add(errors, round(simd, shares, unit, variance, slot));
         }
         // A token that is not finite makes both NaN, and needs nothing further.
-        if simd.sum(errors) > budget { limit *= 0.7 } else { return outliers }
+        let errors = simd.sum(errors);
+        if errors > budget { limit *= 0.7 } else { return (outliers, errors.sqrt() * unit) }
     }
 }
 

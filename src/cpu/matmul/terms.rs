@@ -58,8 +58,9 @@ impl Term {
     }
 }
 
-/// Fills `words` with `terms` terms for each group, and returns the further ones that are needed.
-/// `norms` are those of the weight's columns. `values` is overwritten.
+/// Fills `words` with `terms` terms for each group, and returns the further ones that are needed,
+/// and the error that is left in the output, in the units of `norms`. Those are the norms of the
+/// weight's columns. `values` is overwritten.
 #[inline(always)]
 pub(super) fn quantize_i8(
     simd: impl Simd,
@@ -67,7 +68,7 @@ pub(super) fn quantize_i8(
     norms: &[f32],
     terms: usize,
     words: &mut [u32],
-) -> Vec<Residual> {
+) -> (Vec<Residual>, f32) {
     let groups = values.as_chunks_mut().0;
     let estimator = Estimator::new(simd, groups, norms.as_chunks().0);
     let [mut output, mut of_largest, mut error] = [simd.splat(0); 3];
@@ -91,7 +92,9 @@ pub(super) fn quantize_i8(
     let (output, others) = (simd.sum(output), simd.sum(output) - simd.sum(of_largest));
     let budget = of_all.powi(2) * output + of_others.powi(2) * others;
     // A token that is not finite makes both NaN, and needs nothing further.
-    if simd.sum(error) > budget { refine(&estimator, groups, budget) } else { Vec::new() }
+    let error = simd.sum(error);
+    let residuals = if error > budget { refine(&estimator, groups, budget) } else { Vec::new() };
+    (residuals, error.min(budget).sqrt() / estimator.normalizer)
 }
 
 /// Gives further terms to the worst groups, until the squared error of all is within `budget`.

@@ -3,7 +3,7 @@
 use super::{GROUP_128, ensure_near, ensure_same, quantized, uneven};
 use crate::reference;
 use crate::support::{
-    Cases, FORMATS, for_each_kernel, for_each_named_kernel, may_multiply_in_i8, values,
+    Cases, FORMATS, for_each_kernel, for_each_named_kernel, may_multiply_in_i8, randn, values,
 };
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
@@ -137,4 +137,48 @@ fn bad_values_stay_in_their_token() -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// Each weight has its negative some columns on, so an input's mean adds nothing to the output,
+/// only to its rounding error. Every other token has the mean.
+#[test]
+fn a_mean_that_the_weights_cancel_does_not_swamp_the_rest() -> Result<()> {
+    let mut cases = Cases::default();
+    // The approximate decoder mixes columns that are two apart.
+    for (format, distance) in FORMATS.into_iter().flat_map(|format| [(format, 2), (format, 8)]) {
+        let half = randn((256, 256 / distance, distance), 1)?;
+        let weight =
+            ops::quantize(&Tensor::cat(&[&half, &half.neg()?], 2)?.flatten_from(1)?, format)?;
+        for (tokens, mean) in [1, 6, 12, 70].into_iter().flat_map(|n| [3., 30.].map(|m| (n, m))) {
+            let means = Tensor::from_iter((0..tokens).map(|i| [mean, 0f32][i % 2]), &Device::Cpu)?;
+            let x = randn((tokens, 512), 2)?.broadcast_add(&means.unsqueeze(1)?)?;
+            let label = format!("{format}, {distance} apart, {tokens} tokens, mean {mean}");
+            cases.check(label, || check(&x, &weight));
+        }
+    }
+    cases.finish()
+}
+
+/// Each channel has a mean of its own, as in a layer into which a normalization was folded.
+#[test]
+fn a_mean_that_the_bias_cancels_does_not_swamp_the_rest() -> Result<()> {
+    let means = (randn(512, 1)? * 30.)?;
+    let mut cases = Cases::default();
+    for (format, tokens) in FORMATS.into_iter().flat_map(|format| [(format, 1), (format, 70)]) {
+        let weight = ops::quantize(&randn((256, 512), 2)?, format)?;
+        let (plain, x) = (reference::dequantize(&weight)?, randn((tokens, 512), 3)?);
+        let expected = reference::matmul(&values(&x)?, &plain, 512);
+        let bias = reference::matmul(&values(&means)?, &plain, 512);
+        let bias = Tensor::from_iter(bias.iter().map(|&sum| -sum as f32), &Device::Cpu)?;
+        let weight = Weight::new(weight).with_dynamic_input(GROUP_128);
+        cases.check(format!("{format}, {tokens} tokens"), || {
+            for_each_kernel(&Device::Cpu, || {
+                let policy = ActivationPolicy::Auto;
+                let layer = QuantLinear::new(weight.clone(), Some(&bias), policy, &Device::Cpu)?;
+                let found = values(&x.broadcast_add(&means)?.apply(&layer)?)?;
+                ensure_near(&found, &expected, 256, if tokens == 1 { 1e-2 } else { 2e-2 })
+            })
+        });
+    }
+    cases.finish()
 }

@@ -37,9 +37,10 @@ class TokenRouter {
 
   // Writes the token's weights and ids.
   DEVICE void route(int64_t token, uint32_t* ids) {
-    score(token);
+    // Passing over a NaN would hide a damaged router, which has lost that expert.
+    const float factor = score(token) ? NAN : p_.scaling_factor;
     if (p_.kept_groups < p_.groups) exclude_weak_groups();
-    choose(token, ids);
+    choose(token, factor, ids);
     __syncwarp();
   }
 
@@ -52,7 +53,8 @@ class TokenRouter {
     for (int i = 0; i < count; ++i) body(i, 32 * i + lane_id());
   }
 
-  DEVICE void score(int64_t token) {
+  // Returns whether any of the token's scores is NaN.
+  DEVICE bool score(int64_t token) {
     float scores[kEach], biases[kEach];
     with_float_type(p_.dtype, [&](auto tag) {
       const auto* logits = static_cast<const decltype(tag)*>(p_.logits) + token * p_.experts;
@@ -72,11 +74,14 @@ class TokenRouter {
       const float share = 1 / warp_sum(sum);
       for_own_experts([&](int i, int) { scores[i] = __fmul_rn(scores[i], share); });
     }
+    bool has_nan = false;
     for_own_experts([&](int i, int e) {
+      has_nan |= isnan(scores[i]);
       keys_[i] = e < p_.experts ? key_of(scores[i] + biases[i]) : kExcluded;
       if (e < p_.experts) scores_[e] = scores[i];
     });
     __syncwarp();
+    return __any_sync(kWholeWarp, has_nan);
   }
 
   DEVICE void exclude_weak_groups() {
@@ -109,7 +114,7 @@ class TokenRouter {
     });
   }
 
-  DEVICE void choose(int64_t token, uint32_t* ids) {
+  DEVICE void choose(int64_t token, float factor, uint32_t* ids) {
     uint32_t chosen[2] = {};  // Lane l keeps choices l and l + 32.
 #pragma unroll 1
     for (int choice = 0; choice < p_.top_k; ++choice) {
@@ -132,7 +137,7 @@ class TokenRouter {
       const float score = scores_[expert];
       ids[token * p_.top_k + choice] = expert;
       p_.weights[token * p_.top_k + choice] =
-          (p_.renormalize && sum > 0 ? score / sum : score) * p_.scaling_factor;
+          (p_.renormalize && sum > 0 ? score / sum : score) * factor;
     }
   }
 

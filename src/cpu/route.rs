@@ -28,7 +28,10 @@ pub(crate) fn route(logits: &Matrices, routing: &Routing, bias: Option<&[f32]>) 
         }
         let sum: f32 = weights.iter().sum();
         let divisor = if routing.renormalize && sum > 0. { sum } else { 1. };
-        weights.iter_mut().for_each(|weight| *weight = *weight / divisor * routing.scaling_factor);
+        // Passing over a NaN would hide a damaged router, which has lost that expert.
+        let has_nan = scores.iter().any(|score| score.is_nan());
+        let factor = if has_nan { f32::NAN } else { routing.scaling_factor };
+        weights.iter_mut().for_each(|weight| *weight = *weight / divisor * factor);
     });
     Routes { ids, weights }
 }

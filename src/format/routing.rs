@@ -19,8 +19,8 @@ pub enum Scoring {
 /// Top-k routing, optionally within the best groups of experts.
 ///
 /// A correction bias moves the choice and never the weights. A group scores the sum of its best
-/// two experts when there is a bias, and its best one otherwise. The lower index wins a tie. A NaN
-/// score is chosen last and keeps NaN as its weight.
+/// two experts when there is a bias, and its best one otherwise. The lower index wins a tie. A token
+/// with any NaN score gets distinct experts, and NaN for all of their weights.
 ///
 /// ```
 /// use candle_fp8::{Routing, Scoring};

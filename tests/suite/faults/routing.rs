@@ -1,17 +1,18 @@
 //! Tokens that went to the wrong experts, or with the wrong weights.
 
 use super::UNROUNDED;
-use crate::checkpoint::fixture::{Fixture, MOE, Names};
+use crate::checkpoint::fixture::{Fixture, MOE, Names, Raw};
 use crate::layers::model::{BF16, BLOCK, Expert, random_router, tokens, weights_of};
 use crate::support::{ensure_close, for_each_kernel, randn, values};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
-use candle_fp8::{DenseMoe, GatedMlp, MoeConfig, Routing, Scoring, SparseMoe};
+use candle_fp8::{ActivationPolicy, DenseMoe, GatedMlp, MoeConfig, Routing, Scoring, SparseMoe};
 use candle_nn::Activation;
 use serde_json::json;
 
 on_every_device!(
     nan_logits_give_distinct_experts_and_spoil_only_their_token,
+    one_nan_in_a_routers_weight_does_not_just_drop_its_expert,
     dropped_groups_supply_no_expert_and_groups_score_their_best_two,
     the_routed_factor_applies_once_and_not_to_shared_experts,
     the_correction_bias_keeps_its_precision,
@@ -72,6 +73,31 @@ fn nan_logits_give_distinct_experts_and_spoil_only_their_token(device: &Device) 
                 Ok(())
             },
         )
+    })
+}
+
+fn one_nan_in_a_routers_weight_does_not_just_drop_its_expert(device: &Device) -> Result<()> {
+    // The last expert's row, which a token that goes to 2 of 40 would never need.
+    let damage = |raw: &mut Raw| raw.bytes[2 * 39 * HIDDEN..][..2].fill(0xff);
+    let fixture = Fixture::new(json!(null))
+        .with_moe(&vec![Expert::random(BF16, HIDDEN, 32, 0)?; 40], Names::ModelOpt)?
+        .edit("mlp.gate.weight", damage);
+    let x = tokens(3, HIDDEN, DType::BF16)?.to_device(device)?;
+    let sigmoid = Routing::top_k(2).with_scoring(Scoring::Sigmoid);
+    fixture.for_each_way(ActivationPolicy::Auto, device, |quant, vb| {
+        for routing in [
+            sigmoid,
+            sigmoid.with_groups(4, 1).with_renormalize(true),
+            sigmoid.with_weight_on_input(true),
+            Routing::top_k(2).with_scoring(Scoring::SqrtSoftplus),
+        ] {
+            let config = MoeConfig::new(HIDDEN, 32, 40, routing);
+            let sparse = x.apply(&SparseMoe::load(&config, quant, vb.pp(MOE))?)?;
+            let dense = x.apply(&DenseMoe::load(&config, quant, vb.pp(MOE))?)?;
+            let outputs = [values(&sparse)?, values(&dense)?].concat();
+            ensure!(outputs.iter().all(|value| value.is_nan()), "{routing:?} hides the NaN");
+        }
+        Ok(())
     })
 }
 

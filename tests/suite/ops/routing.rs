@@ -10,7 +10,7 @@ use candle_fp8::{Routing, Scoring, ops};
 on_every_device!(
     real_and_odd_rules,
     the_lower_index_wins_a_tie,
-    nan_is_chosen_last,
+    one_nan_score_spoils_all_weights,
     any_axes_and_strides
 );
 
@@ -80,15 +80,14 @@ fn the_lower_index_wins_a_tie(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn nan_is_chosen_last(device: &Device) -> Result<()> {
+fn one_nan_score_spoils_all_weights(device: &Device) -> Result<()> {
     let nan = f32::NAN;
     let logits = Tensor::new(&[[nan, 0., f32::NEG_INFINITY, nan], [nan; 4]], device)?;
     let (weights, ids) =
         ops::route(&logits, &Routing::top_k(3).with_scoring(Scoring::Sigmoid), None)?;
     ensure_same("ids", &values(&ids)?, &[1., 2., 0., 0., 1., 2.])?;
-    ensure_same("weights", &values(&weights)?, &[0.5, 0., nan, nan, nan, nan].map(f64::from))?;
+    ensure_same("weights", &values(&weights)?, &[f64::NAN; 6])?;
 
-    // One NaN spoils a whole softmax.
     let (weights, ids) = ops::route(&logits, &Routing::top_k(2).with_groups(2, 1), None)?;
     ensure_same("grouped ids", &values(&ids)?, &[0., 1., 0., 1.])?;
     ensure_same("grouped weights", &values(&weights)?, &[f64::NAN; 4])

@@ -86,7 +86,9 @@ impl RandomModel {
 
     pub fn load(&self, dir: &TempDir, options: &ModelArgs) -> Result<Decoder> {
         let checkpoint = open(dir.path())?;
-        let quant = checkpoint.quant_config().with_policy(options.activations);
+        // `--random-layers` may leave out a layer that the file has.
+        let quant = checkpoint.quant_config().with_unused_tensor_warnings(false);
+        let quant = quant.with_policy(options.activations);
         let (dense, has_both) =
             (self.dense_layers(), self.experts() > 0 && self.dense_layers() > 0);
         // The MoE block of a model that has dense layers too is stored as layer 1's.

@@ -51,7 +51,8 @@ const WELL_KNOWN: [&str; 12] = [
 ];
 
 pub(super) fn is_harmless(name: &str) -> bool {
-    HARMLESS.contains(&last_part(name))
+    // Quark may keep `output_scale` and `output_zero_point` in a module.
+    HARMLESS.contains(&last_part(name)) || name.rsplit('.').nth(1) == Some("output_quantizer")
 }
 
 fn last_part(name: &str) -> &str {
@@ -73,8 +74,8 @@ pub(crate) enum Loaded {
 enum Verdict {
     /// Only this layer could have used the tensor.
     Refuse,
-    /// The caller may be loading it.
-    Warn,
+    /// The caller may say that it loads this.
+    Neighbour,
     Allow,
 }
 
@@ -98,26 +99,21 @@ impl Reader<'_> {
         names.iter().filter(|&name| matters(name) && self.stores(name)).cloned().collect()
     }
 
-    /// Refuses or warns of what is unread under the module with the full name `prefix`.
+    /// Refuses what is unread under the module with the full name `prefix`.
     pub(crate) fn audit(&self, prefix: &str, loaded: Loaded) -> Result<()> {
-        let (start, mut neighbours) = (with_dot(prefix), Vec::<String>::new());
-        let module = |name: &str| name[start.len()..].split('.').next().map(str::to_owned);
+        const WHY: &str =
+            "its layer has no use for it; expected a config that describes all of the layer";
+        let (start, mut neighbour) = (with_dot(prefix), None);
         for name in self.unread(prefix) {
             match self.verdict(&start, &name, loaded) {
                 Verdict::Allow => {}
-                Verdict::Warn if !self.log.is_strict => {
-                    if neighbours.last().is_none_or(|last| module(last) != module(&name)) {
-                        neighbours.push(name);
-                    }
+                Verdict::Neighbour if !self.log.is_strict => neighbour = neighbour.or(Some(name)),
+                Verdict::Neighbour | Verdict::Refuse => {
+                    bail!("{name}: the tensor is stored, but {WHY}")
                 }
-                Verdict::Warn | Verdict::Refuse => bail!(
-                    "{name}: the tensor is stored, but its layer has no use for it; \
-                     expected a config that describes all of the layer"
-                ),
             }
         }
-        self.quant.warn_of_unused(&neighbours, "the layer does not use");
-        Ok(())
+        neighbour.map_or(Ok(()), |name| self.quant.refuse_unused(&name, WHY))
     }
 
     fn verdict(&self, start: &str, name: &str, loaded: Loaded) -> Verdict {
@@ -136,7 +132,7 @@ impl Reader<'_> {
         match loaded {
             Loaded::Linear if is_own_parameter && !is_routing => Verdict::Refuse,
             Loaded::Block if is_own_parameter || is_in_own_module || is_routing => Verdict::Refuse,
-            Loaded::Linear | Loaded::Block => Verdict::Warn,
+            Loaded::Linear | Loaded::Block => Verdict::Neighbour,
             Loaded::Router if is_in_own_module || is_routing => Verdict::Refuse,
             Loaded::Experts if is_in_own_module && !is_routing => Verdict::Refuse,
             Loaded::Router | Loaded::Experts => Verdict::Allow,

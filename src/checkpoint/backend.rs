@@ -1,7 +1,7 @@
 //! A `VarBuilder` backend that knows how each tensor is stored.
 
 use super::config::QuantConfig;
-use super::files::folder::{Folder, Header, list_files};
+use super::files::folder::{Folder, Header, check_dialect, list_files};
 use super::layer::dense::{layer_of, read_dense};
 use super::layer::names::{has_scale, names_a_scale};
 use super::layer::scales::exponents_as_numbers;
@@ -49,7 +49,7 @@ impl Checkpoint {
         // Whoever opens a missing or broken file reports it.
         match index.and_then(|_| Folder::read(dir).ok()) {
             Some(folder) => folder.files_in_override_order(),
-            None => Ok(files),
+            None => check_dialect(&files).map(|()| files),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::dialect;
 use super::dialect::scheme::Scheme;
-use super::files::folder::{Folder, is_listed};
+use super::files::folder::{Folder, is_listed, refuse_adapter};
 use super::files::json::{Fields, with_defaults};
 use super::files::text::read_json;
 use super::read_log::ReadLog;
@@ -13,11 +13,9 @@ use candle_core::{Result, bail};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 use std::fmt;
-use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use tracing::subscriber::NoSubscriber;
 
 /// A checkpoint's scheme, a format to quantize to on load, and an activation policy.
 ///
@@ -49,14 +47,9 @@ pub struct QuantConfig {
     /// Set while a layer loads, so that the layers inside it add to one log.
     pub(super) read_log: Option<Arc<ReadLog>>,
     pub(super) allows_unused: bool,
-    pub(super) warnings: Arc<WarningCounts>,
-}
-
-/// A fault that many layers share would otherwise fill the log.
-#[derive(Default)]
-pub(super) struct WarningCounts {
-    of_unused: AtomicUsize,
-    of_the_rest: AtomicUsize,
+    pub(super) allows_large_scales: bool,
+    /// How many have been logged, by this config and its clones.
+    pub(super) warnings: Arc<AtomicUsize>,
 }
 
 impl QuantConfig {
@@ -87,14 +80,21 @@ impl QuantConfig {
         Self { policy, ..self }
     }
 
-    /// Turns the warnings about unused tensors on or off. They are on by default, and go to stderr
-    /// if no `tracing` subscriber is set.
+    /// With `false`, says that your model loads the modules that a layer leaves unread.
     ///
-    /// A layer warns of a neighbouring module that it does not run, such as a shared expert that
-    /// its config leaves out. Turn this off if your model loads that module itself. A tensor that
-    /// only the layer could have used is always an error.
+    /// By default a layer refuses a neighbouring module that it does not run, such as a shared
+    /// expert that its config leaves out, since dropping it changes the output. A tensor that only
+    /// the layer could have used is an error either way.
     pub fn with_unused_tensor_warnings(self, enabled: bool) -> Self {
         Self { allows_unused: !enabled, ..self }
+    }
+
+    /// With `true`, says that FP8 scales above 32 are meant.
+    ///
+    /// By default they are refused: they stand for weights in the tens of thousands, and come from
+    /// tools that store the reciprocals of the scales.
+    pub fn with_large_scales(self, allowed: bool) -> Self {
+        Self { allows_large_scales: allowed, ..self }
     }
 
     /// Whether the checkpoint declares a quantization scheme.
@@ -111,45 +111,27 @@ impl QuantConfig {
         self.read_log.as_ref().is_some_and(|log| log.is_strict)
     }
 
+    /// A fault that many layers share would fill the log, so later warnings go to the debug level.
     pub(crate) fn warn(&self, message: fmt::Arguments<'_>) {
-        if let Some(message) = rationed(&self.warnings.of_the_rest, message) {
-            tracing::warn!("{message}");
+        const MOST: usize = 16;
+        match self.warnings.fetch_add(1, Ordering::Relaxed) {
+            0..MOST => tracing::warn!("{message}"),
+            MOST => tracing::warn!(
+                "{message}; further warnings about this checkpoint are at debug level"
+            ),
+            _ => tracing::debug!("{message}"),
         }
     }
 
-    /// Warns that "`who_does_not_use` these tensors", if there are any.
-    pub(crate) fn warn_of_unused(&self, tensors: &[String], who_does_not_use: &str) {
-        const MOST_NAMED: usize = 8;
-        if self.allows_unused || tensors.is_empty() {
-            return;
+    /// Refuses a tensor that the caller may be loading, unless it has said that it does.
+    pub(crate) fn refuse_unused(&self, tensor: &str, why: &str) -> Result<()> {
+        if self.allows_unused {
+            return Ok(());
         }
-        let names = tensors[..tensors.len().min(MOST_NAMED)].join(", ");
-        let message = format_args!(
-            "{who_does_not_use} {names} and the like, so its output may be wrong; \
-             if that is intended, set `QuantConfig::with_unused_tensor_warnings(false)`"
-        );
-        let Some(message) = rationed(&self.warnings.of_unused, message) else { return };
-        if tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
-            // A closed stderr must not stop the load.
-            let _ = writeln!(std::io::stderr(), "candle-fp8 warning: {message}");
-        } else {
-            tracing::warn!("{message}");
-        }
-    }
-}
-
-/// The text of the next warning, or `None` once there are so many that it went to the debug log.
-fn rationed(count: &AtomicUsize, message: fmt::Arguments<'_>) -> Option<String> {
-    const MOST: usize = 16;
-    match count.fetch_add(1, Ordering::Relaxed) {
-        0..MOST => Some(message.to_string()),
-        MOST => {
-            Some(format!("{message}; further warnings about this checkpoint are at debug level"))
-        }
-        _ => {
-            tracing::debug!("{message}");
-            None
-        }
+        bail!(
+            "{tensor}: the tensor is stored, but {why}. If you load it yourself or mean to leave \
+             it out, set `QuantConfig::with_unused_tensor_warnings(false)`"
+        )
     }
 }
 
@@ -187,6 +169,7 @@ fn find_scheme(dir: &Path) -> Result<Scheme> {
         }
     }
     if !has_config {
+        refuse_adapter(dir)?;
         bail!("{} is missing; expected a checkpoint folder", dir.join("config.json").display())
     }
     Ok(Scheme::default())

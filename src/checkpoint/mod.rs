@@ -17,7 +17,7 @@ mod tensors;
 pub(crate) use audit::Loaded;
 pub use backend::Checkpoint;
 pub use config::QuantConfig;
-pub(crate) use files::json::{Fields, with_defaults};
+pub(crate) use files::json::{Fields, non_finite, with_defaults};
 pub(crate) use files::text::parse_json;
 pub use files::text::{read_json, read_text};
 pub(crate) use layer::StoredLayer;

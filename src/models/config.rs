@@ -56,18 +56,16 @@ impl DecoderConfig {
     }
 
     fn new(config: Value) -> Result<Self> {
-        let model = ModelConfig::new(config)?;
+        let model = ModelConfig::for_decoder(config)?;
         let (architecture, keys) = (model.architecture()?, &model.keys);
         let layers = layer_count(keys)?;
+        let prediction_key = keys.key_or_alias("num_mtp_modules", "num_nextn_predict_layers");
         Ok(Self {
             vocab_size: keys.size("vocab_size", MAX_FEATURES)?,
             hidden_size: hidden_size(keys)?,
             layers,
-            prediction_layers: keys
-                .optional::<u16>("num_nextn_predict_layers")?
-                .unwrap_or(0)
-                .into(),
-            context: keys.size("max_position_embeddings", usize::MAX)?.min(MAX_CONTEXT),
+            prediction_layers: keys.optional::<u16>(prediction_key)?.unwrap_or(0).into(),
+            context: architecture.attention.rope.context.min(MAX_CONTEXT),
             norm_eps: keys.positive("rms_norm_eps")?,
             tied: keys.flag("tie_word_embeddings")?,
             architecture,
@@ -98,7 +96,8 @@ impl DecoderConfig {
         self.layers
     }
 
-    /// The most tokens that a sequence can hold: `max_position_embeddings`.
+    /// The most tokens that a sequence can hold: `max_position_embeddings`, or the length that
+    /// RoPE scaling stretches the trained context to, if that is more.
     pub fn context(&self) -> usize {
         self.context
     }

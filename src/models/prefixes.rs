@@ -3,9 +3,10 @@
 use super::config::DecoderConfig;
 use crate::checkpoint::Reader;
 use candle_core::{Result, bail};
+use std::collections::BTreeMap;
 
 /// Words in the names of modules that a language model runs without.
-const OTHER_MODULES: [&str; 11] = [
+const OTHER_MODULES: [&str; 13] = [
     "vision",
     "visual",
     "image",
@@ -17,7 +18,12 @@ const OTHER_MODULES: [&str; 11] = [
     "nextn",
     "rotary",
     "medusa",
+    "v_head",
+    "value_head",
 ];
+
+/// The name of the language model in a multimodal wrapper.
+const WRAPPED: &str = "language_model";
 
 /// The body, which holds `layers` and `norm`, the embedding, and the output layer.
 pub(super) struct Prefixes {
@@ -52,28 +58,44 @@ impl Prefixes {
     pub(super) fn audit(&self, config: &DecoderConfig, reader: &Reader<'_>) -> Result<()> {
         let (root, body) = (reader.path(""), reader.path(&format!("{}.", self.body)));
         let layers = format!("{body}layers.");
-        let predicts = |index: usize| {
-            index < config.layers + config.prediction_layers
-                || reader.has_layer(&format!("{layers}{index}.eh_proj"))
+        // All that a multimodal wrapper holds outside its language model serves other inputs.
+        let is_wrapped = self.body.contains(WRAPPED);
+        let is_other_module = |name: &str| {
+            OTHER_MODULES.iter().any(|word| name.contains(word))
+                || is_wrapped && !name.contains(WRAPPED)
         };
-        let (mut extra_layers, mut outside) = (Vec::new(), Vec::new());
-        for name in reader.unread(&root) {
+        // Without the files' headers nothing lists a further layer, so it is asked for by name.
+        let next = config.layers + config.prediction_layers;
+        let probe = Some(format!("{layers}{next}.input_layernorm.weight"));
+        let (mut further, mut outside) = (BTreeMap::new(), None);
+        for name in reader.unread(&root).into_iter().chain(probe.filter(|n| reader.contains(n))) {
             let index = name.strip_prefix(&layers).and_then(|rest| rest.split('.').next());
             match index.and_then(|index| index.parse::<usize>().ok()) {
-                Some(index) if index < config.layers || predicts(index) => {}
-                Some(_) => extra_layers.push(name),
-                None if OTHER_MODULES.iter().any(|word| name[root.len()..].contains(word)) => {}
+                Some(index) if index < config.layers => {}
+                Some(index) => drop(further.entry(index).or_insert(name)),
+                None if is_other_module(&name[root.len()..]) => {}
                 None if name.starts_with(&body) => bail!(
                     "{name}: the tensor is stored, but this model type has no use for it; \
                      expected a checkpoint that fits its config"
                 ),
-                None => outside.push(name),
+                None => outside = outside.or(Some(name)),
             }
         }
-        let too_few =
-            format!("`num_hidden_layers` is {}, so the decoder does not use", config.layers);
-        reader.quant.warn_of_unused(&extra_layers[..extra_layers.len().min(1)], &too_few);
-        reader.quant.warn_of_unused(&outside, "the decoder does not use");
-        Ok(())
+        // Where prediction layers are known by their input, the config's count of them is not
+        // needed, and would hide an ordinary layer before them.
+        let predicts = |index: &usize| reader.has_layer(&format!("{layers}{index}.eh_proj"));
+        let first_known = further.keys().copied().find(predicts);
+        let is_ordinary = |index: &usize| {
+            !predicts(index) && (*index >= next || first_known.is_some_and(|first| *index < first))
+        };
+        if let Some((_, name)) = further.iter().find(|(index, _)| is_ordinary(index)) {
+            let why = format!(
+                "`num_hidden_layers` is {}; expected it to count every layer",
+                config.layers
+            );
+            reader.quant.refuse_unused(name, &why)?;
+        }
+        let why = "the decoder has no use for it; expected a causal language model";
+        outside.map_or(Ok(()), |name| reader.quant.refuse_unused(&name, why))
     }
 }

@@ -1,6 +1,7 @@
 //! From each producer's `quantization_config` to a [`Scheme`].
 
 mod auto_round;
+pub(super) mod comfy;
 mod compressed_tensors;
 mod fp8;
 mod modelopt;

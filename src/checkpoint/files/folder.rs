@@ -2,6 +2,9 @@
 
 use super::json::Fields;
 use super::text::{read_json, refuse_lfs_pointer};
+use crate::checkpoint::audit::is_harmless;
+use crate::checkpoint::dialect::comfy;
+use crate::checkpoint::layer::names::names_an_input_scale;
 use crate::error::about;
 use candle_core::{Result, bail};
 use safetensors::tensor::{Dtype, Metadata};
@@ -13,6 +16,7 @@ use std::path::{Component, Path, PathBuf};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 /// The limit of the safetensors format.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
@@ -49,6 +53,7 @@ impl Folder {
         for (file, path) in files.iter().enumerate() {
             let (start, metadata) =
                 read_metadata(path).map_err(|error| about(path.display(), error))?;
+            comfy::check_metadata(&metadata).map_err(|error| about(path.display(), error))?;
             for (name, info) in metadata.tensors() {
                 let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
                 let (dtype, dims) = (info.dtype, info.shape.clone());
@@ -63,12 +68,24 @@ impl Folder {
                 listed => folder.add(name, copies, listed.flatten().map(|file| dir.join(file)))?,
             }
         }
-        let mut listed = index.iter().flatten();
-        if let Some((name, file)) = listed.find(|(name, _)| !folder.headers.contains_key(*name)) {
-            // Some indexes list a tied output layer. A layer that needs the tensor will say so.
-            tracing::warn!("{INDEX} lists `{name}`, which is not in {file}");
-        }
+        folder.check_absent(index.iter().flatten())?;
         Ok(folder)
+    }
+
+    /// An index may list a module that was taken out whole, such as a tied output layer: whoever
+    /// needs that will say so. But a layer that has lost its bias would run without it.
+    fn check_absent<'a>(
+        &self,
+        listed: impl Iterator<Item = (&'a String, &'a String)>,
+    ) -> Result<()> {
+        for (name, file) in listed.filter(|(name, _)| !self.headers.contains_key(*name)) {
+            let module = name.rfind('.').map(|dot| &name[..=dot]);
+            let is_part = module.is_some_and(|module| self.names_from(module).next().is_some());
+            if is_part && !is_harmless(name) && !names_an_input_scale(name) {
+                bail!("`{name}` is missing; expected it in {file}, as {INDEX} says")
+            }
+        }
+        Ok(())
     }
 
     /// Takes the copy of a tensor that is in the file `listed` or, without an index, the only one.
@@ -146,8 +163,30 @@ pub(crate) fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
+/// transformers applies a PEFT adapter that lies beside the weights, so they alone are another model.
+pub(crate) fn refuse_adapter(dir: &Path) -> Result<()> {
+    if let Some(path) = ADAPTER_FILES.iter().map(|name| dir.join(name)).find(|path| is_listed(path))
+    {
+        bail!(
+            "{}: PEFT adapters are not supported; merge it into the weights with PEFT's \
+             `merge_and_unload`, or move the `adapter_*` files away to run the model without it",
+            path.display()
+        )
+    }
+    Ok(())
+}
+
+/// Refuses files of a dialect that only their metadata gives away. Broken ones pass.
+pub(crate) fn check_dialect(files: &[PathBuf]) -> Result<()> {
+    files.iter().try_for_each(|path| match read_metadata(path) {
+        Ok((_, file)) => comfy::check_metadata(&file).map_err(|error| about(path.display(), error)),
+        Err(_) => Ok(()),
+    })
+}
+
 /// The files that hold the model's tensors, if there are any, and the index that applies.
 pub(crate) fn list_files(dir: &Path) -> Result<(Vec<PathBuf>, Option<Index>)> {
+    refuse_adapter(dir)?;
     let path = dir.join(INDEX);
     let mut index = is_listed(&path).then(|| read_index(&path)).transpose()?;
     let mut names: BTreeSet<String> = index.iter().flat_map(Index::values).cloned().collect();

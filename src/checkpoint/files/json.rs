@@ -12,6 +12,16 @@ pub(crate) trait Fields {
         self.field(key).is_some()
     }
 
+    /// Refuses Python's `NaN` and `Infinity`, alone or in a list.
+    fn finite_field(&self, key: &str) -> Result<Option<&Value>> {
+        let Some(value) = self.field(key) else { return Ok(None) };
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        match values.iter().find_map(non_finite) {
+            Some(number) => bail!("`{key}` holds {number}; expected a finite value"),
+            None => Ok(Some(value)),
+        }
+    }
+
     /// The name under which a setting is given: `alias` overrides `usual`, as in transformers.
     fn key_or_alias<'a>(&self, usual: &'a str, alias: &'a str) -> &'a str {
         if self.has(alias) { alias } else { usual }
@@ -24,7 +34,7 @@ pub(crate) trait Fields {
         expected: &str,
         convert: impl FnOnce(&Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        let Some(value) = self.field(key) else { return Ok(None) };
+        let Some(value) = self.finite_field(key)? else { return Ok(None) };
         match convert(value) {
             None => bail!("`{key}` is {value}; expected {expected}"),
             converted => Ok(converted),
@@ -32,7 +42,7 @@ pub(crate) trait Fields {
     }
 
     fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let Some(value) = self.field(key) else { return Ok(None) };
+        let Some(value) = self.finite_field(key)? else { return Ok(None) };
         match T::deserialize(usual_spelling(value)) {
             Ok(parsed) => Ok(Some(parsed)),
             Err(error) => bail!("`{key}` is {value}: {error}"),
@@ -117,6 +127,12 @@ impl Fields for Value {
     fn field(&self, key: &str) -> Option<&Value> {
         self.get(key).filter(|value| !value.is_null())
     }
+}
+
+/// `NaN`, `Infinity` or `-Infinity`, if `value` stands for one. JSON has no such numbers, so they
+/// are held as transformers 5 saves them.
+pub(crate) fn non_finite(value: &Value) -> Option<&str> {
+    value.get("__float__")?.as_str()
 }
 
 /// Adds the entries of `defaults` that `object` lacks. A key that is null hides its default.

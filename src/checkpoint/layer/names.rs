@@ -1,22 +1,44 @@
 //! The names of a layer's tensors, in every dialect.
 
 use crate::checkpoint::audit::is_harmless;
+use crate::checkpoint::dialect::comfy;
 use crate::checkpoint::tensors::{Reader, Role};
 use candle_core::{DType, Result, bail};
 
+// Quark may keep scales in a `_quantizer` module, and numbers NVFP4's two stages there.
+
 /// `weight_scale_inv` multiplies like the others, in spite of its name.
-const SCALES: [&str; 5] =
-    ["weight_scale", "weight_scale_inv", "scale", "scale_inv", "qscale_weight"];
-const GLOBAL_SCALES: [&str; 2] = ["weight_scale_2", "weight_global_scale"];
-const INPUT_SCALES: [&str; 6] = [
+const SCALES: [&str; 7] = [
+    "weight_scale",
+    "weight_scale_inv",
+    "scale",
+    "scale_inv",
+    "qscale_weight",
+    "weight_quantizer.scale",
+    "weight_quantizer.0.scale",
+];
+const GLOBAL_SCALES: [&str; 3] =
+    ["weight_scale_2", "weight_global_scale", "weight_quantizer.1.scale"];
+const INPUT_SCALES: [&str; 8] = [
     "input_scale",
     "input_global_scale",
     "activation_scale",
     "act_scale",
     "qscale_act",
     "input_scale_2",
+    "input_quantizer.scale",
+    "input_quantizer.1.scale",
 ];
-const ZERO_POINTS: [&str; 3] = ["weight_zero_point", "input_zero_point", "weight_zp"];
+const ZERO_POINTS: [&str; 8] = [
+    "weight_zero_point",
+    "input_zero_point",
+    "weight_zp",
+    "weight_quantizer.zero_point",
+    "weight_quantizer.0.zero_point",
+    "weight_quantizer.1.zero_point",
+    "input_quantizer.zero_point",
+    "input_quantizer.1.zero_point",
+];
 const UNSUPPORTED: [(&str, &str); 7] = [
     ("qweight", "GPTQ and AWQ weights are"),
     ("weight_g_idx", "reordered groups are"),
@@ -39,6 +61,10 @@ pub(crate) struct LayerNames {
 /// compressed-tensors stores the reciprocals of its global scales.
 pub(crate) fn divides(name: &str) -> bool {
     name.ends_with("_global_scale")
+}
+
+pub(crate) fn names_an_input_scale(tensor: &str) -> bool {
+    INPUT_SCALES.iter().any(|suffix| tensor.ends_with(suffix))
 }
 
 pub(crate) fn names_a_scale(tensor: &str) -> bool {
@@ -111,6 +137,7 @@ impl LayerNames {
         if let Some((second, _)) = locate_all(reader, layer).nth(1) {
             bail!("both {weight} and {second} are stored; expected one of them")
         }
+        comfy::check_marker(reader, &start)?;
         refuse_zero_points(reader, &start)?;
         refuse_unknown_scales(reader, &start, scales)?;
         let one_of = |suffixes: &[&str]| {

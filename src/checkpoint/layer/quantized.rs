@@ -3,9 +3,10 @@
 use super::names;
 use super::names::LayerNames;
 use super::scales::{
-    TensorScales, expected_dims, fits, slice_grid, smallest_of_first, split_double_blocks,
+    TensorScales, expected_dims, fits, refuse_reciprocals, slice_grid, split_double_blocks,
 };
 use super::shape::WeightShape;
+use crate::checkpoint::dialect::comfy;
 use crate::checkpoint::dialect::scheme::{Input, Rule, Scheme};
 use crate::checkpoint::tensors::{Reader, Role, Stored, infer_dtype};
 use crate::error::about;
@@ -52,6 +53,7 @@ impl<'a> Quantized<'a> {
         if let (Some(global), Some(Element::E4M3)) = (&names.global_scale, element) {
             bail!("{global}: the weight is FP8; expected a global scale only with NVFP4")
         }
+        comfy::refuse_lookalike(reader, names, (&codes, &scales), shape)?;
         let rule = choose_rule(reader, layer, names, &scales, element, shape)?;
         let Rule { weights: format, input, .. } = rule;
         if rule.has_double_blocks {
@@ -66,11 +68,8 @@ impl<'a> Quantized<'a> {
         {
             scales = Stored::loaded(&scales.name, bytes)?;
         }
-        if is_block && smallest_of_first(&scales)? > 32. {
-            reader.quant.warn(format_args!(
-                "{}: the scales are far above 1; they multiply, but may be reciprocals",
-                scales.name
-            ));
+        if format.scale_type() == ScaleType::F32 && !reader.quant.allows_large_scales {
+            refuse_reciprocals(&scales)?;
         }
         if let Some(wanted) =
             reader.quant.on_load.map(|recipe| recipe.format).filter(|&wanted| wanted != format)

@@ -103,6 +103,12 @@ pub(crate) fn fits(format: Format, scales: &Stored<'_>, shape: WeightShape) -> b
     let (stack, grid) = expected.split_at(expected.len() - 2);
     match (scales.dims.strip_prefix(stack), format) {
         (Some(&[rows] | &[rows, 1]), Format::Fp8Channel) => rows == shape.rows,
+        // AutoRound puts the groups of all rows in one run.
+        (Some(&[count] | &[count, 1]), Format::Fp8Block { rows: 1, .. })
+            if !shape.is_transposed =>
+        {
+            count == grid[0] * grid[1]
+        }
         // The second spelling is ModelOpt's.
         (Some(&[rows, cols] | &[rows, 1, cols, 1]), _) => [rows, cols] == grid,
         _ => false,
@@ -233,9 +239,23 @@ fn scale_codes(scales: &Stored<'_>, grid: Tensor, kind: ScaleType) -> Result<Ten
     Tensor::from_raw_buffer(&codes, kind.dtype(), grid.dims(), &Device::Cpu)
 }
 
-/// The smallest of the first few scales, to tell a file of reciprocals from one of scales.
-pub(crate) fn smallest_of_first(scales: &Stored<'_>) -> Result<f32> {
+/// Tells a file of reciprocals from one of scales, by the first few. Exponent bytes are never such.
+pub(crate) fn refuse_reciprocals(scales: &Stored<'_>) -> Result<()> {
+    // A scale of 32 stands for weights of 14,336, and its reciprocal for weights of 14.
+    const LARGEST: f32 = 32.;
+    if !scales.is_float() {
+        return Ok(());
+    }
     let count = scales.elem_count();
     let first = scales.read(Submatrix::new(0, (1, count), 0..1, 0..count.min(16)))?;
-    Ok(multipliers(scales, &first)?.into_iter().fold(f32::INFINITY, f32::min))
+    let smallest = multipliers(scales, &first)?.into_iter().fold(f32::INFINITY, f32::min);
+    if smallest > LARGEST && smallest.is_finite() {
+        bail!(
+            "{}: the scales are {smallest} and more, so they look like reciprocals; expected \
+             numbers that multiply the codes. Invert them in the file or, if the weights are that \
+             large, set `QuantConfig::with_large_scales(true)`",
+            scales.name
+        )
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! The frequencies of rotary position embeddings: plain, linear, YaRN and Llama 3's.
 
-use crate::checkpoint::{Fields, with_defaults};
+use crate::checkpoint::{Fields, non_finite, with_defaults};
 use candle_core::{Result, bail};
 use serde_json::{Map, Value, json};
 use std::f64::consts::TAU;
@@ -15,6 +15,8 @@ pub(crate) struct Rope {
     pub interleaved: bool,
     /// What DeepSeek multiplies its attention scores by.
     pub deepseek_score_factor: f64,
+    /// The positions that the angles serve: `max_position_embeddings`, or more under scaling.
+    pub context: usize,
 }
 
 impl Rope {
@@ -39,6 +41,8 @@ impl Rope {
         if !width.is_multiple_of(2) {
             bail!("the config rotates {width} channels of each head; expected an even number")
         }
+        // It stands in for an absent `original_max_position_embeddings`, so it is checked first.
+        let limit = config.size("max_position_embeddings", usize::MAX)?;
         let rope = parameters(config)?;
         let theta = rope.positive("rope_theta")?;
         let plain = (0..width / 2).map(|pair| theta.powf(-2. * pair as f64 / width as f64));
@@ -54,7 +58,7 @@ impl Rope {
             "linear" => (rope.positive("factor")?, vec![0.; plain.len()]),
             "llama3" => (rope.positive("factor")?, llama3_shares(&rope, &plain)?),
             "yarn" => {
-                let stretch = config.positive("max_position_embeddings")? / trained_length(&rope)?;
+                let stretch = limit as f64 / trained_length(&rope)?;
                 let factor = rope.optional_positive("factor")?.unwrap_or(stretch);
                 (factor, yarn_shares(&rope, theta, width)?)
             }
@@ -78,33 +82,48 @@ impl Rope {
             bail!("the `{kind}` RoPE settings give angles that are not finite")
         }
         let deepseek_score_factor = gain(all_dim.unwrap_or(0.)).powi(2);
-        Ok(Self { frequencies, amplitude, interleaved, deepseek_score_factor })
+        let context = context(limit, &rope, &kind, factor)?;
+        Ok(Self { frequencies, amplitude, interleaved, deepseek_score_factor, context })
     }
 }
 
-/// Both spellings as one object, with transformers' order of precedence.
+/// Model cards add scaling to a config, and leave `max_position_embeddings` as it was.
+fn context(limit: usize, rope: &Value, kind: &str, factor: f64) -> Result<usize> {
+    let is_lengthened = match kind {
+        "linear" | "yarn" => true,
+        // Llama 3.2's factor reaches past the limit that it was then trained for.
+        "llama3" => limit as f64 <= trained_length(rope)?,
+        _ => false,
+    };
+    Ok(if is_lengthened { limit.max((trained_length(rope)? * factor) as usize) } else { limit })
+}
+
+/// Both spellings as one object. `rope_scaling` replaces the scaling of `rope_parameters`, as in
+/// transformers, but not the angles that are scaled.
 fn parameters(config: &Value) -> Result<Value> {
     const TRAINED: &str = "original_max_position_embeddings";
-    let object = |key| config.optional::<Map<String, Value>>(key).map(Option::unwrap_or_default);
-    let older = object("rope_scaling")?;
-    let mut given = if older.is_empty() { object("rope_parameters")? } else { older };
+    let (older, newer) = (settings(config, "rope_scaling")?, settings(config, "rope_parameters")?);
+    let unscaled = |key| newer.get(key).unwrap_or(&config[key]);
+    let defaults = json!({
+        "type": "default",
+        "rope_theta": unscaled("rope_theta"),
+        "partial_rotary_factor": unscaled("partial_rotary_factor"),
+        TRAINED: config["max_position_embeddings"],
+    });
+    let mut given = if older.is_empty() { newer } else { older };
+    given.extend(config.field(TRAINED).map(|length| (TRAINED.into(), length.clone())));
+    Ok(with_defaults(given.into(), defaults))
+}
+
+/// The entries of the object `key` that are not null.
+fn settings(config: &Value, key: &str) -> Result<Map<String, Value>> {
+    let mut given: Map<String, Value> = config.optional(key)?.unwrap_or_default();
     given.retain(|_, value| !value.is_null());
-    if let Some((key, _)) = given.iter().find(|(_, value)| value.is_object()) {
-        bail!("RoPE settings for each kind of layer (`{key}`) are not supported")
+    let is_nested = |value: &Value| value.is_object() && non_finite(value).is_none();
+    if let Some((kind, _)) = given.iter().find(|(_, value)| is_nested(value)) {
+        bail!("RoPE settings for each kind of layer (`{kind}`) are not supported")
     }
-    if let Some(length) = config.optional(TRAINED)? {
-        given.insert(TRAINED.into(), length);
-    }
-    let rope = with_defaults(
-        given.into(),
-        json!({
-            "type": "default",
-            "rope_theta": config.optional::<Value>("rope_theta")?,
-            "partial_rotary_factor": config.optional::<Value>("partial_rotary_factor")?,
-            TRAINED: config.optional::<Value>("max_position_embeddings")?,
-        }),
-    );
-    Ok(rope)
+    Ok(given)
 }
 
 fn rotated_share(config: &Value) -> Result<f64> {

@@ -5,7 +5,7 @@ use super::moe::{
     experts, grouped_top_k, is_leading_dense_layer, require_scoring, scaled_top_k, shared_width,
 };
 use crate::checkpoint::Fields;
-use crate::models::architecture::{Architecture, AttentionConfig, Bias, layer_count};
+use crate::models::architecture::{Architecture, AttentionConfig, Bias};
 use crate::nn::MoeConfig;
 use candle_core::{Result, bail};
 use serde_json::{Value, json};
@@ -29,8 +29,12 @@ fn moe(config: &Value, layer: usize) -> Result<Option<MoeConfig>> {
         return Ok(None);
     }
     require_scoring(config, "softmax")?;
-    if config.flag("norm_topk_prob")? && layer + 1 == layer_count(config)? {
-        tracing::warn!("deepseek_v2 ignores `norm_topk_prob`, as it does in transformers");
+    if config.flag("norm_topk_prob")? {
+        bail!(
+            "`norm_topk_prob` is true, which in deepseek_v2 transformers ignores and vLLM obeys; set \
+             it to false for transformers' output, or give `MoeConfig::new` the `Routing` that the \
+             model was trained with"
+        )
     }
     let routing = match config.required::<String>("topk_method")?.as_str() {
         "greedy" => scaled_top_k(config)?,

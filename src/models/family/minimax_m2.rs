@@ -34,6 +34,8 @@ fn moe(config: &Value, _: usize) -> Result<Option<MoeConfig>> {
 }
 
 fn architecture(config: &Value) -> Result<Architecture> {
+    // `defaults` cannot refuse it.
+    config.optional_positive("rotary_dim")?;
     let attention = AttentionConfig::grouped_with_partial_rope(config, QkNorm::AllHeads)?;
     Ok(Architecture { moe_name: "block_sparse_moe", ..Architecture::new(config, attention)? })
 }

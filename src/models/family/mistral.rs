@@ -7,7 +7,7 @@ use candle_core::Result;
 use serde_json::{Value, json};
 
 pub(super) const FAMILY: Family = Family {
-    model_types: &["mistral"],
+    model_types: &["mistral", "ministral"],
     defaults: |_| {
         json!({
             "intermediate_size": 14336, "num_key_value_heads": 8,
@@ -21,6 +21,6 @@ pub(super) const FAMILY: Family = Family {
 fn architecture(config: &Value) -> Result<Architecture> {
     let window = config.optional_size("sliding_window", usize::MAX)?;
     let attention = AttentionConfig::grouped(config, QkNorm::None)?;
-    // With `layer_types`, transformers runs the model as Ministral, whose layers differ.
+    // With `layer_types`, transformers runs and saves the model as Ministral.
     Architecture::new(config, attention.with_window_by_layer(config, window, |_| Ok(true))?)
 }

@@ -55,6 +55,12 @@ struct Family {
     architecture: Option<fn(config: &Value) -> Result<Architecture>>,
 }
 
+impl Family {
+    fn has_decoder(&self) -> bool {
+        self.architecture.is_some()
+    }
+}
+
 /// A `config.json` whose family is known, with that family's defaults filled in.
 pub(super) struct ModelConfig {
     pub keys: Value,
@@ -63,14 +69,25 @@ pub(super) struct ModelConfig {
 }
 
 impl ModelConfig {
+    /// For its MoE blocks.
     pub(super) fn new(config: Value) -> Result<Self> {
+        Self::read(config, |_| true)
+    }
+
+    /// For the whole model.
+    pub(super) fn for_decoder(config: Value) -> Result<Self> {
+        Self::read(config, Family::has_decoder)
+    }
+
+    /// The error for an unknown family lists those that `would_serve` the caller.
+    fn read(config: Value, would_serve: fn(&Family) -> bool) -> Result<Self> {
         let keys = language_model_keys(config);
         let model_type = keys.required::<String>("model_type")?;
         let known = FAMILIES.iter().find(|family| family.model_types.contains(&&*model_type));
         let Some(family) = known else {
             bail!(
                 "model_type `{model_type}` is not supported; expected one of {}",
-                model_types(|_| true)
+                model_types(would_serve)
             )
         };
         let defaults = with_defaults((family.defaults)(&keys), (llama::FAMILY.defaults)(&keys));
@@ -92,7 +109,7 @@ impl ModelConfig {
             None => bail!(
                 "the decoder cannot run model_type `{}`, though its MoE blocks load; expected one of {}",
                 self.model_type,
-                model_types(|family| family.architecture.is_some())
+                model_types(Family::has_decoder)
             ),
         }
     }

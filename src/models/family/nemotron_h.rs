@@ -30,6 +30,8 @@ fn defaults(config: &Value) -> Value {
 }
 
 fn moe(config: &Value, layer: usize) -> Result<Option<MoeConfig>> {
+    // `defaults` cannot refuse it.
+    config.text("hybrid_override_pattern")?;
     let kinds = config.key_or_alias("layers_block_type", "layer_types");
     if layer_entry::<String>(config, kinds, layer)?.as_deref() != Some("moe") {
         return Ok(None);

@@ -165,6 +165,23 @@ fn a_broken_file_is_named() -> Result<()> {
     cases.finish()
 }
 
+#[test]
+fn an_adapter_beside_the_weights_is_refused() -> Result<()> {
+    for file in ["adapter_model.safetensors", "adapter_model.bin"] {
+        let dir = example()?.1.write()?;
+        // A merged model may still have this, and there is nothing to apply.
+        fs::write(dir.path().join("adapter_config.json"), "{}")?;
+        QuantConfig::from_dir(&dir)?;
+        fs::write(dir.path().join(file), "")?;
+        for way in WAYS {
+            ensure_refused(way.open(dir.path(), DType::BF16, &Device::Cpu), &[file, "PEFT"])?;
+        }
+        fs::remove_file(dir.path().join("config.json"))?;
+        ensure_refused(QuantConfig::from_dir(&dir), &[file, "PEFT"])?;
+    }
+    Ok(())
+}
+
 /// JSON pointers to everything under `value`, with the key of each.
 fn pointers(value: &Value, at: &str) -> Vec<(String, String)> {
     let under = |(key, child): (&String, &Value)| {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::{ActivationPolicy, Checkpoint, QuantConfig};
 use candle_nn::VarBuilder;
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 use std::fs;
 use tempfile::TempDir;
 
@@ -84,4 +84,24 @@ fn a_tensor_in_another_file_than_the_index_says_is_refused() -> Result<()> {
     let (_, fixture) = example(0)?;
     let dir = write(&[&fixture, &Fixture::new(json!(null))], 0, 1)?;
     ensure_refused(QuantConfig::from_dir(&dir), &["weight_scale_inv", FILES[0], FILES[1]])
+}
+
+#[test]
+fn an_index_may_list_a_module_that_is_gone_but_not_a_part_of_one() -> Result<()> {
+    let (matrix, fixture) = example(0)?;
+    let also_listing = |name: &str| {
+        let dir = write(&[&fixture], 0, 0)?;
+        let path = dir.path().join("model.safetensors.index.json");
+        let mut index: Value = serde_json::from_slice(&fs::read(&path)?)?;
+        index["weight_map"][name] = FILES[0].into();
+        fs::write(path, index.to_string())?;
+        anyhow::Ok(dir)
+    };
+    for name in ["lm_head.weight", "model.proj.k_scale", "model.proj.input_scale"] {
+        ensure_loads(&also_listing(name)?, &WAYS, &matrix)?;
+    }
+    ensure_refused(
+        QuantConfig::from_dir(also_listing("model.proj.bias")?),
+        &["proj.bias", FILES[0]],
+    )
 }

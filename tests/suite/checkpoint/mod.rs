@@ -1,6 +1,7 @@
 //! Loading: every dialect and spelling, stacked experts, refusals, and the crate's own backend.
 
 mod backend;
+mod comfy;
 mod experts;
 pub mod fixture;
 mod folders;

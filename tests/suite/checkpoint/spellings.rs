@@ -269,9 +269,24 @@ fn quark() -> Result<()> {
     let of_scales = json!({"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_scale_quant": true});
     let nvfp4 = json!([groups("fp4", 16, "float32"), of_scales]);
     let matrix = Matrix::random(NVFP4, ROWS, COLS, 1)?;
-    Fixture::of_layer(config(scheme(&nvfp4, &nvfp4)), &matrix, Names::ModelOpt)?
-        .renamed("input_scale", "input_scale_2")
-        .ensure_loads_as(&matrix, &Device::Cpu)
+    let two_stages = Fixture::of_layer(config(scheme(&nvfp4, &nvfp4)), &matrix, Names::ModelOpt)?
+        .renamed("input_scale", "input_scale_2");
+    two_stages.ensure_loads_as(&matrix, &Device::Cpu)?;
+
+    // The scales may stay in the quantizers' modules.
+    two_stages
+        .renamed("_scale_2", "_quantizer.1.scale")
+        .renamed("_scale", "_quantizer.0.scale")
+        .ensure_loads_as(&matrix, &Device::Cpu)?;
+    let (matrix, one) = (Matrix::random(STATIC, ROWS, COLS, 1)?, Tensor::new(1f32, &Device::Cpu)?);
+    let zero_point = format!("{LAYER}.weight_quantizer.zero_point");
+    let in_modules =
+        Fixture::of_layer(config(scheme(&per_tensor, &per_tensor)), &matrix, Names::ModelOpt)?
+            .with(format!("{LAYER}.output_scale"), &one)
+            .renamed("_scale", "_quantizer.scale")
+            .with(&zero_point, &one.zeros_like()?);
+    in_modules.ensure_loads_as(&matrix, &Device::Cpu)?;
+    in_modules.with(&zero_point, &one).ensure_refused(&WAYS, (ROWS, COLS), &["asymmetric"])
 }
 
 #[test]
@@ -295,7 +310,16 @@ fn auto_round() -> Result<()> {
         (mixed, weights_only(MXFP8)),
         (nvfp4, rounding(NVFP4, ScaleRounding::CompressedTensors)),
     ];
-    check_configs(Names::CompressedTensors, table)
+    check_configs(Names::CompressedTensors, table)?;
+
+    // It flattens the scales of FP8 groups, a ragged last one included.
+    let matrix = Matrix::random(blocks(1, 128), ROWS, COLS, 1)?;
+    let groups = config(8, ["fp", "fp"], json!([128, 128]), true);
+    let (fixture, count) = (Fixture::of_layer(groups, &matrix, Names::ModelOpt)?, ROWS * 3);
+    for dims in [&[count][..], &[count, 1]] {
+        fixture.clone().reshaped("weight_scale", dims).ensure_loads_as(&matrix, &Device::Cpu)?;
+    }
+    Ok(())
 }
 
 #[test]

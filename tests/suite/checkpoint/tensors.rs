@@ -1,14 +1,14 @@
 //! A layer's scales and bias load under each name, shape and dtype that producers give them.
 
 use super::fixture::{
-    COLS, Fixture, LAYER, Names, ROWS, ensure_warns, fp8_block_config, fp8_static_config,
-    groups_config, modelopt_config,
+    COLS, Fixture, LAYER, Names, ROWS, WAYS, fp8_block_config, fp8_static_config, groups_config,
+    modelopt_config,
 };
 use crate::layers::model::{BLOCK, MXFP8, Matrix, NVFP4, STATIC, Scheme, weights_only};
 use crate::support::{Cases, ensure_close, randn};
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use candle_core::{DType, Device, Tensor};
-use candle_fp8::{ActivationPolicy, Fp8Linear};
+use candle_fp8::{ActivationPolicy, Fp8Linear, Operand, Weight};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -69,22 +69,26 @@ fn names_and_shapes_of_scales() -> Result<()> {
 }
 
 #[test]
-fn scales_that_look_like_reciprocals_get_a_warning() -> Result<()> {
-    let fixture = Fixture::of_layer(
-        fp8_block_config(),
-        &Matrix::random(BLOCK, ROWS, COLS, 1)?,
-        Names::DeepSeek,
-    )?;
-    let name = format!("{LAYER}.weight_scale_inv");
-    let reciprocals = fixture.tensor(&name)?.recip()?;
-    fixture.with(&name, &reciprocals).for_each_way(
-        ActivationPolicy::Auto,
-        &Device::Cpu,
-        |quant, vb| {
-            ensure_warns(&["reciprocals"], || Ok(Fp8Linear::load(COLS, ROWS, quant, vb.pp(LAYER))?))
-                .map(drop)
-        },
-    )
+fn scales_that_look_like_reciprocals_are_refused_unless_they_are_meant() -> Result<()> {
+    for (config, scheme) in [(fp8_block_config(), BLOCK), (fp8_static_config(), STATIC)] {
+        let matrix = Matrix::random(scheme, ROWS, COLS, 1)?;
+        let fixture = Fixture::of_layer(config, &matrix, Names::DeepSeek)?;
+        let name = format!("{LAYER}.weight_scale_inv");
+        let reciprocals = fixture.tensor(&name)?.recip()?;
+        let fixture = fixture.with(&name, &reciprocals);
+        fixture.ensure_refused(
+            &WAYS,
+            (ROWS, COLS),
+            &[&name, "reciprocals", "with_large_scales"],
+        )?;
+        fixture.for_each_way(ActivationPolicy::Auto, &Device::Cpu, |quant, vb| {
+            let quant = quant.clone().with_large_scales(true);
+            let weight = Weight::load(COLS, ROWS, &quant, vb.pp(LAYER))?;
+            let Operand::Scaled(values) = weight.values() else { bail!("it is not quantized") };
+            ensure_close(values.scales(), &reciprocals, 1e-9)
+        })?;
+    }
+    Ok(())
 }
 
 #[test]

@@ -1,9 +1,9 @@
-//! A stored tensor that nobody reads is refused or named in a warning, unless it cannot matter.
+//! A stored tensor that nobody reads is refused, unless the caller loads it or it cannot matter.
 
 use super::fixture::{Fixture, LAYER, MOE, Names, WAYS, Way, ensure_warns};
 use crate::layers::model::{BF16, Expert, Matrix};
 use crate::support::{Cases, ensure_refused, randn};
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use candle_core::{DType, Device};
 use candle_fp8::models::{Decoder, DecoderConfig};
 use candle_fp8::{
@@ -11,7 +11,7 @@ use candle_fp8::{
     Shard, SparseMoe,
 };
 use candle_nn::{Activation, VarBuilder};
-use serde_json::json;
+use serde_json::{Value, json};
 use std::path::Path;
 
 const SIZE: usize = 32;
@@ -22,10 +22,11 @@ type Load = fn(&QuantConfig, VarBuilder<'static>) -> candle_core::Result<()>;
 #[derive(Clone, Copy, Debug)]
 enum Outcome {
     Refused,
-    Warned,
+    /// Refused, until the caller says that it loads the tensor.
+    LeftToCaller,
     Quiet,
 }
-use Outcome::{Quiet, Refused, Warned};
+use Outcome::{LeftToCaller, Quiet, Refused};
 
 fn config() -> MoeConfig {
     MoeConfig::new(SIZE, SIZE, 2, Routing::top_k(1))
@@ -63,8 +64,11 @@ fn ensure_outcome(
     let silent = quant.clone().with_unused_tensor_warnings(false);
     match outcome {
         Refused => ensure_refused(load(&silent, vb), &[tensor]),
-        Warned => {
-            ensure_warns(&[tensor], || Ok(load(&quant, vb.clone())?))?;
+        LeftToCaller => {
+            ensure_refused(
+                load(&quant, vb.clone()),
+                &[tensor, "with_unused_tensor_warnings(false)"],
+            )?;
             ensure_warns(&[], || Ok(load(&silent, vb)?))
         }
         Quiet => ensure_warns(&[], || Ok(load(&quant, vb)?)),
@@ -76,22 +80,22 @@ fn each_kind_of_layer_accounts_for_the_tensors_under_it() -> Result<()> {
     let mut cases = Cases::default();
     for (load, tensor, outcome) in [
         (LINEAR, "model.proj.mystery", Refused),
-        (LINEAR, "model.proj.lora_A.weight", Warned),
-        (LINEAR, "model.proj.e_score_correction_bias", Warned),
+        (LINEAR, "model.proj.lora_A.weight", LeftToCaller),
+        (LINEAR, "model.proj.e_score_correction_bias", LeftToCaller),
         (LINEAR, "model.proj.k_scale", Quiet),
         (LINEAR, "model.proj_2.weight", Quiet),
         (FUSED, "model.proj.mystery", Refused),
         (FUSED, "model.norm.weight", Quiet),
         (GATED, "model.ffn.mystery", Refused),
         (GATED, "model.ffn.up_proj.mystery", Refused),
-        (GATED, "model.ffn.sub_norm.weight", Warned),
+        (GATED, "model.ffn.sub_norm.weight", LeftToCaller),
         (SPARSE, "model.mlp.mystery", Refused),
         (SPARSE, "model.mlp.gate.mystery", Refused),
         (SPARSE, "model.mlp.experts.1.norm.weight", Refused),
         (SPARSE, "model.mlp.experts.2.up_proj.weight", Refused),
-        (SPARSE, "model.mlp.adapter.weight", Warned),
+        (SPARSE, "model.mlp.adapter.weight", LeftToCaller),
         (DENSE, "model.mlp.experts.0.up_proj.mystery", Refused),
-        (DENSE, "model.mlp.adapter.weight", Warned),
+        (DENSE, "model.mlp.adapter.weight", LeftToCaller),
         (SECOND_RANK, "model.mlp.experts.0.up_proj.mystery", Quiet),
         (SECOND_RANK, "model.mlp.experts.1.up_proj.mystery", Refused),
         (MASKED, "model.mlp.experts.mystery", Refused),
@@ -116,8 +120,8 @@ fn well_known_names_are_noticed_without_headers_too() -> Result<()> {
     for (tensor, outcome) in [
         ("model.mlp.expert_bias", Refused),
         ("model.mlp.moe_statics.e_score_correction_bias", Refused),
-        ("model.mlp.shared_expert.down_proj.weight", Warned),
-        ("model.mlp.shared_mlp.down_proj.weight", Warned),
+        ("model.mlp.shared_expert.down_proj.weight", LeftToCaller),
+        ("model.mlp.shared_mlp.down_proj.weight", LeftToCaller),
     ] {
         let dir = layers_with(tensor)?.write()?;
         for way in WAYS {
@@ -154,9 +158,10 @@ fn the_decoder_accounts_for_the_whole_checkpoint() -> Result<()> {
         ("model.norm.bias", Refused),
         ("model.embed_norm.weight", Refused),
         ("lm_head.mystery", Refused),
-        ("model.layers.2.input_layernorm.weight", Warned),
-        ("score.weight", Warned),
+        ("model.layers.2.input_layernorm.weight", LeftToCaller),
+        ("score.weight", LeftToCaller),
         ("model.layers.2.eh_proj.weight", Quiet),
+        ("v_head.summary.weight", Quiet),
         ("mtp.layers.0.norm.weight", Quiet),
         ("model.layers.0.self_attn.k_scale", Quiet),
         ("model.layers.0.self_attn.rotary_emb.inv_freq", Quiet),
@@ -175,19 +180,38 @@ fn the_decoder_accounts_for_the_whole_checkpoint() -> Result<()> {
     cases.finish()
 }
 
-/// Runs itself again as a process of its own, since other tests install a subscriber.
+/// A config that counts too few layers runs half a model. One that counts prediction layers does not.
 #[test]
-fn without_a_subscriber_the_warning_goes_to_stderr() -> Result<()> {
-    const CHILD: &str = "CANDLE_FP8_TEST_CHILD";
-    const TENSOR: &str = "model.mlp.shared_expert.up_proj.weight";
-    if std::env::var_os(CHILD).is_some() {
-        let dir = layers_with(TENSOR)?.write()?;
-        let (quant, vb) = Way::StockWithHeaders.open(dir.path(), DType::F32, &Device::Cpu)?;
-        return Ok(SPARSE(&quant, vb)?);
+fn further_layers_are_refused_unless_they_predict() -> Result<()> {
+    const SECOND: &str = "model.layers.1.";
+    let source = Path::new("tests/data/mixtral-sliding-bf16");
+    let clean: Value = serde_json::from_slice(&std::fs::read(source.join("config.json"))?)?;
+    let mut cases = Cases::default();
+    for (count_key, extra, ways, outcome) in [
+        ("nothing", None, &WAYS[..], LeftToCaller),
+        ("num_nextn_predict_layers", None, &WAYS, Quiet),
+        ("num_mtp_modules", None, &WAYS, Quiet),
+        ("nothing", Some("model.layers.1.eh_proj.weight"), &WAYS, Quiet),
+        (
+            "num_nextn_predict_layers",
+            Some("model.layers.2.eh_proj.weight"),
+            &WAYS[..2],
+            LeftToCaller,
+        ),
+    ] {
+        let (mut config, mut tensors) = (clean.clone(), Fixture::read(source)?);
+        (config["num_hidden_layers"], config[count_key]) = (1.into(), 1.into());
+        let config = DecoderConfig::from_json(&config.to_string())?;
+        if let Some(name) = extra {
+            tensors = tensors.with(name, &randn(2, 0)?);
+        }
+        let dir = tensors.write()?;
+        let load = |quant: &QuantConfig, vb| Decoder::load(&config, quant, vb).map(drop);
+        for &way in ways {
+            cases.check(format!("{count_key}, {extra:?}, {way:?}"), || {
+                ensure_outcome((dir.path(), way), SECOND, outcome, load)
+            });
+        }
     }
-    let mut child = std::process::Command::new(std::env::current_exe()?);
-    let output = child.arg("without_a_subscriber_the_warning").env(CHILD, "1").output()?;
-    let stderr = String::from_utf8(output.stderr)?;
-    ensure!(output.status.success() && stderr.contains(TENSOR), "stderr holds `{stderr}`");
-    Ok(())
+    cases.finish()
 }

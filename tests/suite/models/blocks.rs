@@ -6,7 +6,6 @@ use crate::support::{Cases, FORMATS, ensure_close, ensure_refused};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::ActivationPolicy::{Auto, Unquantized};
-use candle_fp8::models::DecoderConfig;
 use candle_fp8::{
     DenseMoe, Experts, Format, MlpActivation, MoeConfig, MoeSplit, QuantConfig, Routing,
     ScaledTensor, Scoring, Shard, SparseMoe, ops,
@@ -292,25 +291,20 @@ fn a_config_by_hand_can_say_all_that_a_family_does() -> Result<()> {
 #[test]
 fn a_plain_config_never_drops_part_of_a_block_in_silence() -> Result<()> {
     let mut cases = Cases::default();
-    for (name, is_refused, tensor) in [
-        ("qwen2_moe", false, "shared_expert.down_proj"),
-        ("qwen3_next", false, "shared_expert_gate"),
-        ("llama4_text", false, "shared_expert.down_proj"),
-        ("lfm2_moe", true, "expert_bias"),
-        ("hy_v3", true, "gate"),
-        ("ernie4_5_moe", true, "moe_statics"),
-        ("gpt_oss", true, "gate_up_proj_bias"),
+    for (name, tensor) in [
+        ("qwen2_moe", "shared_expert.down_proj"),
+        ("qwen3_next", "shared_expert"),
+        ("llama4_text", "shared_expert.down_proj"),
+        ("lfm2_moe", "expert_bias"),
+        ("hy_v3", "gate"),
+        ("ernie4_5_moe", "moe_statics"),
+        ("gpt_oss", "gate_up_proj_bias"),
     ] {
         cases.check(name, || {
             let block = Block::shipped(name)?;
             let (quant, vb) = block.source(Way::StockWithHeaders, &block.dir, &Device::Cpu)?;
-            let load =
-                || SparseMoe::load(&MoeConfig::new(32, 32, 6, Routing::top_k(3)), &quant, vb);
-            if is_refused {
-                ensure_refused(load(), &[tensor])
-            } else {
-                ensure_warns(&[tensor], || Ok(load().map(drop)?))
-            }
+            let config = MoeConfig::new(32, 32, 6, Routing::top_k(3));
+            ensure_refused(SparseMoe::load(&config, &quant, vb), &[tensor])
         });
     }
     cases.finish()
@@ -415,32 +409,4 @@ fn from_dir_knows_which_layers_have_experts() -> Result<()> {
     cases.finish()?;
     std::fs::write(dir.path().join("config.json"), of("jamba", json!({})).to_string())?;
     ensure_refused(MoeConfig::from_dir(&dir, 0), &["`jamba` is not supported"])
-}
-
-/// Each is read, or is refused only for being of a family that has no such part here.
-#[test]
-#[ignore = "needs CANDLE_FP8_CONFIGS, a folder of folders with published configs"]
-fn published_configs_are_read() -> Result<()> {
-    let mut cases = Cases::default();
-    for entry in Path::new(&std::env::var("CANDLE_FP8_CONFIGS")?).read_dir()? {
-        let dir = entry?.path();
-        if dir.is_dir() {
-            cases.check(dir.display(), || {
-                QuantConfig::from_dir(&dir)?;
-                let moe = MoeConfig::from_dir(&dir, 3).map(drop);
-                let decoder = DecoderConfig::from_dir(&dir).map(drop);
-                println!("{}: block {}, decoder {}", dir.display(), moe.is_ok(), decoder.is_ok());
-                for message in
-                    [moe, decoder].into_iter().filter_map(|result| Some(result.err()?.to_string()))
-                {
-                    ensure!(
-                        message.contains("model_type `") || message.contains("is dense"),
-                        message
-                    );
-                }
-                Ok(())
-            });
-        }
-    }
-    cases.finish()
 }

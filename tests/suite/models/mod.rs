@@ -4,6 +4,7 @@ mod batches;
 mod blocks;
 mod layouts;
 mod logits;
+mod published;
 mod refusals;
 mod sharded;
 

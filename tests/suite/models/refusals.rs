@@ -1,6 +1,6 @@
 //! Bad configs and bad prompts.
 
-use super::Folder;
+use super::{Folder, SHIPPED};
 use crate::mutation;
 use crate::support::{Cases, ensure_close, ensure_refused};
 use anyhow::{Context, Result, ensure};
@@ -41,6 +41,7 @@ fn impossible_and_unknown_configs_are_refused_by_name() -> Result<()> {
         (MIXTRAL, json!({"rope_scaling": {"type": "longrope"}}), "longrope"),
         (MIXTRAL, json!({"rope_parameters": {"rope_type": "mrope"}}), "mrope"),
         (MIXTRAL, json!({"rope_scaling": {"type": "linear"}}), "factor"),
+        (MIXTRAL, json!({"rope_scaling": {"__float__": "NaN"}}), "`rope_scaling` holds NaN"),
         (MIXTRAL, json!({"rope_theta": 0}), "rope_theta"),
         (MIXTRAL, json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         (MIXTRAL, json!({"hidden_act": "quick_gelu"}), "quick_gelu"),
@@ -57,6 +58,7 @@ fn impossible_and_unknown_configs_are_refused_by_name() -> Result<()> {
         (MIXTRAL, json!({"head_dim": 31}), "even"),
         (MIXTRAL, json!({"sliding_window": 0}), "sliding_window"),
         (MIXTRAL, json!({"rms_norm_eps": -1}), "rms_norm_eps"),
+        ("deepseek_v2-bf16", json!({"norm_topk_prob": true}), "norm_topk_prob"),
         (DEEPSEEK, json!({"n_group": 3}), "3 groups"),
         (DEEPSEEK, json!({"topk_group": 5}), "topk_group"),
         (DEEPSEEK, json!({"topk_group": 1}), "top-k"),
@@ -104,6 +106,10 @@ fn other_spellings_of_a_config_give_the_same_logits() -> Result<()> {
         (MIXTRAL, json!({"tie_word_embeddings": true, "logits_scaling": 8})),
         (MIXTRAL, json!({"model_type": "Mixtral", "hidden_act": " SiLU", "hidden_size": 256.0})),
         (DEEPSEEK, json!({"model_type": "kimi_k2"})),
+        (
+            "mistral-bf16",
+            json!({"model_type": "ministral", "layer_types": vec!["sliding_attention"; 2]}),
+        ),
         ("minimax_m2-bf16", json!({"rope_parameters": null, "partial_rotary_factor": 0.25})),
         ("gpt_oss-mxfp4", json!({"layer_types": null})),
         ("qwen2_moe-bf16", json!({"layer_types": null})),
@@ -121,6 +127,86 @@ fn other_spellings_of_a_config_give_the_same_logits() -> Result<()> {
         });
     }
     cases.finish()
+}
+
+#[test]
+fn an_unknown_family_is_told_only_those_that_the_decoder_runs() -> Result<()> {
+    let read = |family: &str| DecoderConfig::from_json(&json!({"model_type": family}).to_string());
+    let message = read("jamba").err().context("it is read")?.to_string();
+    let (_, listed) = message.split_once("one of ").context("nothing is listed")?;
+    ensure!(listed.contains("mixtral"), message);
+    for family in listed.lines().take(1).flat_map(|line| line.split(", ")) {
+        let error = read(family).err().map(|error| error.to_string()).unwrap_or_default();
+        ensure!(!error.contains("model_type"), "{family} is listed, but: {error}");
+    }
+    Ok(())
+}
+
+/// JSON pointers to the numbers under `value`, with the key of each.
+fn numbers(value: &Value, at: &str) -> Vec<(String, String)> {
+    let under = |(key, child): (&String, &Value)| match child {
+        Value::Number(_) => vec![(format!("{at}/{key}"), key.clone())],
+        _ => numbers(child, &format!("{at}/{key}")),
+    };
+    value.as_object().into_iter().flatten().flat_map(under).collect()
+}
+
+#[test]
+fn a_number_that_is_not_finite_is_named_unless_its_key_is_unused() -> Result<()> {
+    let older_spellings = [
+        (QWEN3, json!({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 9}})),
+        ("minimax_m2-bf16", json!({"rope_parameters": null, "rotary_dim": 4})),
+    ];
+    let mut cases = Cases::default();
+    let mut check = |clean: Value| {
+        let read = |text: String| DecoderConfig::from_json(&text).map(|read| format!("{read:?}"));
+        for (pointer, key) in numbers(&clean, "") {
+            for number in ["NaN", "-Infinity"] {
+                cases.check(format!("{}: {pointer} = {number}", clean["model_type"]), || {
+                    let mut config = clean.clone();
+                    *config.pointer_mut(&pointer).context("no key")? = "HERE".into();
+                    match read(config.to_string().replace("\"HERE\"", number)) {
+                        Ok(found) => ensure!(found == read(clean.to_string())?, "it is dropped"),
+                        refused => ensure_refused(refused, &[&format!("`{key}` holds {number}")])?,
+                    }
+                    Ok(())
+                });
+            }
+        }
+    };
+    for (name, changes) in older_spellings {
+        let mut config = keys(&Folder::shipped(name)?)?;
+        config.extend(changes.as_object().context("not an object")?.clone());
+        check(config.into());
+    }
+    for entry in std::fs::read_dir(SHIPPED)? {
+        let dir = entry?.path();
+        if dir.join("config.json").exists() {
+            check(keys(&Folder::open(&dir)?)?.into());
+        }
+    }
+    cases.finish()
+}
+
+#[test]
+fn scaling_that_is_pasted_into_a_config_keeps_its_angles_and_lengthens_its_context() -> Result<()> {
+    let folder = Folder::shipped("minimax_m2-bf16")?;
+    let logits =
+        |changes| folder.one_pass(&folder.load_exact(&edited(&folder, changes)?, &Device::Cpu)?);
+    let angles = json!({"rope_type": "default", "rope_theta": 300, "partial_rotary_factor": 0.5});
+    for kind in ["yarn", "linear", "llama3"] {
+        let scaling = json!({
+            "rope_type": kind, "factor": 4, "original_max_position_embeddings": 8,
+            "low_freq_factor": 1, "high_freq_factor": 4,
+        });
+        let mut both = scaling.clone();
+        (both["rope_theta"], both["partial_rotary_factor"]) = (300.into(), 0.5.into());
+        let pasted = json!({"max_position_embeddings": 8, "rope_parameters": angles, "rope_scaling": scaling});
+        ensure!(edited(&folder, pasted.clone())?.context() == 32, "the context of {kind}");
+        let expected = logits(json!({"max_position_embeddings": 32, "rope_parameters": both}))?;
+        ensure_close(&logits(pasted)?, &expected, 1e-6)?;
+    }
+    Ok(())
 }
 
 /// Within the context neither type moves an angle, and DeepSeek's scores grow by the same factor.

@@ -10,6 +10,7 @@
 //! | Replace a MoE block | [`SparseMoe`] or [`Fp8SparseMoe`], with [`MoeConfig`] and [`Routing`] |
 //! | Put a router of your own over the experts | [`Experts`] |
 //! | Run an unedited model on a quantized checkpoint | [`Checkpoint`] |
+//! | Write a quantized checkpoint | [`CheckpointWriter`] |
 //! | Run a whole model | [`models`] |
 //! | Write a model of your own, with batches and a paged cache | [`KvCache`], [`ops::Attention`], [`ops::RmsNorm`] |
 //! | Load one rank's share | [`Shard`], [`MoeSplit`]; the `nccl` feature adds `all_reduce` |
@@ -30,12 +31,12 @@ mod tensor;
 mod variant;
 mod weight;
 
-pub use checkpoint::{Checkpoint, PackedExperts, QuantConfig};
+pub use checkpoint::{
+    Checkpoint, CheckpointWriter, PackedExperts, QuantConfig, WriteEvent, WriteReport,
+};
 // For the examples, which read the same files and follow the same rules as the library.
 #[doc(hidden)]
 pub use checkpoint::{read_json, read_text};
-#[doc(hidden)]
-pub use format::merged_layers;
 pub use format::{
     Format, KvShape, MlpActivation, Recipe, Routing, Sampled, Sampling, ScaleLayout, ScaleRounding,
     Scoring,

@@ -6,8 +6,6 @@
 
 #[path = "../../examples/common/mod.rs"]
 mod common;
-#[path = "../../examples/quantize/dialect.rs"]
-mod dialect;
 mod floor;
 mod layer_clock;
 mod peak_memory;
@@ -182,7 +180,8 @@ fn time_one_model(args: Args, device: Device) -> Result<Value> {
     let run = |&format: &Format| {
         let (.., qwen3_30b) = peer_cases::MODELS[0];
         let mut config = peer_cases::config(qwen3_30b, random_layers.map(NonZeroUsize::get))?;
-        config["quantization_config"] = dialect::config(format, &[])?;
+        config["quantization_config"] =
+            candle_fp8::CheckpointWriter::quantization_config(format, &[]);
         let mut weights = RandomModel::new(config, format, device)?;
         let dir = weights.write()?;
         Ok((format.to_string(), bench.run(|| weights.load(&dir, options), 2048)?))

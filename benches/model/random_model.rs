@@ -4,11 +4,10 @@
 //! all. Every layer and expert is still read, copied and packed into memory of its own.
 
 use crate::common::{ModelArgs, open};
-use crate::dialect;
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::models::Decoder;
-use candle_fp8::{Format, ops};
+use candle_fp8::{CheckpointWriter, Format, ops};
 use serde_json::Value;
 use std::collections::HashMap;
 use tempfile::TempDir;
@@ -215,7 +214,7 @@ impl RandomModel {
     fn quantized(&mut self, name: &str, size: (usize, usize), deviation: f32) -> Result<()> {
         let weight =
             ops::quantize(&self.random(size, deviation)?, self.format)?.to_device(&Device::Cpu)?;
-        self.tensors.extend(dialect::tensors(name, &weight)?);
+        self.tensors.extend(CheckpointWriter::layer_tensors(name, &weight)?);
         let inputs =
             &self.config["quantization_config"]["config_groups"]["group_0"]["input_activations"];
         if inputs["num_bits"] == 4 {

@@ -88,7 +88,7 @@ impl Checkpoint {
     }
 }
 
-fn require_weights(dir: &Path, files: &[PathBuf]) -> Result<()> {
+pub(super) fn require_weights(dir: &Path, files: &[PathBuf]) -> Result<()> {
     if files.is_empty() {
         bail!("{} has no weights; expected model.safetensors or an index", dir.display())
     }

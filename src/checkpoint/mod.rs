@@ -13,6 +13,7 @@ mod mlp;
 mod packed;
 mod read_log;
 mod tensors;
+mod writer;
 
 pub(crate) use audit::Loaded;
 pub use backend::Checkpoint;
@@ -27,3 +28,4 @@ pub(crate) use mlp::{ExpertNames, MlpLayout};
 pub use packed::PackedExperts;
 pub(crate) use packed::{experts_first, nvfp4_stack};
 pub(crate) use tensors::Reader;
+pub use writer::{CheckpointWriter, WriteEvent, WriteReport};

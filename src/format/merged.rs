@@ -17,7 +17,7 @@ const GROUPS: [&[&str]; 7] = [
 ];
 
 /// The full names of the other layers that `layer` is merged with, if the model has them.
-pub fn merged_layers(layer: &str) -> Vec<String> {
+pub(crate) fn merged_layers(layer: &str) -> Vec<String> {
     let (parent, own) = layer.split_at(layer.rfind('.').map_or(0, |dot| dot + 1));
     let members = GROUPS.into_iter().find(|group| group.contains(&own)).into_iter().flatten();
     members.filter(|&&name| name != own).map(|name| format!("{parent}{name}")).collect()

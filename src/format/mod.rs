@@ -17,8 +17,7 @@ mod swizzle;
 pub use activation::MlpActivation;
 pub(crate) use activation::{Function, FusedActivation};
 pub(crate) use input::{ErrorAllowance, InputRounding};
-#[doc(hidden)]
-pub use merged::merged_layers;
+pub(crate) use merged::merged_layers;
 pub use paging::{BatchEntry, KvShape};
 pub(crate) use paging::{PAGE_TOKENS, is_decoding};
 pub(crate) use recipe::magnitude_bits;

@@ -38,8 +38,7 @@ pub use norm::RmsNorm;
 pub use overlap::Overlap;
 pub(crate) use projection::Projection;
 pub use projection::scaled_matmul;
-#[doc(hidden)]
-pub use quantize::{largest_magnitude, quantize_for_magnitude};
+pub(crate) use quantize::{largest_magnitude, quantize_for_magnitude};
 pub use quantize::{masked_quantize, masked_silu_mul_quantize, quantize, quantize_with_scale};
 pub use route::route;
 pub use sample::sample;

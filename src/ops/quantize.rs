@@ -40,7 +40,7 @@ pub fn quantize_with_scale(
 }
 
 /// The largest magnitude of a matrix on the CPU. NaN and infinity are errors.
-pub fn largest_magnitude(x: &Tensor) -> Result<f32> {
+pub(crate) fn largest_magnitude(x: &Tensor) -> Result<f32> {
     let x = check::plain_input("the weight", x, x.dim(D::Minus1)?, &Device::Cpu)?;
     let amax = cpu::largest_magnitude_of(&Locked::new(&x).matrices()?);
     if !amax.is_finite() {
@@ -50,7 +50,11 @@ pub fn largest_magnitude(x: &Tensor) -> Result<f32> {
 }
 
 /// Quantizes `x` to NVFP4 with the global scale of a larger tensor, whose largest magnitude is `amax`.
-pub fn quantize_for_magnitude(x: &Tensor, recipe: Recipe, amax: f32) -> Result<ScaledTensor> {
+pub(crate) fn quantize_for_magnitude(
+    x: &Tensor,
+    recipe: Recipe,
+    amax: f32,
+) -> Result<ScaledTensor> {
     quantize_with_scale(x, recipe, &Tensor::new(recipe.global_scale(amax).multiplier, x.device())?)
 }
 

@@ -2,7 +2,6 @@
 
 use super::{QWEN3, logits, quantize, tensors, write_folder};
 use anyhow::{Result, ensure};
-use candle_fp8::read_text;
 use std::fs;
 use std::path::Path;
 
@@ -55,7 +54,7 @@ fn all_that_is_not_weights_is_copied() -> Result<()> {
 #[test]
 fn a_utf16_config_with_infinity_comes_through() -> Result<()> {
     let scratch = tempfile::tempdir()?;
-    let text = read_text(&Path::new(QWEN3).join("config.json"))?;
+    let text = fs::read_to_string(Path::new(QWEN3).join("config.json"))?;
     let text = text.replacen('{', "\u{feff}{\"time_step_limit\": [0.0, Infinity],", 1);
     let config: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let source = write_folder(&scratch.path().join("in"), &config, &tensors(QWEN3)?)?;

@@ -92,9 +92,8 @@ fn routers_small_gates_and_towers_stay_plain() -> Result<()> {
         ("in_proj.weight", &[96, 64]),
     ];
     let run = Run::new(json!({}), &[&plain[..], &quantized].concat(), "--format fp8-channel")?;
-    let ignored =
-        candle_fp8::read_json(&run.out.join("config.json"))?["quantization_config"]["ignore"]
-            .to_string();
+    let config: Value = serde_json::from_slice(&std::fs::read(run.out.join("config.json"))?)?;
+    let ignored = config["quantization_config"]["ignore"].to_string();
     for (names, dtype) in [(&plain[..], DType::BF16), (&quantized, DType::F8E4M3)] {
         for (name, _) in names {
             ensure!(run.stored(name)?.dtype() == dtype, "{name} is not {dtype:?}");
@@ -197,10 +196,10 @@ fn a_warning_names_the_reader_that_will_refuse_and_what_works() -> Result<()> {
         |format| quantize(&granite, &scratch.path().join(format), &format!("--format {format}"));
     let unknown = [("o_proj.weight", &[32, 32][..]), ("experts.fc", &[2, 32, 32])];
     for (warnings, words) in [
-        (dense(576, "--format fp8-block")?, ["transformers", "--format fp8-channel"]),
+        (dense(576, "--format fp8-block")?, ["transformers", "fp8-channel"]),
         (dense(256, "--format nvfp4 --skip up_proj")?, ["vLLM", "skip both"]),
-        (granite("fp8-block")?, ["vLLM", "--format fp8-channel"]),
-        (granite("nvfp4")?, ["transformers", "--format fp8-block"]),
+        (granite("fp8-block")?, ["vLLM", "fp8-channel"]),
+        (granite("nvfp4")?, ["transformers", "fp8-block"]),
         (Run::new(json!({}), &unknown, "--format nvfp4")?.warnings, ["experts.fc", "unquantized"]),
     ] {
         ensure!(words.iter().all(|word| warnings.contains(word)), "`{warnings}` lacks {words:?}");

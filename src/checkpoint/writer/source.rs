@@ -1,15 +1,12 @@
-//! The tensors and other files of the model to quantize. Stacks of experts are taken apart, so that
-//! each projection of each expert has scales of its own.
+//! The tensors of the model to quantize. Stacks of experts are taken apart, so that each projection
+//! of each expert has scales of its own.
 
-use super::common::files::is_weights;
-use anyhow::{Context, Result, bail, ensure};
-use candle_core::safetensors::MmapedSafetensors;
-use candle_core::{DType, Device, Tensor};
-use candle_fp8::{Checkpoint, Format};
-use safetensors::tensor::TensorView;
+use crate::checkpoint::files::folder::{Folder, Header};
+use crate::error::about;
+use crate::format::Format;
+use candle_core::{DType, Device, Result, Tensor, bail};
 use serde_json::Value;
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 
 /// How the stack of both input projections and that of the output projection are named.
 const FUSED_STACKS: [[&str; 2]; 3] = [
@@ -29,10 +26,10 @@ pub struct Item<'a> {
     pub dims: Vec<usize>,
     pub origin: Origin,
     pub quantize: bool,
-    data: &'a [u8],
-    /// The shape of `data`.
-    stored_dims: Vec<usize>,
-    /// Which of two projections this is, if `data` holds both.
+    folder: &'a Folder,
+    /// A whole tensor, or one expert's part of a stack.
+    stored: Header,
+    /// Which of two projections this is, if `stored` holds both.
     half: Option<usize>,
 }
 
@@ -52,11 +49,11 @@ pub enum Origin {
 }
 
 impl<'a> Item<'a> {
-    fn whole(name: &str, view: &TensorView<'a>) -> Result<Self> {
-        let (name, dims) = (name.to_owned(), view.shape().to_vec());
-        let dtype = DType::try_from(view.dtype()).with_context(|| name.clone())?;
-        let (data, stored_dims, origin) = (view.data(), dims.clone(), Origin::Tensor);
-        Ok(Self { name, dtype, dims, origin, quantize: false, data, stored_dims, half: None })
+    fn whole(folder: &'a Folder, name: &str, header: &Header) -> Result<Self> {
+        let dtype = DType::try_from(header.dtype).map_err(|error| about(name, error))?;
+        let (name, dims, stored) = (name.to_owned(), header.dims.clone(), header.clone());
+        let origin = Origin::Tensor;
+        Ok(Self { name, dtype, dims, origin, quantize: false, folder, stored, half: None })
     }
 
     /// The name of the layer, if this is the weight of one.
@@ -80,8 +77,9 @@ impl<'a> Item<'a> {
     }
 
     pub fn load(&self) -> Result<Tensor> {
-        let stored =
-            Tensor::from_raw_buffer(self.data, self.dtype, &self.stored_dims, &Device::Cpu)?;
+        let bytes =
+            self.folder.read_bytes(&self.stored).map_err(|error| about(&self.name, error))?;
+        let stored = Tensor::from_raw_buffer(&bytes, self.dtype, &self.stored.dims, &Device::Cpu)?;
         let upright = if self.is_transposed() { stored.t()? } else { stored };
         let outputs = match self.half {
             None => upright,
@@ -90,29 +88,29 @@ impl<'a> Item<'a> {
             }
             Some(half) => upright.narrow(0, half * self.dims[0], self.dims[0])?,
         };
-        Ok(outputs.contiguous()?.reshape(&*self.dims)?)
+        outputs.contiguous()?.reshape(&*self.dims)
     }
 
     fn is_transposed(&self) -> bool {
-        self.stored_dims.len() == 2
+        self.stored.dims.len() == 2
             && matches!(self.origin, Origin::TransposedStack | Origin::InterleavedStack)
     }
 
     /// The items `BLOCK.experts.N.PROJECTION.KEY` of a stack of weights or of biases.
     fn unstack(self, block: &str, projections: &[&str], key: &str, origin: Origin) -> Vec<Self> {
-        let matrices = self.data.chunks(self.data.len() / self.dims[0]);
-        let mut template = Self { stored_dims: self.dims[1..].to_vec(), origin, ..self.clone() };
-        template.dims = template.stored_dims.clone();
+        let size = self.stored.bytes.len() / self.dims[0];
+        let mut template = Self { dims: self.dims[1..].to_vec(), origin, ..self.clone() };
+        template.stored.dims = template.dims.clone();
         if template.is_transposed() {
             template.dims.reverse();
         }
         template.dims[0] /= projections.len();
         let mut items = Vec::new();
-        for (expert, data) in matrices.enumerate() {
+        for (expert, start) in self.stored.bytes.clone().step_by(size).enumerate() {
             items.extend(projections.iter().enumerate().map(|(half, projection)| Self {
                 name: format!("{block}.experts.{expert}.{projection}.{key}"),
                 half: (projections.len() == 2).then_some(half),
-                data,
+                stored: Header { bytes: start..start + size, ..template.stored.clone() },
                 ..template.clone()
             }));
         }
@@ -120,93 +118,42 @@ impl<'a> Item<'a> {
     }
 }
 
-pub struct Source {
-    dir: PathBuf,
-    tensor_files: BTreeMap<String, PathBuf>,
-    mapped: BTreeMap<PathBuf, MmapedSafetensors>,
-}
-
-/// The files of a source that hold none of its tensors, by their paths within it.
-#[derive(Default)]
-pub struct OtherFiles {
-    pub to_copy: Vec<PathBuf>,
-    /// Safetensors files that the index does not list. Other frameworks' copies go unmentioned.
-    pub unused_weights: Vec<String>,
-}
-
-impl Source {
-    pub fn open(dir: &Path) -> Result<Self> {
-        let map = |file: PathBuf| {
-            // SAFETY: the source is only read, and nothing else should write to it meanwhile.
-            let mapped = unsafe { MmapedSafetensors::new(&file)? };
-            Ok((file, mapped))
-        };
-        let mapped = Checkpoint::files(dir)?.into_iter().map(map).collect::<Result<_>>()?;
-        Ok(Self { dir: dir.into(), tensor_files: Checkpoint::tensor_files(dir)?, mapped })
+/// Everything to write, in the order of its names.
+pub fn items<'a>(folder: &'a Folder, config: &Value, format: Format) -> Result<Vec<Item<'a>>> {
+    let mut tensors = BTreeMap::new();
+    for (name, header) in &folder.headers {
+        tensors.insert(name.clone(), Item::whole(folder, name, header)?);
     }
-
-    /// Everything to write, in the order of its names.
-    pub fn items(&self, config: &Value, format: Format) -> Result<Vec<Item<'_>>> {
-        let mut tensors = BTreeMap::new();
-        for (name, file) in &self.tensor_files {
-            tensors.insert(name.clone(), Item::whole(name, &self.mapped[file].get(name)?)?);
-        }
-        let is_gpt_oss =
-            [config, &config["text_config"]].iter().any(|keys| keys["model_type"] == "gpt_oss");
-        let mut items = Vec::new();
-        for name in self.tensor_files.keys() {
-            for names in FUSED_STACKS {
-                if let Some(block) = name
-                    .strip_suffix(names[0])
-                    .filter(|_| tensors.get(name).is_some_and(|stack| stack.dims.len() == 3))
-                {
-                    items.extend(take_fused(&mut tensors, block, names, is_gpt_oss, format)?);
-                    break;
-                }
+    let is_gpt_oss =
+        [config, &config["text_config"]].iter().any(|keys| keys["model_type"] == "gpt_oss");
+    let mut items = Vec::new();
+    for name in folder.headers.keys() {
+        for names in FUSED_STACKS {
+            if let Some(block) = name
+                .strip_suffix(names[0])
+                .filter(|_| tensors.get(name).is_some_and(|stack| stack.dims.len() == 3))
+            {
+                items.extend(take_fused(&mut tensors, block, names, is_gpt_oss, format)?);
+                break;
             }
         }
-        for (name, item) in tensors {
-            let stack = name.strip_suffix(".weight").unwrap_or(&name).split_once(".experts.");
-            match stack.filter(|(_, last)| {
-                PROJECTIONS.contains(last) && item.dims.len() == 3 && item.bytes() > 0
-            }) {
-                Some((block, projection)) => {
-                    items.extend(item.unstack(block, &[projection], "weight", Origin::Stack))
-                }
-                None => items.push(item),
-            }
-        }
-        items.sort_by(|a, b| a.name.cmp(&b.name));
-        if let Some([twice, _]) = items.windows(2).find(|pair| pair[0].name == pair[1].name) {
-            bail!("{} is stored both alone and in a stack; expected it once", twice.name)
-        }
-        Ok(items)
     }
-
-    /// Leaves out what is hidden, such as `.git`, and subfolders that hold models of their own.
-    pub fn other_files(&self) -> Result<OtherFiles> {
-        let (mut files, mut folders) = (OtherFiles::default(), vec![PathBuf::new()]);
-        while let Some(folder) = folders.pop() {
-            for entry in self.dir.join(&folder).read_dir()? {
-                let entry = entry?;
-                let (path, name) = (folder.join(entry.file_name()), entry.file_name());
-                let name = name.to_string_lossy();
-                if name.starts_with('.') || path == Path::new("config.json") {
-                    continue;
-                }
-                if entry.path().is_dir() {
-                    let is_model = entry.path().join("config.json").exists();
-                    folders.extend((!is_model && !entry.file_type()?.is_symlink()).then_some(path));
-                } else if !is_weights(&name) {
-                    files.to_copy.push(path);
-                } else if name.ends_with(".safetensors") && !self.mapped.contains_key(&entry.path())
-                {
-                    files.unused_weights.push(path.display().to_string());
-                }
+    for (name, item) in tensors {
+        let stack = name.strip_suffix(".weight").unwrap_or(&name).split_once(".experts.");
+        match stack.filter(|(_, last)| {
+            PROJECTIONS.contains(last) && item.dims.len() == 3 && item.bytes() > 0
+        }) {
+            Some((block, projection)) => {
+                items.extend(item.unstack(block, &[projection], "weight", Origin::Stack))
             }
+            None => items.push(item),
         }
-        Ok(files)
     }
+    items.sort_by(|a, b| a.name.cmp(&b.name));
+    if let Some([twice, _]) = items.windows(2).find(|pair| pair[0].name == pair[1].name) {
+        bail!("{} is stored both alone and in a stack; expected it once", twice.name)
+    }
+    Ok(items)
 }
 
 /// Moves the experts of `block`, whose gate and up are one stack, out of `tensors`.
@@ -238,7 +185,9 @@ fn take_fused<'a>(
              hidden] and [experts, hidden, width], or both transposed"
         ),
     };
-    ensure!(gate_up.bytes() > 0, "{first} has shape {:?}; expected elements", gate_up.dims);
+    if gate_up.bytes() == 0 {
+        bail!("{first} has shape {:?}; expected elements", gate_up.dims)
+    }
     // transformers knows Granite's experts only as stacks, and whole blocks fit in those.
     let blocks_fit = matches!(format, Format::Fp8Block { rows, .. } if width.is_multiple_of(rows));
     if origin == Origin::GraniteStack && blocks_fit {
@@ -252,13 +201,13 @@ fn take_fused<'a>(
             .map_or(format!("{}_bias", stack.name), |layer| format!("{layer}.bias"));
         if let Some(bias) = tensors.remove(&bias_name) {
             // Only the family tells whether gate and up alternate, as they do where biases are known.
-            ensure!(is_gpt_oss, "{bias_name}: stacks with biases are known only for `gpt_oss`");
+            if !is_gpt_oss {
+                bail!("{bias_name}: stacks with biases are known only for `gpt_oss`")
+            }
             let expected = [stack.dims[0], stack.dims[2]];
-            ensure!(
-                bias.dims == expected,
-                "{bias_name} has shape {:?}; expected {expected:?}",
-                bias.dims
-            );
+            if bias.dims != expected {
+                bail!("{bias_name} has shape {:?}; expected {expected:?}", bias.dims)
+            }
             items.extend(bias.unstack(block, projections, "bias", origin));
         }
         items.extend(stack.unstack(block, projections, "weight", origin));

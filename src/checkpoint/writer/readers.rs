@@ -1,7 +1,7 @@
 //! What transformers and vLLM will make of the output. This crate reads all of it.
 
 use super::source::{Item, Origin};
-use candle_fp8::{Format, merged_layers};
+use crate::format::{Format, merged_layers};
 use std::collections::HashSet;
 
 pub fn warnings(items: &[Item], format: Format) -> Vec<String> {
@@ -23,7 +23,7 @@ fn ragged_blocks(items: &[Item], format: Format) -> Option<String> {
     )?;
     Some(format!(
         "transformers will refuse or misread this model, since blocks of {rows} x {cols} do not \
-         divide the shape {:?} of {}; it reads --format fp8-channel",
+         divide the shape {:?} of {}; it reads fp8-channel",
         item.dims, item.name
     ))
 }
@@ -34,22 +34,20 @@ fn experts(items: &[Item], format: Format) -> Option<String> {
         .find(|item| item.quantize && (item.expert().is_some() || item.dims.len() == 3))?;
     let warning = match (item.origin, format) {
         (Origin::GraniteStack, _) if item.dims.len() == 3 => {
-            "vLLM will refuse Granite's stacked experts in fp8-block; it reads --format fp8-channel"
+            "vLLM will refuse Granite's stacked experts in fp8-block; it reads fp8-channel"
         }
         (Origin::GraniteStack, _) => {
             "transformers will leave Granite's experts at random values, since it knows them only as \
-             stacks; it reads --format fp8-block, if 128 divides their width"
+             stacks; it reads fp8-block, if 128 divides their width"
         }
         (Origin::InterleavedStack, _) => {
             "transformers and vLLM will refuse gpt-oss's experts, which are written one by one; they \
              read its publisher's MXFP4 checkpoint"
         }
         (_, Format::Nvfp4) => {
-            "transformers will drop the global scales of nvfp4 experts; it reads --format mxfp4 and fp8-channel"
+            "transformers will drop the global scales of nvfp4 experts; it reads mxfp4 and fp8-channel"
         }
-        (_, Format::Mxfp8) => {
-            "transformers will refuse mxfp8 experts; it reads --format fp8-channel"
-        }
+        (_, Format::Mxfp8) => "transformers will refuse mxfp8 experts; it reads fp8-channel",
         _ => return None,
     };
     Some(warning.into())

@@ -1,7 +1,7 @@
 //! The output folder, which gets a whole checkpoint or nothing.
 
-use anyhow::{Context, Result, bail};
-use candle_core::Tensor;
+use crate::error::about;
+use candle_core::{Error, Result, Tensor, bail};
 use fancy_regex::Regex;
 use serde_json::Value;
 use std::collections::HashMap;
@@ -30,7 +30,7 @@ impl Output {
         }
         let entries = dir
             .read_dir()
-            .with_context(|| format!("{name} exists, and will not be overwritten"))?;
+            .map_err(|error| about(format!("{name} exists, and will not be overwritten"), error))?;
         for entry in entries {
             let held = entry?.file_name();
             // A fresh ext4 volume has this one.
@@ -43,10 +43,10 @@ impl Output {
 
     pub fn create(dir: &Path) -> Result<Self> {
         let (exists, dir) = (dir.is_dir(), std::path::absolute(dir)?);
-        let home = if exists { &dir } else { dir.parent().context("the output has no parent")? };
+        let home = if exists { &dir } else { dir.parent().unwrap_or(&dir) };
         let staging = fs::create_dir_all(home)
             .and_then(|()| tempfile::Builder::new().prefix("quantize-incomplete-").tempdir_in(home))
-            .with_context(|| format!("cannot write in {}", home.display()))?;
+            .map_err(|error| about(format!("cannot write in {}", home.display()), error))?;
         Ok(Self { dir, staging, exists })
     }
 
@@ -57,7 +57,7 @@ impl Output {
             to.parent().map_or(Ok(()), fs::create_dir_all)?;
             std::io::copy(&mut File::open(&from)?, &mut File::create(&to)?)
         };
-        copy().map(drop).with_context(|| format!("cannot copy {}", from.display()))
+        copy().map(drop).map_err(|error| about(format!("cannot copy {}", from.display()), error))
     }
 
     pub fn write_tensors(&self, file: &str, tensors: Vec<(String, Tensor)>) -> Result<()> {
@@ -65,16 +65,18 @@ impl Output {
         let metadata = HashMap::from([("format".into(), "pt".into())]);
         // safetensors would leave the file readable by its owner alone.
         let usual_permissions = File::create(&path)?.metadata()?.permissions();
-        safetensors::serialize_to_file(tensors, Some(metadata), &path).context(file.to_owned())?;
+        safetensors::serialize_to_file(tensors, Some(metadata), &path)
+            .map_err(|error| about(file, error))?;
         fs::set_permissions(&path, usual_permissions)?;
         Ok(File::options().write(true).open(&path)?.sync_all()?)
     }
 
     pub fn write_json(&self, file: &str, value: &Value) -> Result<()> {
         // Every version of transformers reads a bare `Infinity`, and only the later ones this.
-        let wrapped_float = Regex::new(r#"\{\s*"__float__": "(-?Infinity|NaN)"\s*\}"#)?;
+        let wrapped_float =
+            Regex::new(r#"\{\s*"__float__": "(-?Infinity|NaN)"\s*\}"#).map_err(Error::wrap)?;
         let text = wrapped_float.replace_all(&format!("{value:#}\n"), "$1").into_owned();
-        fs::write(self.staging.path().join(file), text).context(file.to_owned())
+        fs::write(self.staging.path().join(file), text).map_err(|error| about(file, error))
     }
 
     /// Adds the config, and moves all into place. If that fails, the finished work is kept.
@@ -86,8 +88,9 @@ impl Output {
         } else {
             fs::rename(&staging, &self.dir).map_err(Into::into)
         };
-        moved.with_context(|| {
-            format!("cannot fill {}; the files are in {}", self.dir.display(), staging.display())
+        moved.map_err(|error| {
+            let (dir, staging) = (self.dir.display(), staging.display());
+            about(format!("cannot fill {dir}; the files are in {staging}"), error)
         })
     }
 }

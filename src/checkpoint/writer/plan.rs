@@ -2,9 +2,8 @@
 
 use super::dialect::group_size;
 use super::source::Item;
-use anyhow::{Result, ensure};
-use candle_core::DType;
-use candle_fp8::{Format, merged_layers};
+use crate::format::{Format, merged_layers};
+use candle_core::{DType, Error, Result, bail};
 use fancy_regex::Regex;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -34,12 +33,12 @@ pub fn choose(items: &mut [Item], skip: &[Regex]) -> Result<()> {
         item.layer().is_some_and(|layer| pattern.is_match(layer).unwrap_or(false))
     };
     for pattern in skip {
-        ensure!(
-            items.iter().any(|item| matches(pattern, item)),
-            "--skip `{pattern}` matches no layer"
-        );
+        if !items.iter().any(|item| matches(pattern, item)) {
+            bail!("the pattern to skip, `{pattern}`, matches no layer")
+        }
     }
-    let (plain, projections) = (Regex::new(&PLAIN.join("|"))?, Regex::new(PROJECTIONS)?);
+    let compile = |pattern: &str| Regex::new(pattern).map_err(Error::wrap);
+    let (plain, projections) = (compile(&PLAIN.join("|"))?, compile(PROJECTIONS)?);
     let expert_counts = expert_counts(items);
     for item in items.iter_mut() {
         let (Some(layer), &[.., outputs, inputs]) = (item.layer(), &*item.dims) else { continue };
@@ -49,14 +48,13 @@ pub fn choose(items: &mut [Item], skip: &[Regex]) -> Result<()> {
             !is_projection && (outputs * GATE_ASPECT <= inputs || expert_counts.contains(&outputs));
         let is_plain = is_gate || skip.iter().chain([&plain]).any(|pattern| matches(pattern, item));
         item.quantize = !is_plain && layer.contains("layers.");
-        ensure!(
-            !item.quantize || matches!(item.dtype, DType::BF16 | DType::F16 | DType::F32),
-            "{} is {:?}; expected BF16, F16 or F32",
-            item.name,
-            item.dtype
-        );
+        if item.quantize && !matches!(item.dtype, DType::BF16 | DType::F16 | DType::F32) {
+            bail!("{} is {:?}; expected BF16, F16 or F32", item.name, item.dtype)
+        }
     }
-    ensure!(items.iter().any(|item| item.quantize), "the model has no layer to quantize");
+    if !items.iter().any(|item| item.quantize) {
+        bail!("the model has no layer to quantize")
+    }
     Ok(())
 }
 
@@ -64,12 +62,12 @@ pub fn choose(items: &mut [Item], skip: &[Regex]) -> Result<()> {
 pub fn check_columns(item: &Item, format: Format) -> Result<()> {
     if let (Some(layer), [.., columns], Some(group)) =
         (item.quantized_layer(), &*item.dims, group_size(format))
+        && !columns.is_multiple_of(group)
     {
-        ensure!(
-            columns.is_multiple_of(group),
+        bail!(
             "{layer} has {columns} columns, and compressed-tensors needs a multiple of {group} for \
-             {format}; leave the layer out with --skip"
-        );
+             {format}; skip the layer"
+        )
     }
     Ok(())
 }

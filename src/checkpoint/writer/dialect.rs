@@ -1,9 +1,9 @@
 //! How a quantized layer and its config are spelt: DeepSeek's way for `fp8-block`, and
 //! compressed-tensors' way for the other formats.
 
-use anyhow::{Result, bail};
-use candle_core::Tensor;
-use candle_fp8::{Format, ScaledTensor};
+use crate::format::Format;
+use crate::tensor::ScaledTensor;
+use candle_core::{Result, Tensor};
 use serde_json::{Value, json};
 
 /// The tensors of the layer `name`.
@@ -11,7 +11,7 @@ pub fn tensors(name: &str, weight: &ScaledTensor) -> Result<Vec<(String, Tensor)
     let (codes, scales) = match weight.format() {
         Format::Fp8Block { .. } => ("weight", "weight_scale_inv"),
         Format::Nvfp4 | Format::Mxfp4 => ("weight_packed", "weight_scale"),
-        _ => ("weight", "weight_scale"),
+        Format::Fp8Tensor | Format::Fp8Channel | Format::Mxfp8 => ("weight", "weight_scale"),
     };
     // compressed-tensors keeps a single scale in a vector.
     let scale_values = if weight.scales().rank() == 0 {
@@ -29,9 +29,8 @@ pub fn tensors(name: &str, weight: &ScaledTensor) -> Result<Vec<(String, Tensor)
 
 pub fn group_size(format: Format) -> Option<usize> {
     match format {
-        Format::Mxfp8 | Format::Mxfp4 => Some(32),
-        Format::Nvfp4 => Some(16),
-        _ => None,
+        Format::Mxfp8 | Format::Mxfp4 | Format::Nvfp4 => Some(format.block().1),
+        Format::Fp8Tensor | Format::Fp8Channel | Format::Fp8Block { .. } => None,
     }
 }
 
@@ -39,7 +38,7 @@ pub fn group_size(format: Format) -> Option<usize> {
 ///
 /// The FP8 formats declare dynamic activations. The FP4 formats are weight-only, since rounding
 /// activations to four bits well takes calibration.
-pub fn config(format: Format, plain: &[String]) -> Result<Value> {
+pub fn config(format: Format, plain: &[String]) -> Value {
     let arguments = |bits: u32, strategy: &str, dynamic: bool, scale_dtype: Option<&str>| {
         json!({
             "type": "float", "num_bits": bits, "symmetric": true, "strategy": strategy,
@@ -52,10 +51,10 @@ pub fn config(format: Format, plain: &[String]) -> Result<Value> {
     };
     let (name, weights, inputs) = match format {
         Format::Fp8Block { rows, cols } => {
-            return Ok(json!({
+            return json!({
                 "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
                 "weight_block_size": [rows, cols], "modules_to_not_convert": plain,
-            }));
+            });
         }
         Format::Fp8Tensor => fp8("tensor"),
         Format::Fp8Channel => fp8("channel"),
@@ -65,13 +64,12 @@ pub fn config(format: Format, plain: &[String]) -> Result<Value> {
             let weights = arguments(4, "tensor_group", false, Some("torch.float8_e4m3fn"));
             ("nvfp4-pack-quantized", weights, Value::Null)
         }
-        _ => bail!("no dialect is known for {format}"),
     };
-    Ok(json!({
+    json!({
         "quant_method": "compressed-tensors", "format": name, "quantization_status": "compressed",
         "ignore": plain,
         "config_groups": { "group_0": {
             "targets": ["Linear"], "format": name, "weights": weights, "input_activations": inputs,
         }},
-    }))
+    })
 }

@@ -2,11 +2,17 @@
 
     python3 examples/quantize/read_back.py [BF16_MODEL_DIR [FORMAT]...]      (from the repository root)
 
-For each format it writes a checkpoint, expands it to F32 with compressed-tensors (transformers for fp8-block),
-and compares the logits of the result with those of quantizing on load. Like vLLM and SGLang, it reads the NVFP4
-projections that they merge with one global scale. It needs torch and those two libraries.
+For each format it writes a checkpoint, and compares three sets of logits with those of quantizing on load:
+
+- this crate's, from the files;
+- this crate's, from weights that compressed-tensors (transformers for fp8-block) has expanded to F32. Like vLLM and
+  SGLang, this step reads the NVFP4 projections that they merge with one global scale;
+- transformers', after `from_pretrained` on the CPU. These must be right unless `quantize` warns of transformers.
+
+It needs torch, transformers, accelerate and compressed-tensors.
 """
 
+import itertools
 import json
 import subprocess
 import sys
@@ -19,28 +25,44 @@ from typing import Any
 import torch
 from compressed_tensors.compressors.mx_utils import decompress_mx_scale
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
-from compressed_tensors.quantization import QuantizationConfig
+from compressed_tensors.quantization import QuantizationConfig, disable_quantization
 from compressed_tensors.quantization.lifecycle.forward import dequantize
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import FineGrainedFP8Config
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 FORMATS = ["fp8-tensor", "fp8-block", "fp8-channel", "mxfp8", "nvfp4", "mxfp4"]
 MERGED = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa")]
+MODELS = ["qwen3-bf16", "mixtral-sliding-bf16", "qwen2_moe-bf16", "deepseek_v2-bf16", "granitemoe-small-bf16"]
+TOKENS = list(range(3, 27))
 BOUND = 1e-5  # the rounding of F32 sums; one wrong scale costs a thousand times that
+BF16_BOUND = 0.05  # transformers rounds some expanded weights to BF16, which may also send a token to another expert
 
 
-def example(name: str, *arguments: object) -> None:
-    subprocess.run(["cargo", "run", "-q", "--release", "--example", name, "--", *map(str, arguments)], check=True,
-                   stdout=subprocess.DEVNULL)
+def example(name: str, *arguments: object) -> str:
+    """Returns its warnings."""
+    command = ["cargo", "run", "-q", "--release", "--example", name, "--", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return result.stderr
 
 
 def logits(model: Path, scratch: Path, quantize: str = "none") -> Tensor:
-    out, tokens = scratch / "logits.safetensors", ",".join(map(str, range(3, 27)))
+    out = scratch / "logits.safetensors"
     example("forward", "--model", model, "--quantize", quantize, "--activations", "unquantized", "--cpu",
-            "--token-ids", tokens, "--out", out)
+            "--token-ids", ",".join(map(str, TOKENS)), "--out", out)
     return load_file(out)["logits"].clone()
+
+
+def pretrained_logits(model: Path) -> Tensor:
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        # compressed-tensors expands the weights in the first pass. The second leaves activations unrounded.
+        loaded(torch.tensor([TOKENS[:1]]))
+        loaded.apply(disable_quantization)
+        return loaded(torch.tensor([TOKENS])).logits[0]
 
 
 def by_transformers(config: dict[str, Any], layer: dict[str, Tensor]) -> Tensor:
@@ -101,17 +123,29 @@ def check(model: Path, format_name: str) -> bool:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         written, expanded = scratch / "written", scratch / "expanded"
-        example("quantize", "--model", model, "--format", format_name, "--out", written)
+        is_warned = "transformers" in example("quantize", "--model", model, "--format", format_name, "--out", written)
         expand(written, expanded)
         expected = logits(model, scratch, format_name)
-        errors = [float((logits(each, scratch) - expected).norm() / expected.norm()) for each in (written, expanded)]
-    print(f"{format_name}: relative error {errors[0]:.1e} as written, {errors[1]:.1e} as read by Python")
-    return all(error < BOUND for error in errors)
+
+        def error(found: Tensor) -> float:
+            return float((found - expected).norm() / expected.norm())
+
+        errors = [error(logits(each, scratch)) for each in (written, expanded)]
+        try:
+            loaded = error(pretrained_logits(written))
+            is_read, outcome = loaded < BF16_BOUND, f"{loaded:.1e}"
+        except Exception as refusal:
+            is_read, outcome = False, type(refusal).__name__
+    print(f"{model.name}, {format_name}: relative error {errors[0]:.1e} as written, {errors[1]:.1e} as expanded, "
+          f"{outcome} by from_pretrained{' (warned of)' if is_warned else ''}", flush=True)
+    return all(each < BOUND for each in errors) and is_read != is_warned
 
 
-def main(model: str = "tests/data/mixtral-sliding-bf16", *formats: str) -> None:
-    if failed := [name for name in formats or FORMATS if not check(Path(model), name)]:
-        sys.exit(f"the weights differ in {', '.join(failed)}")
+def main(model: str | None = None, *formats: str) -> None:
+    models = [Path(model)] if model else [Path("tests/data", name) for name in MODELS]
+    cases = itertools.product(models, formats or FORMATS)
+    if failed := [f"{path.name} in {name}" for path, name in cases if not check(path, name)]:
+        sys.exit(f"the weights differ, or a warning is untrue: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -198,8 +198,8 @@ fn a_warning_names_the_reader_that_will_refuse_and_what_works() -> Result<()> {
     for (warnings, words) in [
         (dense(576, "--format fp8-block")?, ["transformers", "fp8-channel"]),
         (dense(256, "--format nvfp4 --skip up_proj")?, ["vLLM", "skip both"]),
-        (granite("fp8-block")?, ["vLLM", "fp8-channel"]),
-        (granite("nvfp4")?, ["transformers", "fp8-block"]),
+        (granite("fp8-block")?, ["transformers", "random values"]),
+        (granite("nvfp4")?, ["transformers", "random values"]),
         (Run::new(json!({}), &unknown, "--format nvfp4")?.warnings, ["experts.fc", "unquantized"]),
     ] {
         ensure!(words.iter().all(|word| warnings.contains(word)), "`{warnings}` lacks {words:?}");

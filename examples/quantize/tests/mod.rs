@@ -140,3 +140,42 @@ fn a_refused_or_failed_run_leaves_nothing_behind() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_tensor_that_is_only_copied_must_hold_numbers_too() -> Result<()> {
+    let source = Path::new("tests/data/glm4_moe-bf16");
+    let config = fs::read(source.join("config.json"))?;
+    for (name, value, is_refused) in [
+        ("model.layers.1.mlp.gate.weight", f32::NAN, true),
+        ("model.layers.1.mlp.gate.e_score_correction_bias", f32::NAN, true),
+        ("model.layers.1.mlp.gate.e_score_correction_bias", f32::NEG_INFINITY, false),
+        ("model.norm.weight", f32::INFINITY, true),
+        ("model.embed_tokens.weight", f32::NEG_INFINITY, true),
+    ] {
+        let (scratch, mut all) = (tempfile::tempdir()?, tensors(source)?);
+        let tensor = all.get_mut(name).with_context(|| format!("no {name}"))?;
+        let mut values = tensor.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
+        *values.last_mut().context("no values")? = value;
+        *tensor =
+            Tensor::from_vec(values, tensor.shape(), &Device::Cpu)?.to_dtype(tensor.dtype())?;
+        let damaged = write_folder(&scratch.path().join("in"), &config, &all)?;
+        match quantize(damaged, &scratch.path().join("out"), "--format mxfp8") {
+            Ok(_) => ensure!(!is_refused, "{value} in {name} is written"),
+            Err(error) => ensure!(is_refused && error.to_string().contains(name), error),
+        }
+    }
+    Ok(())
+}
+
+/// transformers drops the scales of a stack, and vLLM refuses it.
+#[test]
+fn granites_experts_are_written_one_by_one_in_fp8_blocks_too() -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let (source, out) = (granite(&scratch.path().join("in"), 128)?, scratch.path().join("out"));
+    quantize(source, &out, "--format fp8-block")?;
+    let written = tensors(out)?;
+    ensure!(written.values().all(|tensor| tensor.rank() < 3), "a stack is written");
+    let up = "model.layers.0.block_sparse_moe.experts.3.up_proj.weight";
+    ensure!(written[up].dtype() == DType::F8E4M3 && written[up].dims() == [128, 64]);
+    Ok(())
+}

@@ -124,7 +124,7 @@ impl CheckpointWriter {
         }
         require_weights(dir, &quant.folder.files)?;
         let mut config = read_json(&dir.join("config.json"))?;
-        let mut items = source::items(&quant.folder, &config, format)?;
+        let mut items = source::items(&quant.folder, &config)?;
         plan::choose(&mut items, &self.skipped)?;
         items.iter().try_for_each(|item| plan::check_columns(item, format))?;
         config["quantization_config"] = dialect::config(format, &plan::plain_layers(&items));

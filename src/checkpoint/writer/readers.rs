@@ -29,16 +29,11 @@ fn ragged_blocks(items: &[Item], format: Format) -> Option<String> {
 }
 
 fn experts(items: &[Item], format: Format) -> Option<String> {
-    let item = items
-        .iter()
-        .find(|item| item.quantize && (item.expert().is_some() || item.dims.len() == 3))?;
+    let item = items.iter().find(|item| item.quantize && item.expert().is_some())?;
     let warning = match (item.origin, format) {
-        (Origin::GraniteStack, _) if item.dims.len() == 3 => {
-            "vLLM will refuse Granite's stacked experts in fp8-block; it reads fp8-channel"
-        }
         (Origin::GraniteStack, _) => {
-            "transformers will leave Granite's experts at random values, since it knows them only as \
-             stacks; it reads fp8-block, if 128 divides their width"
+            "transformers will leave Granite's experts at random values, since they are written one \
+             by one, as for vLLM; skip `experts` for a model that it reads"
         }
         (Origin::InterleavedStack, _) => {
             "transformers and vLLM will refuse gpt-oss's experts, which are written one by one; they \

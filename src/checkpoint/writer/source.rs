@@ -3,7 +3,6 @@
 
 use crate::checkpoint::files::folder::{Folder, Header};
 use crate::error::about;
-use crate::format::Format;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -58,8 +57,7 @@ impl<'a> Item<'a> {
 
     /// The name of the layer, if this is the weight of one.
     pub fn layer(&self) -> Option<&str> {
-        let is_layer = self.dims.len() == 2 || self.origin == Origin::GraniteStack;
-        self.name.strip_suffix(".weight").filter(|_| is_layer)
+        self.name.strip_suffix(".weight").filter(|_| self.dims.len() == 2)
     }
 
     pub fn quantized_layer(&self) -> Option<&str> {
@@ -119,7 +117,7 @@ impl<'a> Item<'a> {
 }
 
 /// Everything to write, in the order of its names.
-pub fn items<'a>(folder: &'a Folder, config: &Value, format: Format) -> Result<Vec<Item<'a>>> {
+pub fn items<'a>(folder: &'a Folder, config: &Value) -> Result<Vec<Item<'a>>> {
     let mut tensors = BTreeMap::new();
     for (name, header) in &folder.headers {
         tensors.insert(name.clone(), Item::whole(folder, name, header)?);
@@ -133,7 +131,7 @@ pub fn items<'a>(folder: &'a Folder, config: &Value, format: Format) -> Result<V
                 .strip_suffix(names[0])
                 .filter(|_| tensors.get(name).is_some_and(|stack| stack.dims.len() == 3))
             {
-                items.extend(take_fused(&mut tensors, block, names, is_gpt_oss, format)?);
+                items.extend(take_fused(&mut tensors, block, names, is_gpt_oss)?);
                 break;
             }
         }
@@ -162,23 +160,30 @@ fn take_fused<'a>(
     block: &str,
     names: [&str; 2],
     is_gpt_oss: bool,
-    format: Format,
 ) -> Result<Vec<Item<'a>>> {
     let [first, second] = names.map(|name| format!("{block}{name}"));
     let (Some(gate_up), Some(down)) = (tensors.remove(&first), tensors.remove(&second)) else {
         bail!("{second} is missing; expected it beside {first}")
     };
     // Either shape alone may be square, but the two fit each other in only one orientation.
-    let (origin, width) = match (&*gate_up.dims, &*down.dims, is_gpt_oss) {
+    let origin = match (&*gate_up.dims, &*down.dims, is_gpt_oss) {
         (&[experts, outputs, hidden], &[e, h, width], false)
             if (e, h, 2 * width) == (experts, hidden, outputs) =>
         {
-            (if names == GRANITE_STACKS { Origin::GraniteStack } else { Origin::Stack }, width)
+            if names == GRANITE_STACKS {
+                Origin::GraniteStack
+            } else {
+                Origin::Stack
+            }
         }
         (&[experts, hidden, outputs], &[e, width, h], _)
             if (e, h, 2 * width) == (experts, hidden, outputs) =>
         {
-            (if is_gpt_oss { Origin::InterleavedStack } else { Origin::TransposedStack }, width)
+            if is_gpt_oss {
+                Origin::InterleavedStack
+            } else {
+                Origin::TransposedStack
+            }
         }
         (gate_up, down, _) => bail!(
             "{first} has shape {gate_up:?} and {second} has {down:?}; expected [experts, 2 x width, \
@@ -187,11 +192,6 @@ fn take_fused<'a>(
     };
     if gate_up.bytes() == 0 {
         bail!("{first} has shape {:?}; expected elements", gate_up.dims)
-    }
-    // transformers knows Granite's experts only as stacks, and whole blocks fit in those.
-    let blocks_fit = matches!(format, Format::Fp8Block { rows, .. } if width.is_multiple_of(rows));
-    if origin == Origin::GraniteStack && blocks_fit {
-        return Ok([gate_up, down].map(|stack| Item { origin, ..stack }).into());
     }
     let mut items = Vec::new();
     for (stack, projections) in [(gate_up, &PROJECTIONS[..2]), (down, &PROJECTIONS[2..3])] {

@@ -8,7 +8,7 @@ use crate::error::about;
 use crate::format::{Format, Recipe, merged_layers};
 use crate::ops;
 use crate::tensor::ScaledTensor;
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Result, Tensor, bail};
 use serde_json::{Map, json};
 use std::collections::HashMap;
 
@@ -34,7 +34,10 @@ pub fn write(
                     squares.iter_mut().try_for_each(|squares| squares.add(&weight, &quantized))?;
                     tensors.extend(dialect::tensors(layer, &quantized)?);
                 }
-                None => tensors.push((item.name.clone(), weight)),
+                None => {
+                    require_numbers(&item.name, &weight)?;
+                    tensors.push((item.name.clone(), weight));
+                }
             }
             done += item.bytes();
             notify(WriteEvent::Progress { done, total });
@@ -73,6 +76,25 @@ fn quantize(
         }
     }
     ops::quantize_for_magnitude(weight, recipe, amax).map_err(|error| about(layer, error))
+}
+
+/// Refuses NaN in a tensor that is copied, and infinity in a layer's parameters. Elsewhere infinity
+/// is in use, as a bound that clips nothing or a bias that rules an expert out.
+fn require_numbers(name: &str, tensor: &Tensor) -> Result<()> {
+    const CHUNK: usize = 1 << 20;
+    if !matches!(tensor.dtype(), DType::BF16 | DType::F16 | DType::F32 | DType::F64) {
+        return Ok(());
+    }
+    let is_parameter = tensor.rank() > 1 || name.ends_with(".weight") || name.ends_with(".bias");
+    let is_bad = |value: &f32| value.is_nan() || is_parameter && value.is_infinite();
+    let (flat, count) = (tensor.flatten_all()?, tensor.elem_count());
+    for start in (0..count).step_by(CHUNK) {
+        let chunk = flat.narrow(0, start, CHUNK.min(count - start))?.to_dtype(DType::F32)?;
+        if let Some(value) = chunk.to_vec1()?.into_iter().find(is_bad) {
+            bail!("{name}: the tensor holds {value}; expected finite numbers")
+        }
+    }
+    Ok(())
 }
 
 #[derive(Default)]

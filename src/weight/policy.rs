@@ -17,9 +17,9 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ActivationPolicy {
-    /// The fastest path that is at least as accurate as [`Self::Checkpoint`]. It adds no more error
-    /// than BF16 rounding to a weight-only checkpoint, and no more than FP8 in groups of 128 to
-    /// weights that are quantized on load.
+    /// Where that is expected to be faster, and at least as accurately as [`Self::Checkpoint`]. It
+    /// adds no more error than BF16 rounding to a weight-only checkpoint, and no more than FP8 in
+    /// groups of 128 to weights that are quantized on load.
     #[default]
     Auto,
     /// Exactly as the checkpoint's scheme says, on every device.

@@ -50,13 +50,15 @@ pub(crate) fn check(cpu_kernels: impl Fn() -> Vec<&'static str>) -> Result<()> {
 pub(crate) struct Tuning {
     /// `mma`: the portable product.
     pub portable: bool,
+    /// `chip=80|86|89|120`: the GPU stands in for a chip of this compute capability.
+    pub chip: Option<usize>,
     /// `latency=0|1`: GEMMs follow small kernels such as norms, so it counts how soon they end.
     pub low_latency: bool,
     /// `gemv=0|1`: the kernel for a few tokens.
     pub gemv: Option<bool>,
     /// `tokens=8|16|32|64|128`: tokens in a tile.
     pub tokens: Option<usize>,
-    /// `width=64|128|160|192|256`: weight rows in a tile. `panels=` and `strips=` count 64 of them.
+    /// `width=64|128|160|192|256`: weight rows in a tile.
     pub width: Option<usize>,
     /// `split=1|2|3|4|8`: blocks that share the K axis of a tile.
     pub split: Option<usize>,
@@ -94,8 +96,8 @@ impl Tuning {
                 continue;
             };
             match (key, value.parse()) {
+                ("chip", Ok(chip @ (80 | 86 | 89 | 120))) => tuning.chip = Some(chip),
                 ("tokens", Ok(tokens @ (8 | 16 | 32 | 64 | 128))) => tuning.tokens = Some(tokens),
-                ("panels" | "strips", Ok(panels @ 1..=4)) => tuning.width = Some(64 * panels),
                 ("width", Ok(width @ (64 | 128 | 160 | 192 | 256))) => tuning.width = Some(width),
                 ("split", Ok(split @ (1..=4 | 8))) => tuning.split = Some(split),
                 ("stream", Ok(flag @ 0..=1)) => tuning.stream_k = Some(flag == 1),
@@ -132,7 +134,22 @@ pub(crate) fn with_low_latency<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
 
-/// Runs `body` with the kernel variant `name` wherever that variant applies.
+/// Runs `body` with the kernel variant `name` on this thread, wherever that variant applies.
+///
+/// This is for tests and benchmarks. `name` is a comma-separated list of the settings in
+/// `docs/cuda.md` and `docs/cpu.md`, as in `CANDLE_FP8_KERNEL`, and an unknown one makes the layers
+/// return an error. A variant may decide how weights are packed, so build the layers inside `body`.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// use candle_fp8::{Format, ops};
+///
+/// let x = Tensor::ones((4, 128), DType::F32, &Device::Cpu)?;
+/// for name in ops::kernel_variants(&Device::Cpu)? {
+///     ops::with_kernel(name, || ops::quantize(&x, Format::Mxfp8))?;
+/// }
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn with_kernel<T>(name: &'static str, body: impl FnOnce() -> T) -> T {
     struct Restore(Option<&'static str>);
     impl Drop for Restore {

@@ -51,6 +51,15 @@ struct GraphBuilder {
   CUgraphNode last_node;
 };
 
+// What a chip allows a launch, as far as chips differ.
+struct ChipLimits {
+  // Of one block.
+  uint32_t shared_bytes;
+  // The most blocks in a cluster: 1 on a chip without clusters.
+  uint32_t cluster_blocks;
+  int32_t has_pdl;
+};
+
 // Where a kernel is launched.
 struct Queue {
   CUstream stream;
@@ -59,6 +68,9 @@ struct Queue {
   int32_t device;
   // Programmatic dependent launch (PDL): start before the previous kernel has ended.
   int32_t dependent;
+  ChipLimits limits;
+  // A launch is only checked against `limits`, which needs no device.
+  int32_t checks_only;
 };
 
 // A stack of row-major matrices as candle holds it, quantized or not.

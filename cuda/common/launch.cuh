@@ -23,7 +23,25 @@ struct LaunchShape {
   unsigned cluster = 1;
 };
 
-// Lets `kKernel` use all of an SM's shared memory, once for each device.
+// The shared memory that sm_86, sm_89 and sm_120 allow a block. The other chips allow more.
+constexpr int kPortableSharedBytes = 99 * 1024;
+
+// Refuses what the chip of `queue.limits` would, also when a larger one stands in for it.
+inline cudaError_t check_launch(const LaunchShape& shape, const Queue& queue) {
+  const ChipLimits& limits = queue.limits;
+  if (shape.shared_bytes > limits.shared_bytes) return cudaErrorLaunchOutOfResources;
+  if (shape.cluster > limits.cluster_blocks) return cudaErrorInvalidClusterSize;
+  if (queue.dependent && !limits.has_pdl) return cudaErrorNotSupported;
+  const auto is_within = [](unsigned count, unsigned most) { return count >= 1 && count <= most; };
+  const bool is_valid = is_within(shape.threads, 1024) && is_within(shape.blocks.x, INT32_MAX) &&
+                        is_within(shape.blocks.y, 65535) && is_within(shape.blocks.z, 65535) &&
+                        shape.blocks.x % shape.cluster == 0;
+  return is_valid ? cudaSuccess : cudaErrorInvalidConfiguration;
+}
+
+// Lets `kKernel` use all of an SM's shared memory, once for each device. That fails on every chip
+// if the kernel also has static shared memory, so `check_launch` need not count that: such a kernel
+// has 48 KiB in all.
 template <auto kKernel>
 cudaError_t allow_large_shared_memory(int device) {
   static std::atomic<uint64_t> allowed{0};
@@ -55,6 +73,7 @@ cudaError_t add_to_graph(void (*kernel)(Parameters...), const LaunchShape& shape
 // the previous one may use.
 template <auto kKernel, class... Args>
 cudaError_t launch(const LaunchShape& shape, const Queue& queue, const Args&... args) {
+  if (cudaError_t status = check_launch(shape, queue); status || queue.checks_only) return status;
   if (shape.shared_bytes > 48 * 1024) {
     if (cudaError_t status = allow_large_shared_memory<kKernel>(queue.device)) return status;
   }

@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(Ring::kThreads, Ring::kIsSmallFp4 ? 4 : 1)
 template <class Format, int kTokens, int kWidth, int kAtoms>
 cudaError_t launch_mma(const Gemm& p, const Queue& queue) {
   using Ring = MmaRing<Format, kTokens, kWidth / kPanelRows, kAtoms>;
-  static_assert(sizeof(Ring) <= kMmaSharedBytes);
+  static_assert(sizeof(Ring) <= kPortableSharedBytes);
   return launch<gemm_mma<Ring>>({unsigned(p.schedule.blocks), Ring::kThreads, sizeof(Ring)}, queue,
                                 p);
 }

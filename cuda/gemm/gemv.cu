@@ -13,13 +13,10 @@ constexpr int kTokenBytes = 2 * kTileK;
 
 // One K tile for each warp. Four warps fill the quarters of one weight tile, each with rows and a K
 // tile of its own, so that the format decodes them as it would a whole tile.
-template <class WeightFormat, int kTokenCount>
+template <class WeightFormat, int kTokenCount, int kRingDepth>
 struct alignas(128) Stage {
   using Format = WeightFormat;
-  static constexpr int kTokens = kTokenCount;
-  static constexpr int kDepth = Format::kCodeBytes > E4M3::kBytes    ? 2
-                                : Format::kCodeBytes == E4M3::kBytes ? 3
-                                                                     : 4;
+  static constexpr int kTokens = kTokenCount, kDepth = kRingDepth;
   // A tile's two block scales are copied whole.
   static constexpr int kScaleBytes = Format::kScaleBytes / (Format::kPromoted ? 1 : 4);
 
@@ -201,11 +198,21 @@ __global__ void __launch_bounds__(32 * kGemvWarps, 3) gemv(const __grid_constant
   if (first_k_tile == 0) epilogue.finish<typename Stage::Format>(p, work, {p, work}, sums);
 }
 
-template <class Stage>
+template <class Format>
+constexpr int kDeepestRing = Format::kCodeBytes > E4M3::kBytes    ? 2
+                             : Format::kCodeBytes == E4M3::kBytes ? 3
+                                                                  : 4;
+
+// Launches with the deepest ring that the chip has room for.
+template <class Format, int kTokens, int kDepth = kDeepestRing<Format>>
 cudaError_t launch_gemv(const Gemm& p, const Queue& queue) {
+  using RingStage = Stage<Format, kTokens, kDepth>;
   const int k_tiles = ceil_div(p.weights.k_tiles * p.tokens.terms, p.schedule.split);
-  const size_t bytes = std::min(k_tiles, Stage::kDepth) * sizeof(Stage);
-  return launch<gemv<Stage>>({unsigned(p.schedule.blocks), 32 * kGemvWarps, bytes}, queue, p);
+  const size_t bytes = std::min(k_tiles, kDepth) * sizeof(RingStage);
+  if constexpr (kDepth * sizeof(RingStage) > kPortableSharedBytes) {
+    if (bytes > queue.limits.shared_bytes) return launch_gemv<Format, kTokens, kDepth - 1>(p, queue);
+  }
+  return launch<gemv<RingStage>>({unsigned(p.schedule.blocks), 32 * kGemvWarps, bytes}, queue, p);
 }
 
 }  // namespace
@@ -214,8 +221,8 @@ extern "C" cudaError_t fp8_gemv(const Gemm* p, const Queue* queue) {
   return with_format(p->weights.format, [&](auto format) {
     using Format = decltype(format);
     if constexpr (Format::kTerms == 1) {
-      if (p->schedule.tile_tokens == 2) return launch_gemv<Stage<Format, 2>>(*p, *queue);
-      if (p->schedule.tile_tokens == 8) return launch_gemv<Stage<Format, 8>>(*p, *queue);
+      if (p->schedule.tile_tokens == 2) return launch_gemv<Format, 2>(*p, *queue);
+      if (p->schedule.tile_tokens == 8) return launch_gemv<Format, 8>(*p, *queue);
     }
     return cudaErrorInvalidValue;
   });

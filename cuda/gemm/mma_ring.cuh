@@ -9,9 +9,6 @@
 
 #include "gemm/scheduler.cuh"
 
-// What sm_86, sm_89 and sm_120 allow a block.
-constexpr int kMmaSharedBytes = 99 * 1024;
-
 template <class WeightFormat, int kTokenCount, int kPanelCount, int kAtomCount>
 struct MmaRing {
   using Format = WeightFormat;
@@ -38,7 +35,7 @@ struct MmaRing {
   static constexpr bool kIsSmallFp4 = kTokens == 16 && Format::kCodeBytes == E2M1::kBytes;
   static constexpr int kBudget = kIsSmallFp4       ? kMmaFp4SharedBytes
                                  : kThreads == 128 ? kMmaSmallSharedBytes
-                                                   : kMmaSharedBytes;
+                                                   : kPortableSharedBytes;
   static constexpr int kWeightStages =
       std::clamp<int>((kBudget + kSavedAtoms * sizeof(TokenStage)) /
                           (sizeof(WeightStage) + kAtoms * sizeof(TokenStage)),

@@ -132,9 +132,10 @@ impl Call {
 
     pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
         stream.context().bind_to_thread().w()?;
+        let tuning = Tuning::current()?;
         Ok(Self {
-            chip: Chip::of(stream.context())?,
-            tuning: Tuning::current()?,
+            chip: Chip::of(stream.context(), &tuning)?,
+            tuning,
             stream: stream.clone(),
             scratch: None,
             scratch_bytes: 0,
@@ -275,6 +276,8 @@ impl Call {
             graph_builder: with_pass(Pass::builder).unwrap_or(0),
             device: self.stream.context().ordinal() as i32,
             dependent: (self.is_dependent() && !is_held).into(),
+            limits: self.chip.limits(),
+            checks_only: 0,
         };
         // SAFETY: the caller vouches for `args`, and `new` bound the stream's context.
         ffi::check(std::any::type_name::<Args>(), unsafe { launcher(args, &queue) })

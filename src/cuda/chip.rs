@@ -1,10 +1,11 @@
-//! What the choice of kernel needs to know of a device.
+//! The description of a device, by which kernels are chosen and launches are checked.
 
 use super::{abi, ffi};
-use candle_core::Result;
+use crate::variant::Tuning;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::CudaContext;
 use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute as Attribute;
+use candle_core::{Result, bail};
 use std::sync::{PoisonError, RwLock};
 
 /// The cluster sizes that K may be split over.
@@ -33,8 +34,44 @@ impl Chip {
         clusters: [66, 39, 30, 15],
     };
 
-    /// `context` is bound to this thread.
-    pub fn of(context: &CudaContext) -> Result<Self> {
+    /// What `chip=` may name: an A100, and an RTX 3090, 4090 and 5090.
+    pub const OTHERS: [Self; 4] = [
+        Self::without_wgmma(80, 108, 164),
+        Self::without_wgmma(86, 82, 100),
+        Self::without_wgmma(89, 128, 100),
+        Self::without_wgmma(120, 170, 100),
+    ];
+
+    const fn without_wgmma(compiled_for: i32, sms: usize, kib_per_sm: usize) -> Self {
+        // The driver reserves 1 KiB for each block.
+        let shared_bytes = [(kib_per_sm - 1) * 1024, (kib_per_sm / 2 - 1) * 1024];
+        Self { sms, has_wgmma: false, compiled_for, shared_bytes, clusters: [0; SPLITS.len()] }
+    }
+
+    /// The device, or the chip that `tuning` has it stand in for. `context` is bound to this thread.
+    pub fn of(context: &CudaContext, tuning: &Tuning) -> Result<Self> {
+        let own = Self::own(context)?;
+        tuning.chip.map_or(Ok(own), |capability| own.stand_in_for(capability))
+    }
+
+    fn stand_in_for(&self, capability: usize) -> Result<Self> {
+        let is_possible = |other: &Self| {
+            other.compiled_for as usize == capability
+                && self.shared_bytes[0] >= other.shared_bytes[0]
+                && self.has_pdl() >= other.has_pdl()
+                && self.has_fp8_mma() >= other.has_fp8_mma()
+        };
+        let Some(other) = Self::OTHERS.into_iter().find(is_possible) else {
+            bail!(
+                "`chip={capability}` in CANDLE_FP8_KERNEL asks for more than this GPU has with \
+                 kernels for sm_{}; expected a Hopper, and a build for it",
+                self.compiled_for
+            )
+        };
+        Ok(other)
+    }
+
+    fn own(context: &CudaContext) -> Result<Self> {
         static KNOWN: RwLock<Vec<(usize, Chip)>> = RwLock::new(Vec::new());
         let known = KNOWN.read().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, chip)) = known.iter().find(|(ordinal, _)| *ordinal == context.ordinal()) {
@@ -44,6 +81,14 @@ impl Chip {
         let chip = Self::probe(context)?;
         KNOWN.write().unwrap_or_else(PoisonError::into_inner).push((context.ordinal(), chip));
         Ok(chip)
+    }
+
+    pub fn limits(&self) -> abi::ChipLimits {
+        abi::ChipLimits {
+            shared_bytes: self.shared_bytes[0] as u32,
+            cluster_blocks: if self.compiled_for >= 90 { 8 } else { 1 },
+            has_pdl: self.has_pdl().into(),
+        }
     }
 
     /// How many blocks with this much shared memory fit an SM.
@@ -96,5 +141,20 @@ impl Chip {
             }
         }
         Ok(chip)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_chip_stands_in_only_for_what_it_can_run() {
+        let possible = |chip: Chip| [80, 86, 89, 120].map(|other| chip.stand_in_for(other).is_ok());
+        assert_eq!(possible(Chip::H100), [true; 4]);
+        let [a100, _, rtx_4090, _] = Chip::OTHERS;
+        assert_eq!(possible(a100), [true, true, false, false]);
+        assert_eq!(possible(rtx_4090), [false, true, true, false]);
+        assert_eq!(rtx_4090.limits().shared_bytes, 101_376);
     }
 }

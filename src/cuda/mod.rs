@@ -25,6 +25,8 @@ mod step;
 mod step_order;
 mod storage;
 mod stream_k;
+#[cfg(test)]
+mod sweep;
 mod tokens;
 mod tuning;
 mod weights;

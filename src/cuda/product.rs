@@ -197,7 +197,7 @@ impl Product {
 }
 
 impl GemmKernel {
-    fn launcher(self) -> Launcher<abi::Gemm> {
+    pub(super) fn launcher(self) -> Launcher<abi::Gemm> {
         static LOGGED: [Once; 5] = [const { Once::new() }; 5];
         let (launcher, path): (Launcher<abi::Gemm>, _) = match self {
             Self::Gemv => (abi::fp8_gemv, "mma.sync on a few BF16 tokens"),

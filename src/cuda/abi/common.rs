@@ -24,9 +24,20 @@ pub struct GraphBuilder {
     pub last_node: CUgraphNode,
 }
 
+/// What a chip allows a launch, as far as chips differ.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ChipLimits {
+    /// Of one block.
+    pub shared_bytes: u32,
+    /// The most blocks in a cluster: 1 on a chip without clusters.
+    pub cluster_blocks: u32,
+    pub has_pdl: i32,
+}
+
 /// Where a kernel is launched.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Queue {
     pub stream: CUstream,
     /// On the host. If it is not null, a launch adds a node to it and runs nothing.
@@ -34,6 +45,9 @@ pub struct Queue {
     pub device: i32,
     /// Programmatic dependent launch (PDL): start before the previous kernel has ended.
     pub dependent: i32,
+    pub limits: ChipLimits,
+    /// A launch is only checked against `limits`, which needs no device.
+    pub checks_only: i32,
 }
 
 /// A stack of row-major matrices as candle holds it, quantized or not.

@@ -99,6 +99,31 @@ fn token_counts_from_zero_to_a_thousand(device: &Device) -> Result<()> {
     check_schemes(&MAIN_SCHEMES, &[(192, 256)], &inputs, device)
 }
 
+/// K is long enough for the GEMV to want its deepest ring.
+#[cfg(feature = "cuda")]
+mod a_few_tokens_fit_an_rtx_card {
+    use super::*;
+
+    #[test]
+    fn cuda() -> Result<()> {
+        let (device, mut cases) = (Device::new_cuda(0)?, Cases::default());
+        for scheme in [BLOCK, CHANNEL, MXFP8, NVFP4, MXFP4, BF16] {
+            let matrix = Matrix::random(scheme, 72, 4096, 1)?;
+            let layer = QuantLinear::new(matrix.weight(), None, ActivationPolicy::Auto, &device)?;
+            for count in [2, 3, 8] {
+                cases.check(format!("{}, {count} tokens", scheme.0), || {
+                    let x = tokens(count, 4096, DType::BF16)?;
+                    let expected = Expected::new(1, |_| matrix.apply(&values(&x)?, false))?;
+                    let x = x.to_device(&device)?;
+                    let y = candle_fp8::ops::with_kernel("chip=86", || x.apply(&layer))?;
+                    expected.judge(&y, ActivationPolicy::Unquantized)
+                });
+            }
+        }
+        cases.finish()
+    }
+}
+
 fn ragged_shapes(device: &Device) -> Result<()> {
     let schemes = [&MAIN_SCHEMES[..], &[STATIC, MXFP4]].concat();
     let shapes = [(37, 50), (161, 464), (24, 2066), (576, 130)];

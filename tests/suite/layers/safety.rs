@@ -277,13 +277,18 @@ fn a_thread_that_writes_the_input_cannot_hang_a_layer(device: &Device) -> Result
 fn an_unknown_kernel_is_an_error(device: &Device) -> Result<()> {
     let x = tokens(1, HIDDEN, DType::BF16)?.to_device(device)?;
     for (_, layer) in layers(BLOCK, ActivationPolicy::Auto, device)? {
-        for (setting, word) in [("avx3", "avx3"), ("mma,mmma", "mmma"), ("tokens=7", "tokens=7")] {
+        for (setting, word) in [
+            ("avx3", "avx3"),
+            ("mma,mmma", "mmma"),
+            ("chip=75", "chip=75"),
+            ("tokens=7", "tokens=7"),
+        ] {
             ensure_refused(
                 ops::with_kernel(setting, || layer.forward(&x)),
                 &[word, "CANDLE_FP8_KERNEL"],
             )?;
         }
-        ops::with_kernel("portable,strips=2,pdl=0", || layer.forward(&x))?;
+        ops::with_kernel("portable,width=128,pdl=0", || layer.forward(&x))?;
     }
     Ok(())
 }

@@ -48,15 +48,15 @@ pub(crate) use step_runner::StepRunner;
 pub use swizzle::{swizzle_scales, unswizzle_scales};
 pub(crate) use tokens::{NAN_ROW, argmax, gather_rows};
 
-#[doc(hidden)]
 pub use crate::variant::with_kernel;
 
 use candle_core::op::BackpropOp;
 use candle_core::{Device, Error, Result, Shape, Storage, Tensor};
 use std::sync::{Arc, OnceLock};
 
-/// The names that [`with_kernel`] takes on `device`.
-#[doc(hidden)]
+/// Names for [`with_kernel`] that between them reach every kernel that `device` can run.
+///
+/// The first is what runs by default. The names may change from one release to the next.
 pub fn kernel_variants(device: &Device) -> Result<Vec<&'static str>> {
     check::supported(device)?;
     match device {

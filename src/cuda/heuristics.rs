@@ -10,12 +10,9 @@ const LONGEST_GEMV_BYTES: usize = 32 << 20;
 
 /// Folding reads and writes all weights once more, which fewer tokens do not pay for.
 const FEWEST_FOLDED_ROWS: usize = 1024;
-/// Tokens times weight tiles. A dense product of fewer takes an H100 under 12 µs in BF16, which is less
-/// than the host needs to launch both the rounding and the FP8 product.
+/// Rows, of all groups, times a group's weight tiles. A product of fewer takes an H100 under 12 µs in
+/// BF16, which is less than the host needs to launch both the rounding and the FP8 product.
 const FEWEST_ROUNDED_PRODUCTS: usize = 1 << 17;
-/// The same for all experts' first product. Below it FP8 saves a layer about 30 µs at most, and adds a
-/// fifth to the KL divergence of a model so small.
-const FEWEST_ROUNDED_EXPERT_PRODUCTS: usize = 1 << 20;
 /// 16 MiB in FP8. On smaller weights, pairs gain nothing under 1024 tokens.
 const FEWEST_PAIRED_WEIGHT_TILES: usize = 1 << 11;
 
@@ -195,12 +192,9 @@ impl Heuristics {
         !is_masked && self.tuning.gemv.unwrap_or(pays)
     }
 
-    /// Whether FP8 tokens save enough time to be worth their launch and their error.
+    /// Whether FP8 tokens save enough time to be worth their launch.
     fn rounding_pays(&self, weights: &Weights) -> bool {
-        let ProblemShape { rows, is_dense, .. } = self.shape;
-        let fewest =
-            if is_dense { FEWEST_ROUNDED_PRODUCTS } else { FEWEST_ROUNDED_EXPERT_PRODUCTS };
-        rows * weights.tiles_per_group() >= fewest
+        self.shape.rows * weights.tiles_per_group() >= FEWEST_ROUNDED_PRODUCTS
     }
 
     /// A pair reads its weights once for 256 rows, but cannot split K, and wastes more of a last tile.
@@ -239,12 +233,17 @@ mod tests {
             let heuristics = Heuristics { chip: Chip::H100, tuning, shape };
             heuristics.products([(&weights, Fp8Tokens::IfFaster)]).0[0]
         };
-        let shapes = |tokens| [ProblemShape::dense(tokens), ProblemShape::routed(tokens, dispatch)];
-        for (small, large) in shapes(1023).into_iter().zip(shapes(1024)) {
+        let routed =
+            |tokens| ProblemShape::routed(tokens, Dispatch { experts: 8, held: 8, ..dispatch });
+        for (small, large) in
+            [(ProblemShape::dense(1023), ProblemShape::dense(1024)), (routed(127), routed(128))]
+        {
             assert_eq!(kernel(small, None), GemmKernel::A16);
             assert_eq!(kernel(small, Some(true)), GemmKernel::A8);
             assert_eq!(kernel(large, None), GemmKernel::A8);
         }
+        // Granite's layer, as soon as its experts fill tiles of 128 tokens.
+        assert_eq!(kernel(ProblemShape::routed(200, dispatch), None), GemmKernel::A8);
     }
 
     #[test]

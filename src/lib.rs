@@ -34,9 +34,6 @@ mod weight;
 pub use checkpoint::{
     Checkpoint, CheckpointWriter, PackedExperts, QuantConfig, WriteEvent, WriteReport,
 };
-// For the examples, which read the same files and follow the same rules as the library.
-#[doc(hidden)]
-pub use checkpoint::{read_json, read_text};
 pub use format::{
     Format, KvShape, MlpActivation, Recipe, Routing, Sampled, Sampling, ScaleLayout, ScaleRounding,
     Scoring,

@@ -21,7 +21,7 @@ pub(crate) fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
 }
 
 /// Reads a file in UTF-8 or, after a byte-order mark, in UTF-16. Errors name the file.
-pub fn read_text(path: &Path) -> Result<String> {
+fn read_text(path: &Path) -> Result<String> {
     let read = || {
         let size = std::fs::metadata(path)?.len();
         if size > MAX_FILE_BYTES {
@@ -41,7 +41,7 @@ pub fn read_text(path: &Path) -> Result<String> {
 ///
 /// Python's `Infinity` and `NaN` become `{"__float__": "Infinity"}` and so on, which is how
 /// transformers 5 saves them. No getter takes that for a number, or for an absent key.
-pub fn read_json(path: &Path) -> Result<Value> {
+pub(crate) fn read_json(path: &Path) -> Result<Value> {
     parse_json(&read_text(path)?).map_err(|error| about(path.display(), error))
 }
 

@@ -1,8 +1,10 @@
 //! Finds tensors that are stored under a layer and that the layer did not read. Dropping one, such
 //! as a shared expert or a routing bias, would change the model's output without an error.
 
+use super::config::QuantConfig;
 use super::tensors::Reader;
 use candle_core::{Result, bail};
+use candle_nn::VarBuilder;
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
@@ -77,6 +79,31 @@ enum Verdict {
     /// The caller may say that it loads this.
     Neighbour,
     Allow,
+}
+
+impl QuantConfig {
+    /// The full names of the tensors under `vb` that may matter, and that this [strict](Self::strict)
+    /// config has not read through a layer or [`Self::get_plain`]. `vb.get` does not count.
+    pub fn unread(&self, vb: &VarBuilder) -> Vec<String> {
+        Reader::new(self, vb).unread(&vb.prefix())
+    }
+
+    /// Fails with the first of the [`Self::unread`] tensors, if there are any.
+    pub fn check_all_read(&self, vb: &VarBuilder) -> Result<()> {
+        Reader::new(self, vb).audit(&vb.prefix(), Loaded::Block)
+    }
+
+    /// Fails with "`tensor`: the tensor is stored, but `why`", unless
+    /// [`Self::with_unused_tensor_warnings`] is off.
+    pub fn refuse_unused(&self, tensor: &str, why: &str) -> Result<()> {
+        if self.allows_unused {
+            return Ok(());
+        }
+        bail!(
+            "{tensor}: the tensor is stored, but {why}. If you load it yourself or mean to leave \
+             it out, set `QuantConfig::with_unused_tensor_warnings(false)`"
+        )
+    }
 }
 
 impl Reader<'_> {

@@ -102,8 +102,31 @@ impl QuantConfig {
         !self.scheme.rules.is_empty()
     }
 
-    /// For loading one layer from a complete description: every unread tensor is an error.
-    pub(crate) fn strict(&self) -> Self {
+    /// The activation policy.
+    pub fn policy(&self) -> ActivationPolicy {
+        self.policy
+    }
+
+    /// A config that records which tensors it and its clones read, for [`Self::check_all_read`] and
+    /// [`Self::unread`]. Its layers refuse every tensor that they leave unread, whatever
+    /// [`Self::with_unused_tensor_warnings`] says.
+    ///
+    /// ```
+    /// use candle_core::{DType, Device};
+    /// use candle_fp8::{Checkpoint, QuantLinear};
+    ///
+    /// // SAFETY: nothing changes the files while they are mapped.
+    /// let checkpoint = unsafe { Checkpoint::open("tests/data/mistral-bf16")? };
+    /// let vb = checkpoint.var_builder(DType::F32, &Device::Cpu).pp("model.layers.0.mlp");
+    /// let quant = checkpoint.quant_config().strict();
+    /// for name in ["up_proj", "down_proj"] {
+    ///     QuantLinear::load(64, 64, &quant, vb.pp(name))?;
+    /// }
+    /// assert_eq!(quant.unread(&vb), ["model.layers.0.mlp.gate_proj.weight"]);
+    /// assert!(quant.check_all_read(&vb).is_err());
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn strict(&self) -> Self {
         Self { read_log: Some(Arc::new(ReadLog::strict())), ..self.clone() }
     }
 
@@ -121,17 +144,6 @@ impl QuantConfig {
             ),
             _ => tracing::debug!("{message}"),
         }
-    }
-
-    /// Refuses a tensor that the caller may be loading, unless it has said that it does.
-    pub(crate) fn refuse_unused(&self, tensor: &str, why: &str) -> Result<()> {
-        if self.allows_unused {
-            return Ok(());
-        }
-        bail!(
-            "{tensor}: the tensor is stored, but {why}. If you load it yourself or mean to leave \
-             it out, set `QuantConfig::with_unused_tensor_warnings(false)`"
-        )
     }
 }
 

@@ -7,7 +7,7 @@ use super::feed_forward::FeedForward;
 use super::parallel::load_layers;
 use super::prefixes::Prefixes;
 use super::rms_norm;
-use crate::checkpoint::{EmbeddingTable, Loaded, QuantConfig, Reader};
+use crate::checkpoint::{EmbeddingTable, QuantConfig, Reader};
 use crate::format::Format;
 use crate::nn::QuantLinear;
 use crate::ops::{RmsNorm, Rope, check};
@@ -62,8 +62,8 @@ impl Decoder {
         let (dtype, device) = (vb.dtype(), vb.device().clone());
         check::float("the decoder's VarBuilder", dtype)?;
         let quant = &quant.strict();
-        let root = Reader::new(quant, &vb);
-        let prefixes = Prefixes::find(config, &root);
+        let root = vb.clone();
+        let prefixes = Prefixes::find(config, quant, &root);
         // The head goes first: its staging copy is the largest, and nothing else is held yet.
         let head_format = config.quantized_head.then_some(Format::Fp8Channel);
         let head_quant = quant.clone().with_quantize_on_load(head_format);
@@ -74,7 +74,7 @@ impl Decoder {
         let embedding = Embedding::new(embedding, dtype, &device)?;
         let vb = vb.pp(prefixes.body);
         let norm = residual_norm(config, quant, vb.pp("norm"))?;
-        prefixes.audit(config, &root)?;
+        prefixes.audit(config, quant, &root)?;
         let load_layer = |index| Layer::load(config, index, quant, vb.pp("layers").pp(index));
         let layers = load_layers(config.layers, &device, load_layer, layer_done)?;
         let rope = &config.architecture.attention.rope;
@@ -131,7 +131,7 @@ impl Layer {
             feed_forward_norm: norm("post_attention_layernorm")?,
             feed_forward: FeedForward::load(config, index, quant, &vb)?,
         };
-        Reader::new(quant, &vb).audit(&vb.prefix(), Loaded::Block)?;
+        quant.check_all_read(&vb)?;
         Ok(layer)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::architecture::Architecture;
 use super::config::DecoderConfig;
-use crate::checkpoint::{QuantConfig, Reader};
+use crate::checkpoint::QuantConfig;
 use crate::nn::{GatedMlp, SparseMoe};
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
@@ -23,9 +23,8 @@ impl FeedForward {
         vb: &VarBuilder,
     ) -> Result<Self> {
         let Architecture { mlp_width, mlp_activation, mlp_bias, moe_name, .. } = model.architecture;
-        let reader = Reader::new(quant, vb);
         for mlp in ["mlp.", "mlp.shared_experts."] {
-            if reader.has_layer(&reader.path(&format!("{mlp}down_proj"))) {
+            if quant.has_layer(&vb.pp(format!("{mlp}down_proj"))) {
                 let check = |name| mlp_bias.check(&vb.pp(format!("{mlp}{name}")));
                 ["gate_proj", "up_proj", "down_proj"].into_iter().try_for_each(check)?;
             }

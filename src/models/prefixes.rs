@@ -1,8 +1,9 @@
 //! Where a decoder's tensors are in a checkpoint, and what else may lie beside them.
 
 use super::config::DecoderConfig;
-use crate::checkpoint::Reader;
+use crate::QuantConfig;
 use candle_core::{Result, bail};
+use candle_nn::VarBuilder;
 use std::collections::BTreeMap;
 
 /// Words in the names of modules that a language model runs without.
@@ -40,8 +41,8 @@ impl Prefixes {
         ("language_model.model", "language_model.lm_head"),
     ];
 
-    pub(super) fn find(config: &DecoderConfig, reader: &Reader<'_>) -> Self {
-        let has = |layer: &str| reader.has_layer(&reader.path(layer));
+    pub(super) fn find(config: &DecoderConfig, quant: &QuantConfig, vb: &VarBuilder) -> Self {
+        let has = |layer: &str| quant.has_layer(&vb.pp(layer));
         let layout = Self::LAYOUTS.into_iter().find(|(body, _)| has(&format!("{body}.norm")));
         let (body, head) = layout.unwrap_or(Self::LAYOUTS[0]);
         let (embedding, head) = (format!("{body}.embed_tokens"), head.to_owned());
@@ -53,11 +54,18 @@ impl Prefixes {
         }
     }
 
-    /// Accounts for the tensors outside the decoder's layers, once `reader` has seen the embedding,
-    /// the final norm and the output layer load. Each layer accounts for its own.
-    pub(super) fn audit(&self, config: &DecoderConfig, reader: &Reader<'_>) -> Result<()> {
-        let (root, body) = (reader.path(""), reader.path(&format!("{}.", self.body)));
+    /// Accounts for the tensors outside the decoder's layers, once the strict `quant` has read the
+    /// embedding, the final norm and the output layer. Each layer accounts for its own.
+    pub(super) fn audit(
+        &self,
+        config: &DecoderConfig,
+        quant: &QuantConfig,
+        vb: &VarBuilder,
+    ) -> Result<()> {
+        let (root, body) = (vb.prefix(), format!("{}.", vb.pp(self.body).prefix()));
         let layers = format!("{body}layers.");
+        let has =
+            |layer: usize, name| quant.has_layer(&vb.pp(self.body).pp("layers").pp(layer).pp(name));
         // All that a multimodal wrapper holds outside its language model serves other inputs.
         let is_wrapped = self.body.contains(WRAPPED);
         let is_other_module = |name: &str| {
@@ -66,9 +74,10 @@ impl Prefixes {
         };
         // Without the files' headers nothing lists a further layer, so it is asked for by name.
         let next = config.layers + config.prediction_layers;
-        let probe = Some(format!("{layers}{next}.input_layernorm.weight"));
+        let probe =
+            has(next, "input_layernorm").then(|| format!("{layers}{next}.input_layernorm.weight"));
         let (mut further, mut outside) = (BTreeMap::new(), None);
-        for name in reader.unread(&root).into_iter().chain(probe.filter(|n| reader.contains(n))) {
+        for name in quant.unread(vb).into_iter().chain(probe) {
             let index = name.strip_prefix(&layers).and_then(|rest| rest.split('.').next());
             match index.and_then(|index| index.parse::<usize>().ok()) {
                 Some(index) if index < config.layers => {}
@@ -83,7 +92,7 @@ impl Prefixes {
         }
         // Where prediction layers are known by their input, the config's count of them is not
         // needed, and would hide an ordinary layer before them.
-        let predicts = |index: &usize| reader.has_layer(&format!("{layers}{index}.eh_proj"));
+        let predicts = |index: &usize| has(*index, "eh_proj");
         let first_known = further.keys().copied().find(predicts);
         let is_ordinary = |index: &usize| {
             !predicts(index) && (*index >= next || first_known.is_some_and(|first| *index < first))
@@ -93,9 +102,9 @@ impl Prefixes {
                 "`num_hidden_layers` is {}; expected it to count every layer",
                 config.layers
             );
-            reader.quant.refuse_unused(name, &why)?;
+            quant.refuse_unused(name, &why)?;
         }
         let why = "the decoder has no use for it; expected a causal language model";
-        outside.map_or(Ok(()), |name| reader.quant.refuse_unused(&name, why))
+        outside.map_or(Ok(()), |name| quant.refuse_unused(&name, why))
     }
 }

@@ -209,21 +209,25 @@ impl MoeConfig {
         self.routing
     }
 
-    pub(crate) fn with_router_bias(self, has_bias: bool) -> Self {
+    /// Says whether the router has a `bias`. Without this, a stored one is used.
+    pub fn with_router_bias(self, has_bias: bool) -> Self {
         Self { biases: Biases { router: Some(has_bias), ..self.biases }, ..self }
     }
 
-    pub(crate) fn with_shared_bias(self, has_bias: bool) -> Self {
+    /// Says whether the shared experts and latent projections have biases. Without this, stored
+    /// ones are used.
+    pub fn with_shared_bias(self, has_bias: bool) -> Self {
         Self { biases: Biases { shared: Some(has_bias), ..self.biases }, ..self }
     }
 
     /// Scores a group of experts by the sum of its best two, though there is no correction bias.
-    pub(crate) fn with_groups_scored_by_two(self) -> Self {
+    pub fn with_groups_scored_by_two(self) -> Self {
         Self { correction_bias: CorrectionBias::Zeros, ..self }
     }
 
-    /// For a config that a family has described in full: what it does not mention is not there.
-    pub(crate) fn completed(self) -> Result<Self> {
+    /// Says that the description is whole, as [`Self::from_dir`]'s is: a bias or a module that it
+    /// does not mention is an error. This also checks the routing.
+    pub fn completed(self) -> Result<Self> {
         self.routing.validate(self.experts)?;
         let Biases { router, experts, shared } = self.biases;
         let [router, experts, shared] = [router, experts, shared].map(|bias| bias.or(Some(false)));

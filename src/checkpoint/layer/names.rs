@@ -1,9 +1,11 @@
 //! The names of a layer's tensors, in every dialect.
 
 use crate::checkpoint::audit::is_harmless;
+use crate::checkpoint::config::QuantConfig;
 use crate::checkpoint::dialect::comfy;
 use crate::checkpoint::tensors::{Reader, Role};
 use candle_core::{DType, Result, bail};
+use candle_nn::VarBuilder;
 
 // Quark may keep scales in a `_quantizer` module, and numbers NVFP4's two stages there.
 
@@ -103,6 +105,13 @@ fn scale_names(weight: &str, start: &str) -> &'static [&'static str] {
 /// The name of the weight of `layer`, if it is stored without a scale.
 pub(crate) fn plain_weight(reader: &Reader<'_>, layer: &str) -> Option<String> {
     locate(reader, layer).filter(|_| !has_scale(reader, layer)).map(|(weight, _)| weight)
+}
+
+impl QuantConfig {
+    /// Whether the module at `vb` has a weight, under any dialect's name for it.
+    pub fn has_layer(&self, vb: &VarBuilder) -> bool {
+        Reader::new(self, vb).has_layer(&vb.prefix())
+    }
 }
 
 impl Reader<'_> {

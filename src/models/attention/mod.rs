@@ -5,11 +5,11 @@ mod latent;
 
 use super::architecture::{AttentionConfig, Kind};
 use super::config::DecoderConfig;
-use crate::checkpoint::{QuantConfig, Reader};
+use crate::checkpoint::QuantConfig;
 use crate::format::KvShape;
 use crate::nn::QuantLinear;
 use crate::ops::{self, Batch, KvPages, Rope};
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use grouped::Grouped;
 use latent::Latent;
@@ -46,10 +46,9 @@ impl Attention {
             }
         };
         let sinks = || {
-            let (reader, own) =
-                (Reader::new(quant, &vb), shard.equal_part(config.heads, 1, "heads")?);
-            let all = reader.vector(&reader.path("sinks"), config.heads)?;
-            all.narrow(0, own.start, own.len())?.to_device(vb.device())
+            let own = config.heads / shard.world();
+            let all = quant.get_plain(config.heads, "sinks", &vb.to_dtype(DType::F32))?;
+            all.narrow(0, shard.rank() * own, own)
         };
         let sinks = config.has_sinks.then(sinks).transpose()?;
         let (width, vb) = (config.heads * value_width, vb.pp("o_proj"));

@@ -5,8 +5,8 @@ mod common;
 #[cfg(test)]
 mod tests;
 
-use anyhow::Result;
-use candle_fp8::{CheckpointWriter, Format, WriteEvent};
+use anyhow::{Result, ensure};
+use candle_fp8::{CheckpointWriter, Format, QuantConfig, WriteEvent};
 use clap::Parser;
 use common::note;
 use std::io::Write;
@@ -44,7 +44,11 @@ fn run(args: &Args, stdout: &mut impl Write, mut warn: impl FnMut(String)) -> Re
     let recipe = common::recipe(args.format, args.no_scale_search);
     let writer = CheckpointWriter::new(&args.out, recipe)?.with_error_measured(args.report_error);
     let writer = args.skip.iter().try_fold(writer, |writer, regex| writer.with_skipped(regex))?;
-    let dir = common::hub::folder(&args.model)?;
+    // The writer would refuse it too, but only after its weights are downloaded.
+    let (dir, ()) = common::hub::folder_with(&args.model, |dir| {
+        ensure!(!QuantConfig::from_dir(dir)?.is_quantized(), "{} is already quantized", args.model);
+        Ok(())
+    })?;
 
     let bar = common::progress_bar(0, "Quantizing {wide_bar} {bytes}/{total_bytes}")?;
     let report = writer.write(dir, |event| match event {

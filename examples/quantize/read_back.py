@@ -12,7 +12,6 @@ For each format it writes a checkpoint, and compares three sets of logits with t
 It needs torch, transformers, accelerate and compressed-tensors.
 """
 
-import itertools
 import json
 import subprocess
 import sys
@@ -37,7 +36,7 @@ MERGED = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3")
 MODELS = ["qwen3-bf16", "mixtral-sliding-bf16", "qwen2_moe-bf16", "deepseek_v2-bf16", "granitemoe-small-bf16"]
 TOKENS = list(range(3, 27))
 BOUND = 1e-5  # the rounding of F32 sums; one wrong scale costs a thousand times that
-BF16_BOUND = 0.05  # transformers rounds some expanded weights to BF16, which may also send a token to another expert
+NVFP4_BOUND = 0.01  # compressed-tensors expands weights to BF16, which is exact for MXFP8 and MXFP4
 
 
 def example(name: str, *arguments: object) -> str:
@@ -56,12 +55,14 @@ def logits(model: Path, scratch: Path, quantize: str = "none") -> Tensor:
     return load_file(out)["logits"].clone()
 
 
-def pretrained_logits(model: Path) -> Tensor:
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+def pretrained_logits(model: Path, format_name: str) -> Tensor:
+    # compressed-tensors expands the other formats to BF16, whatever the model's dtype.
+    dtype = torch.float32 if format_name.startswith("fp8") else torch.bfloat16
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     with torch.no_grad():
         # compressed-tensors expands the weights in the first pass. The second leaves activations unrounded.
         loaded(torch.tensor([TOKENS[:1]]))
-        loaded.apply(disable_quantization)
+        torch.nn.Module.float(loaded.apply(disable_quantization))
         return loaded(torch.tensor([TOKENS])).logits[0]
 
 
@@ -119,32 +120,36 @@ def expand(quantized: Path, out: Path) -> None:
     (out / "config.json").write_text(json.dumps(config))
 
 
-def check(model: Path, format_name: str) -> bool:
+def check(model: Path, format_name: str, *options: str) -> bool:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         written, expanded = scratch / "written", scratch / "expanded"
-        is_warned = "transformers" in example("quantize", "--model", model, "--format", format_name, "--out", written)
+        warnings = example("quantize", "--model", model, "--format", format_name, "--out", written, *options)
+        is_warned = "transformers" in warnings
         expand(written, expanded)
-        expected = logits(model, scratch, format_name)
+        # Quantizing on load cannot skip layers.
+        expected = logits(written, scratch) if options else logits(model, scratch, format_name)
 
         def error(found: Tensor) -> float:
             return float((found - expected).norm() / expected.norm())
 
         errors = [error(logits(each, scratch)) for each in (written, expanded)]
         try:
-            loaded = error(pretrained_logits(written))
-            is_read, outcome = loaded < BF16_BOUND, f"{loaded:.1e}"
+            loaded = error(pretrained_logits(written, format_name))
+            is_read, outcome = loaded < (NVFP4_BOUND if format_name == "nvfp4" else BOUND), f"{loaded:.1e}"
         except Exception as refusal:
-            is_read, outcome = False, type(refusal).__name__
-    print(f"{model.name}, {format_name}: relative error {errors[0]:.1e} as written, {errors[1]:.1e} as expanded, "
-          f"{outcome} by from_pretrained{' (warned of)' if is_warned else ''}", flush=True)
+            is_read, outcome = False, f"{refusal!r:.80}"
+    print(f"{model.name}, {' '.join([format_name, *options])}: relative error {errors[0]:.1e} as written, "
+          f"{errors[1]:.1e} as expanded, {outcome} by from_pretrained{' (warned of)' if is_warned else ''}", flush=True)
     return all(each < BOUND for each in errors) and is_read != is_warned
 
 
 def main(model: str | None = None, *formats: str) -> None:
     models = [Path(model)] if model else [Path("tests/data", name) for name in MODELS]
-    cases = itertools.product(models, formats or FORMATS)
-    if failed := [f"{path.name} in {name}" for path, name in cases if not check(path, name)]:
+    cases = [(path, [name]) for path in models for name in formats or FORMATS]
+    if not model:
+        cases += [(models[-1], [name, "--skip", "experts"]) for name in FORMATS]
+    if failed := [f"{path.name} in {' '.join(words)}" for path, words in cases if not check(path, *words)]:
         sys.exit(f"the weights differ, or a warning is untrue: {', '.join(failed)}")
 
 

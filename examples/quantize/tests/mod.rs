@@ -179,3 +179,18 @@ fn granites_experts_are_written_one_by_one_in_fp8_blocks_too() -> Result<()> {
     ensure!(written[up].dtype() == DType::F8E4M3 && written[up].dims() == [128, 64]);
     Ok(())
 }
+
+/// transformers knows Granite's experts only as stacks.
+#[test]
+fn a_stack_that_is_skipped_whole_stays_a_stack() -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let (source, out) = (granite(&scratch.path().join("in"), 64)?, scratch.path().join("out"));
+    ensure!(quantize(&source, &out, "--format fp8-channel --skip experts")?.is_empty());
+    let (before, after) = (tensors(source)?, tensors(&out)?);
+    ensure!(!after.keys().any(|name| name.contains("experts")), "the experts are taken apart");
+    for stack in ["input_linear", "output_linear"] {
+        let name = format!("model.layers.0.block_sparse_moe.{stack}.weight");
+        ensure!(after[&name].to_vec3::<half::bf16>()? == before[&name].to_vec3::<half::bf16>()?);
+    }
+    logits(&out, None).map(drop)
+}

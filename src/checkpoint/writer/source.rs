@@ -5,7 +5,7 @@ use crate::checkpoint::files::folder::{Folder, Header};
 use crate::error::about;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use serde_json::Value;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// How the stack of both input projections and that of the output projection are named.
 const FUSED_STACKS: [[&str; 2]; 3] = [
@@ -26,6 +26,8 @@ pub struct Item<'a> {
     pub origin: Origin,
     pub quantize: bool,
     folder: &'a Folder,
+    /// The name in the source, which for an expert may be that of a stack.
+    stored_name: &'a str,
     /// A whole tensor, or one expert's part of a stack.
     stored: Header,
     /// Which of two projections this is, if `stored` holds both.
@@ -48,11 +50,21 @@ pub enum Origin {
 }
 
 impl<'a> Item<'a> {
-    fn whole(folder: &'a Folder, name: &str, header: &Header) -> Result<Self> {
-        let dtype = DType::try_from(header.dtype).map_err(|error| about(name, error))?;
-        let (name, dims, stored) = (name.to_owned(), header.dims.clone(), header.clone());
+    fn whole(folder: &'a Folder, stored_name: &'a str, header: &Header) -> Result<Self> {
+        let dtype = DType::try_from(header.dtype).map_err(|error| about(stored_name, error))?;
+        let (name, dims, stored) = (stored_name.to_owned(), header.dims.clone(), header.clone());
         let origin = Origin::Tensor;
-        Ok(Self { name, dtype, dims, origin, quantize: false, folder, stored, half: None })
+        Ok(Self {
+            name,
+            dtype,
+            dims,
+            origin,
+            quantize: false,
+            folder,
+            stored_name,
+            stored,
+            half: None,
+        })
     }
 
     /// The name of the layer, if this is the weight of one.
@@ -152,6 +164,22 @@ pub fn items<'a>(folder: &'a Folder, config: &Value) -> Result<Vec<Item<'a>>> {
         bail!("{} is stored both alone and in a stack; expected it once", twice.name)
     }
     Ok(items)
+}
+
+/// Puts back the stacks of each block in which no expert is quantized, since some readers know
+/// them in no other form.
+pub fn restack<'a>(folder: &'a Folder, items: &[Item<'a>]) -> Result<Vec<Item<'a>>> {
+    let block = |item: &Item| item.expert().map(|(block, _)| block.to_owned());
+    let quantized: BTreeSet<_> = items.iter().filter(|item| item.quantize).map(block).collect();
+    let (mut kept, mut stacks) = (Vec::new(), BTreeSet::new());
+    for item in items {
+        if item.origin == Origin::Tensor || quantized.contains(&block(item)) {
+            kept.push(item.clone());
+        } else if stacks.insert(item.stored_name) {
+            kept.push(Item::whole(folder, item.stored_name, &folder.headers[item.stored_name])?);
+        }
+    }
+    Ok(kept)
 }
 
 /// Moves the experts of `block`, whose gate and up are one stack, out of `tensors`.

@@ -188,6 +188,8 @@ fn a_stack_that_is_skipped_whole_stays_a_stack() -> Result<()> {
     ensure!(quantize(&source, &out, "--format fp8-channel --skip experts")?.is_empty());
     let (before, after) = (tensors(source)?, tensors(&out)?);
     ensure!(!after.keys().any(|name| name.contains("experts")), "the experts are taken apart");
+    let config = fs::read_to_string(out.join("config.json"))?;
+    ensure!(config.contains("block_sparse_moe.experts\""), "readers are not told to leave them");
     for stack in ["input_linear", "output_linear"] {
         let name = format!("model.layers.0.block_sparse_moe.{stack}.weight");
         ensure!(after[&name].to_vec3::<half::bf16>()? == before[&name].to_vec3::<half::bf16>()?);

@@ -138,7 +138,7 @@ impl CheckpointWriter {
         }
         warnings.iter().for_each(|warning| notify(WriteEvent::Warning(warning)));
 
-        let items = source::restack(&quant.folder, &items)?;
+        let items = source::restack(&quant.folder, &items, &plan::plain_blocks(&items))?;
         let output = Output::create(&self.out)?;
         others.to_copy.iter().try_for_each(|file| output.copy(dir, file))?;
         let report = weights::write(&items, self.recipe, self.measures_error, &output, notify)?;

@@ -5,7 +5,7 @@ use super::source::Item;
 use crate::format::{Format, merged_layers};
 use candle_core::{DType, Error, Result, bail};
 use fancy_regex::Regex;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
 /// Each output file takes about this many bytes of the source, which bounds the memory in use.
@@ -86,7 +86,18 @@ fn expert_counts(items: &[Item]) -> HashSet<usize> {
 pub fn plain_layers(items: &[Item]) -> Vec<String> {
     let plain = items.iter().filter(|item| !item.quantize).filter_map(Item::layer);
     // A tied head has no tensor, and is a layer all the same.
-    plain.filter(|&layer| layer != "lm_head").chain(["lm_head"]).map(String::from).collect()
+    let layers = plain.filter(|&layer| layer != "lm_head").chain(["lm_head"]).map(String::from);
+    // In transformers, the experts of a block are one module.
+    layers.chain(plain_blocks(items).into_iter().map(|block| format!("{block}.experts"))).collect()
+}
+
+/// The MoE blocks in which no expert is quantized.
+pub fn plain_blocks<'a>(items: &'a [Item]) -> BTreeSet<&'a str> {
+    let blocks = |quantize| {
+        let items = items.iter().filter(|item| item.quantize == quantize);
+        items.filter_map(|item| Some(item.expert()?.0)).collect::<BTreeSet<_>>()
+    };
+    &blocks(false) - &blocks(true)
 }
 
 /// The name of each output file, and its run of `items`.

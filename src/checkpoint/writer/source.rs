@@ -166,14 +166,16 @@ pub fn items<'a>(folder: &'a Folder, config: &Value) -> Result<Vec<Item<'a>>> {
     Ok(items)
 }
 
-/// Puts back the stacks of each block in which no expert is quantized, since some readers know
-/// them in no other form.
-pub fn restack<'a>(folder: &'a Folder, items: &[Item<'a>]) -> Result<Vec<Item<'a>>> {
-    let block = |item: &Item| item.expert().map(|(block, _)| block.to_owned());
-    let quantized: BTreeSet<_> = items.iter().filter(|item| item.quantize).map(block).collect();
+/// Puts back the stacks of `blocks`, since some readers know them in no other form.
+pub fn restack<'a>(
+    folder: &'a Folder,
+    items: &[Item<'a>],
+    blocks: &BTreeSet<&str>,
+) -> Result<Vec<Item<'a>>> {
     let (mut kept, mut stacks) = (Vec::new(), BTreeSet::new());
     for item in items {
-        if item.origin == Origin::Tensor || quantized.contains(&block(item)) {
+        let is_in_block = item.expert().is_some_and(|(block, _)| blocks.contains(block));
+        if item.origin == Origin::Tensor || !is_in_block {
             kept.push(item.clone());
         } else if stacks.insert(item.stored_name) {
             kept.push(Item::whole(folder, item.stored_name, &folder.headers[item.stored_name])?);

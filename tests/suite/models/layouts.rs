@@ -1,6 +1,7 @@
 //! A model's tensors under other names, and with some of them missing.
 
 use super::Folder;
+use crate::checkpoint::fixture::Fixture;
 use crate::support::{Cases, ensure_close, ensure_refused};
 use anyhow::Result;
 use candle_core::{Device, Error, Tensor};
@@ -52,6 +53,19 @@ fn the_language_model_of_a_multimodal_wrapper_runs() -> Result<()> {
         }
     }
     cases.finish()
+}
+
+#[test]
+fn what_a_wrapper_holds_outside_its_language_model_may_stay_unread() -> Result<()> {
+    let folder = Folder::shipped(QWEN3)?;
+    let load = |extra: &str| {
+        let tensors = Fixture::read(&folder.dir)?.renamed("model.", "language_model.model.");
+        let dir = tensors.with(extra, &folder.logits).write()?;
+        let copy = Folder { dir: dir.path().into(), ..Folder::open(&folder.dir)? };
+        copy.load_exact(&folder.config()?, &Device::Cpu)
+    };
+    load("connector.weight")?;
+    ensure_refused(load("language_model.score.weight").map_err(Error::msg), &["score.weight"])
 }
 
 #[test]

@@ -27,6 +27,7 @@ pub mod models;
 mod nn;
 pub mod ops;
 mod shard;
+mod step;
 mod tensor;
 mod variant;
 mod weight;
@@ -41,10 +42,11 @@ pub use format::{
 #[cfg(feature = "nccl")]
 pub use nn::all_reduce;
 pub use nn::{
-    DenseMoe, Experts, Fp8Linear, Fp8SparseMoe, GatedMlp, KvCache, LinearLayer, MaskedMoe,
-    MoeConfig, MoeSplit, QuantLinear, Router, SequenceId, SparseMoe, SparseMoeLayer,
+    DenseMoe, Experts, Fp8Linear, Fp8SparseMoe, GatedMlp, LinearLayer, MaskedMoe, MoeConfig,
+    MoeSplit, QuantLinear, Router, SparseMoe, SparseMoeLayer,
 };
 pub use shard::Shard;
+pub use step::{KvCache, SequenceId};
 pub use tensor::{Operand, ScaledTensor};
 pub use weight::{ActivationPolicy, MlpWeights, Weight};
 

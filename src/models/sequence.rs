@@ -2,7 +2,7 @@
 
 use super::decoder::Decoder;
 use super::step::Wanted;
-use crate::nn::{KvCache, SequenceId};
+use crate::step::{KvCache, SequenceId};
 use candle_core::{Result, Tensor, bail};
 use std::fmt;
 

@@ -2,8 +2,8 @@
 
 use super::decoder::Decoder;
 use crate::format::{BatchEntry, PAGE_TOKENS, is_decoding};
-use crate::nn::{KvCache, SequenceId};
 use crate::ops::{self, Batch, KvPages};
+use crate::step::{KvCache, SequenceId};
 use crate::variant::with_low_latency;
 use candle_core::{DType, Result, Tensor, bail};
 

@@ -1,0 +1,5 @@
+//! The KV cache.
+
+mod cache;
+
+pub use cache::{KvCache, SequenceId};

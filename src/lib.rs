@@ -1,6 +1,6 @@
 //! FP8, MXFP8, NVFP4 and MXFP4 linear and Mixture-of-Experts layers for candle.
 //!
-//! The layers load Hugging Face checkpoints through a stock `VarBuilder`, keep the weights
+//! The layers load Hugging Face checkpoints through a `VarBuilder`, keep the weights
 //! quantized, and run on CPU SIMD or, with the `cuda` feature, on NVIDIA tensor cores.
 //!
 //! | To | Use |
@@ -12,7 +12,7 @@
 //! | Run an unedited model on a quantized checkpoint | [`Checkpoint`] |
 //! | Write a quantized checkpoint | [`CheckpointWriter`] |
 //! | Run a whole model | [`models`] |
-//! | Write a model of your own, with batches and a paged cache | [`KvCache`], [`ops::Attention`], [`ops::RmsNorm`] |
+//! | Run a model of your own with batches, CUDA graphs and sampling | [`Model`], [`KvCache`], [`ops::Attention`], [`Sampling`] |
 //! | Load one rank's share | [`Shard`], [`MoeSplit`]; the `nccl` feature adds `all_reduce` |
 //! | Quantize and multiply tensors | [`ops`], [`Format`], [`ScaledTensor`] |
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
@@ -24,6 +24,7 @@ mod cuda;
 mod error;
 mod format;
 pub mod models;
+mod moe_config;
 mod nn;
 pub mod ops;
 mod shard;
@@ -36,17 +37,18 @@ pub use checkpoint::{
     Checkpoint, CheckpointWriter, PackedExperts, QuantConfig, WriteEvent, WriteReport,
 };
 pub use format::{
-    Format, KvShape, MlpActivation, Recipe, Routing, Sampled, Sampling, ScaleLayout, ScaleRounding,
-    Scoring,
+    Format, KvShape, LatentSizes, MlpActivation, Recipe, Routing, Sampled, Sampling, ScaleLayout,
+    ScaleRounding, Scoring,
 };
 #[cfg(feature = "nccl")]
 pub use nn::all_reduce;
 pub use nn::{
-    DenseMoe, Experts, Fp8Linear, Fp8SparseMoe, GatedMlp, LinearLayer, MaskedMoe, MoeConfig,
-    MoeSplit, QuantLinear, Router, SparseMoe, SparseMoeLayer,
+    DenseMoe, Embedding, Experts, Fp8Linear, Fp8SparseMoe, GatedMlp, LatentAttention, LinearLayer,
+    MaskedMoe, MoeConfig, MoeSplit, QuantLinear, Router, SparseMoe, SparseMoeLayer, load_layers,
 };
+pub use ops::attention::SequenceId;
 pub use shard::Shard;
-pub use step::{KvCache, SequenceId};
+pub use step::{CacheError, Capacity, Input, KvCache, Model, Recurrent, State, Step};
 pub use tensor::{Operand, ScaledTensor};
 pub use weight::{ActivationPolicy, MlpWeights, Weight};
 
@@ -56,4 +58,5 @@ pub use weight::{ActivationPolicy, MlpWeights, Weight};
 #[doc = include_str!("../docs/converting.md")]
 #[doc = include_str!("../docs/models.md")]
 #[doc = include_str!("../docs/ops.md")]
+#[doc = include_str!("../docs/steps.md")]
 struct Manual;

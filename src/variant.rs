@@ -9,7 +9,6 @@ static FROM_ENVIRONMENT: LazyLock<Option<String>> =
 
 thread_local! {
     static ON_THIS_THREAD: Cell<Option<&'static str>> = const { Cell::new(None) };
-    static LOW_LATENCY: Cell<bool> = const { Cell::new(false) };
 }
 
 /// CPU kernels that some machines lack. There the best one runs, so that one setting suits all.
@@ -78,7 +77,7 @@ pub(crate) struct Tuning {
     pub sort: Option<bool>,
     /// `stage=0|1`: the FP8 product stores through shared memory.
     pub staged: Option<bool>,
-    /// `graph=0|1`: a decoder replays its steps from CUDA graphs.
+    /// `graph=0|1`: steps and `Graph`s are replayed from CUDA graphs.
     pub graph: Option<bool>,
     /// `expand=0|1`: on either device, latent attention makes each head's keys for a prompt.
     pub expand: Option<bool>,
@@ -88,7 +87,7 @@ pub(crate) struct Tuning {
 
 impl Tuning {
     pub(crate) fn current() -> Result<Self> {
-        let mut tuning = Self { low_latency: LOW_LATENCY.get(), ..Self::default() };
+        let mut tuning = Self { low_latency: true, ..Self::default() };
         for setting in settings() {
             // A name without a value may be one of the CPU's.
             let Some((key, value)) = setting.split_once('=') else {
@@ -120,18 +119,6 @@ impl Tuning {
         }
         Ok(tuning)
     }
-}
-
-/// Runs `body` with `latency=1` as the default.
-pub(crate) fn with_low_latency<T>(body: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            LOW_LATENCY.set(self.0);
-        }
-    }
-    let _restore = Restore(LOW_LATENCY.replace(true));
-    body()
 }
 
 /// Runs `body` with the kernel variant `name` on this thread, wherever that variant applies.

@@ -45,12 +45,6 @@ enum class Rounding : int32_t {
   CompressedTensors,
 };
 
-// A chain of kernel nodes that is being built.
-struct GraphBuilder {
-  CUgraph graph;
-  CUgraphNode last_node;
-};
-
 // What a chip allows a launch, as far as chips differ.
 struct ChipLimits {
   // Of one block.
@@ -63,8 +57,6 @@ struct ChipLimits {
 // Where a kernel is launched.
 struct Queue {
   CUstream stream;
-  // On the host. If it is not null, a launch adds a node to it and runs nothing.
-  Mut<GraphBuilder> graph_builder;
   int32_t device;
   // Programmatic dependent launch (PDL): start before the previous kernel has ended.
   int32_t dependent;

@@ -1,6 +1,5 @@
 // Generated from src/cuda/abi by scripts/generate-abi. Do not edit.
 #include "abi/attention.h"
-#include "abi/capture.h"
 #include "abi/common.h"
 #include "abi/gemm.h"
 #include "abi/moe.h"
@@ -68,23 +67,16 @@ OFFSET(Attend, scale, 120);
 OFFSET(Attend, splits, 124);
 OFFSET(Attend, sms, 128);
 OFFSET(Attend, releasing_lanes, 132);
-SIZE(CaptureTail, 16);
-OFFSET(CaptureTail, kernel, 0);
-OFFSET(CaptureTail, last_free, 8);
-SIZE(GraphBuilder, 16);
-OFFSET(GraphBuilder, graph, 0);
-OFFSET(GraphBuilder, last_node, 8);
 SIZE(ChipLimits, 12);
 OFFSET(ChipLimits, shared_bytes, 0);
 OFFSET(ChipLimits, cluster_blocks, 4);
 OFFSET(ChipLimits, has_pdl, 8);
-SIZE(Queue, 40);
+SIZE(Queue, 32);
 OFFSET(Queue, stream, 0);
-OFFSET(Queue, graph_builder, 8);
-OFFSET(Queue, device, 16);
-OFFSET(Queue, dependent, 20);
-OFFSET(Queue, limits, 24);
-OFFSET(Queue, checks_only, 36);
+OFFSET(Queue, device, 8);
+OFFSET(Queue, dependent, 12);
+OFFSET(Queue, limits, 16);
+OFFSET(Queue, checks_only, 28);
 SIZE(Source, 64);
 OFFSET(Source, data, 0);
 OFFSET(Source, scales, 8);

@@ -105,9 +105,11 @@ DEVICE void produce(const Attend& p, const Maps& maps, Shared<kKeyWidth, kValueW
   for (int round = 0; work_index(round) < p.tile_count * p.heads; ++round) {
     const FlashWork work(p, work_index(round));
     const int first = first_key_tile(p, work), last = last_key_tile(work);
-    // A page past the sequence's end is read from outside the pool, which gives zeros.
+    // A page before the window, which the sequence may have given up, or past the sequence's end
+    // is read from outside the pool, which gives zeros.
+    const int first_page = first_visible(work.position, p.window) / kPageTokens;
     const auto row_of = [&](int page) {
-      if (page * kPageTokens >= work.keys()) return -kPageTokens;
+      if (page < first_page || page * kPageTokens >= work.keys()) return -kPageTokens;
       return (__ldg(p.pages + work.first_page + page) * p.kv_heads + work.kv_head) * kPageTokens;
     };
     for (int tile = last; tile >= first; --tile, ++use) {

@@ -56,19 +56,6 @@ cudaError_t allow_large_shared_memory(int device) {
   return status;
 }
 
-cudaError_t add_kernel_node(const void* kernel, const LaunchShape& shape, const Queue& queue,
-                            void** args);
-
-// Converts the arguments to the kernel's parameters, as a launch does.
-template <class... Parameters, class... Args>
-cudaError_t add_to_graph(void (*kernel)(Parameters...), const LaunchShape& shape,
-                         const Queue& queue, const Args&... args) {
-  return [&](Parameters... parameters) {
-    void* addresses[] = {&parameters..., nullptr};
-    return add_kernel_node(reinterpret_cast<const void*>(kernel), shape, queue, addresses);
-  }(args...);
-}
-
 // With `queue.dependent` the kernel must call `pdl_wait` before it touches memory that
 // the previous one may use.
 template <auto kKernel, class... Args>
@@ -77,7 +64,6 @@ cudaError_t launch(const LaunchShape& shape, const Queue& queue, const Args&... 
   if (shape.shared_bytes > 48 * 1024) {
     if (cudaError_t status = allow_large_shared_memory<kKernel>(queue.device)) return status;
   }
-  if (queue.graph_builder) return add_to_graph(kKernel, shape, queue, args...);
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{shape.blocks, shape.threads, shape.shared_bytes,
                             queue.stream, attributes,    0};

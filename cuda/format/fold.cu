@@ -143,7 +143,8 @@ __global__ void __launch_bounds__(kThreads) fold_tiles(const __grid_constant__ F
 }  // namespace
 
 extern "C" cudaError_t fp8_measure_fold(const Fold* p, const Queue* queue) {
-  const Queue without_pdl{queue->stream, queue->graph_builder, queue->device, false};
+  Queue without_pdl = *queue;
+  without_pdl.dependent = false;
   const Weights& weights = p->weights;
   return with_foldable_format(weights.format, [&](auto format) {
     using Format = decltype(format);

@@ -53,7 +53,8 @@ __global__ void nothing() {}
 }  // namespace
 
 extern "C" cudaError_t fp8_pack(const Pack* p, const Queue* queue) {
-  const Queue without_pdl{queue->stream, queue->graph_builder, queue->device, false};
+  Queue without_pdl = *queue;
+  without_pdl.dependent = false;
   const unsigned blocks = ceil_div<int64_t>(p->matrices * p->source.rows, kWarps);
   const cudaError_t status = with_format(p->weights.format, [&](auto format) {
     return launch<pack_rows<decltype(format)>>({blocks, 32 * kWarps}, without_pdl, *p);

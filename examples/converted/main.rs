@@ -6,12 +6,13 @@ mod model;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Device};
-use candle_fp8::{Checkpoint, Format, QuantConfig};
-use candle_nn::VarBuilder;
+use candle_fp8::ops::RmsNorm as ResidualNorm;
+use candle_fp8::{Checkpoint, Format, Input, KvCache, QuantConfig};
 use clap::Parser;
-use model::{Config, Model};
+use model::{Config, Transformer};
 use std::io::Write;
 use std::path::Path;
+use std::sync::Arc;
 
 /// Continues a prompt with a Llama, Qwen3 or Qwen3-MoE model, always with the likeliest token
 #[derive(Parser)]
@@ -47,13 +48,12 @@ fn run(args: &Args, stdout: &mut impl Write) -> Result<()> {
 
     let (tokenizer, end_tokens) = (common::tokenizer(&dir)?, common::end_tokens(&dir)?);
     let mut tokens = common::encode(&tokenizer, &args.prompt)?;
-    let mut cache = model.cache(tokens.len() + usize::from(args.max_tokens))?;
+    let room = tokens.len() + usize::from(args.max_tokens);
+    let mut cache = KvCache::for_model(model, room, &device)?;
     let sequence = cache.add();
     for _ in 0..args.max_tokens {
         let new = &tokens[cache.tokens(sequence)?..];
-        let logits = model.forward(new, &mut cache, sequence)?.get(new.len() - 1)?;
-        common::ensure_finite(&logits)?;
-        match logits.argmax(0)?.to_scalar()? {
+        match cache.sample(&[Input::new(sequence, new)])?[0].token {
             token if end_tokens.contains(&token) => break,
             token => tokens.push(token),
         }
@@ -61,14 +61,18 @@ fn run(args: &Args, stdout: &mut impl Write) -> Result<()> {
     Ok(writeln!(stdout, "{}", tokenizer.decode(&tokens, true).map_err(anyhow::Error::msg)?)?)
 }
 
-fn load(dir: &Path, quant: &QuantConfig, dtype: DType, device: &Device) -> Result<Model> {
+fn load(
+    dir: &Path,
+    quant: &QuantConfig,
+    dtype: DType,
+    device: &Device,
+) -> Result<Arc<Transformer>> {
     let file = dir.join("config.json");
     let config: Config = serde_json::from_value(common::files::read_json(&file)?)
         .with_context(|| file.display().to_string())?;
-    let files = Checkpoint::files(dir)?;
     // SAFETY: the files are only read, and nothing else should write to a checkpoint in use.
-    let vb = unsafe { VarBuilder::from_mmaped_safetensors(&files, dtype, device)? };
-    Ok(Model::new(dir, &config, quant, vb)?)
+    let vb = unsafe { Checkpoint::open(dir)? }.var_builder(dtype, device);
+    Ok(Arc::new(Transformer::new(dir, &config, quant, vb)?))
 }
 
 #[cfg(test)]
@@ -89,10 +93,11 @@ mod tests {
         let quant = QuantConfig::from_dir(dir)?.with_policy(ActivationPolicy::Unquantized);
         let model = load(dir, &quant, DType::F32, device)?;
 
-        let mut cache = model.cache(tokens.len())?;
+        let mut cache = KvCache::for_model(model, tokens.len(), device)?;
         let sequence = cache.add();
         let steps = [&tokens[..20]].into_iter().chain(tokens[20..].chunks(1));
-        let logits = steps.map(|step| model.forward(step, &mut cache, sequence));
+        let logits =
+            steps.map(|step| cache.logits(&[Input::new(sequence, step).with_results(step.len())]));
         let found = Tensor::cat(&logits.collect::<Result<Vec<_>, _>>()?, 0)?;
         let expected = &expected["logits"];
         let error = ((found - expected)?.norm()? / expected.norm()?)?.to_scalar::<f32>()?;

@@ -1,11 +1,13 @@
 //! Llama, Qwen3 and Qwen3-MoE in the style of candle-transformers, from this crate's public parts.
 
+use super::ResidualNorm;
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_fp8::ops::{self, Batch, KvPages, Qkv, RmsNorm, Rope};
 use candle_fp8::{
-    GatedMlp, KvCache, KvShape, MoeConfig, QuantConfig, QuantLinear, SequenceId, SparseMoe,
+    Embedding, GatedMlp, KvShape, Model, MoeConfig, QuantConfig, QuantLinear, SparseMoe, State,
+    Step, load_layers,
 };
-use candle_nn::{Activation, Embedding, VarBuilder};
+use candle_nn::{Activation, VarBuilder};
 use serde::Deserialize;
 use std::path::Path;
 
@@ -29,6 +31,7 @@ pub struct Config {
     head_dim: Option<usize>,
     hidden_act: Activation,
     rms_norm_eps: f64,
+    max_position_embeddings: Option<usize>,
     rope_theta: Option<f32>,
     #[serde(alias = "rope_scaling")]
     rope_parameters: Option<RopeParameters>,
@@ -62,8 +65,8 @@ impl Config {
     }
 }
 
-fn rms_norm(size: usize, cfg: &Config, quant: &QuantConfig, vb: VarBuilder) -> Result<RmsNorm> {
-    RmsNorm::new(&quant.get_plain(size, "weight", &vb)?, cfg.rms_norm_eps)
+fn residual_norm(cfg: &Config, quant: &QuantConfig, vb: VarBuilder) -> Result<ResidualNorm> {
+    ResidualNorm::new(&quant.get_plain(cfg.hidden_size, "weight", &vb)?, cfg.rms_norm_eps)
 }
 
 struct Attention {
@@ -83,8 +86,9 @@ impl Attention {
         let (q_size, kv_size) = (heads * head_dim, kv_heads * head_dim);
         let parts = [("q_proj", q_size), ("k_proj", kv_size), ("v_proj", kv_size)];
         let head_norm = |name| {
+            let weight = || quant.get_plain(head_dim, "weight", &vb.pp(name));
             let has_norm = cfg.model_type != ModelType::Llama;
-            has_norm.then(|| rms_norm(head_dim, cfg, quant, vb.pp(name))).transpose()
+            has_norm.then(|| RmsNorm::new(&weight()?, cfg.rms_norm_eps)).transpose()
         };
         Ok(Self {
             qkv_proj: QuantLinear::load_fused(cfg.hidden_size, &parts, quant, vb.clone())?,
@@ -110,10 +114,10 @@ impl Attention {
 }
 
 struct Layer {
-    input_layernorm: RmsNorm,
+    input_layernorm: ResidualNorm,
     self_attn: Attention,
-    post_attention_layernorm: RmsNorm,
-    mlp: Box<dyn Module>,
+    post_attention_layernorm: ResidualNorm,
+    mlp: Box<dyn Module + Send + Sync>,
 }
 
 impl Layer {
@@ -125,12 +129,12 @@ impl Layer {
         vb: VarBuilder,
     ) -> Result<Self> {
         let (hidden, width) = (cfg.hidden_size, cfg.intermediate_size);
-        let mlp: Box<dyn Module> = if vb.contains_tensor("mlp.gate.weight") {
+        let mlp: Box<dyn Module + Send + Sync> = if vb.contains_tensor("mlp.gate.weight") {
             Box::new(SparseMoe::load(&MoeConfig::from_dir(dir, index)?, quant, vb.pp("mlp"))?)
         } else {
             Box::new(GatedMlp::load(hidden, width, cfg.hidden_act, quant, vb.pp("mlp"))?)
         };
-        let norm = |name| rms_norm(hidden, cfg, quant, vb.pp(name));
+        let norm = |name| residual_norm(cfg, quant, vb.pp(name));
         Ok(Self {
             input_layernorm: norm("input_layernorm")?,
             self_attn: Attention::new(cfg, quant, vb.pp("self_attn"))?,
@@ -138,66 +142,81 @@ impl Layer {
             mlp,
         })
     }
-
-    fn forward(&self, x: &Tensor, rope: &Rope, pages: &KvPages, batch: &Batch) -> Result<Tensor> {
-        let normed = self.input_layernorm.forward(x)?;
-        let attended = self.self_attn.forward(&normed, rope, pages, batch)?;
-        let (normed, residual) = self.post_attention_layernorm.forward_residual(&attended, x)?;
-        residual + self.mlp.forward(&normed)?
-    }
 }
 
-pub struct Model {
+pub struct Transformer {
     embed_tokens: Embedding,
     layers: Vec<Layer>,
-    norm: RmsNorm,
+    norm: ResidualNorm,
     lm_head: QuantLinear,
     rope: Rope,
-    kv_shape: KvShape,
+    state: State,
+    context: usize,
 }
 
-impl Model {
+impl Transformer {
     /// `dir` holds the `config.json` that `cfg` came from.
-    pub fn new(dir: &Path, cfg: &Config, quant: &QuantConfig, vb: VarBuilder) -> Result<Self> {
+    pub fn new(
+        dir: &Path,
+        cfg: &Config,
+        quant: &QuantConfig,
+        vb: VarBuilder<'static>,
+    ) -> Result<Self> {
         if cfg.use_sliding_window {
             bail!("this example has no sliding window; `generate` has")
         }
         let (vocab, hidden, body) = (cfg.vocab_size, cfg.hidden_size, vb.pp("model"));
         let rope = Rope::new(&cfg.rope_frequencies()?, vb.device())?;
-        let table = quant.get_plain((vocab, hidden), "weight", &body.pp("embed_tokens"))?;
         let layer = |index| Layer::new(dir, index, cfg, quant, body.pp("layers").pp(index));
         let is_tied = cfg.tie_word_embeddings && !vb.contains_tensor("lm_head.weight");
         let head = if is_tied { body.pp("embed_tokens") } else { vb.pp("lm_head") };
         let head_quant = quant.clone().with_quantize_on_load(None);
+        let kv_shape = KvShape::new(cfg.num_key_value_heads, cfg.head_dim(), cfg.head_dim());
         Ok(Self {
-            embed_tokens: Embedding::new(table, hidden),
-            layers: (0..cfg.num_hidden_layers).map(layer).collect::<Result<_>>()?,
-            norm: rms_norm(hidden, cfg, quant, body.pp("norm"))?,
+            embed_tokens: Embedding::load(vocab, hidden, quant, body.pp("embed_tokens"))?,
+            layers: load_layers(cfg.num_hidden_layers, vb.device(), layer, || ())?,
+            norm: residual_norm(cfg, quant, body.pp("norm"))?,
             lm_head: QuantLinear::load(hidden, vocab, &head_quant, head)?,
             rope,
-            kv_shape: KvShape::new(cfg.num_key_value_heads, cfg.head_dim(), cfg.head_dim()),
+            state: State::paged(kv_shape, vb.dtype()),
+            context: cfg.max_position_embeddings.unwrap_or(usize::MAX),
         })
     }
+}
 
-    /// A KV cache with room for `tokens` tokens.
-    pub fn cache(&self, tokens: usize) -> Result<KvCache> {
-        let table = self.embed_tokens.embeddings();
-        KvCache::new(self.kv_shape, self.layers.len(), tokens, table.dtype(), table.device())
+impl Model for Transformer {
+    fn states(&self) -> Vec<State> {
+        vec![self.state.clone(); self.layers.len()]
     }
 
-    /// Appends `tokens` to `sequence`, and gives the logits after each: F32 `[tokens, vocabulary]`.
-    pub fn forward(
-        &self,
-        tokens: &[u32],
-        cache: &mut KvCache,
-        sequence: SequenceId,
-    ) -> Result<Tensor> {
-        let batch = cache.extend(&[(sequence, tokens.len())])?;
-        let ids = Tensor::new(tokens, self.embed_tokens.embeddings().device())?;
-        let mut x = ids.apply(&self.embed_tokens)?;
-        for (layer, pages) in self.layers.iter().zip(cache.layers()) {
-            x = layer.forward(&x, &self.rope, pages, &batch)?;
+    fn vocab_size(&self) -> usize {
+        self.lm_head.out_dim()
+    }
+
+    fn context(&self) -> usize {
+        self.context
+    }
+
+    fn embed(&self, ids: &Tensor) -> Result<Tensor> {
+        ids.apply(&self.embed_tokens)
+    }
+
+    /// Each branch is added to the residual by the norm that follows it.
+    fn forward(&self, step: &Step, embeddings: &Tensor) -> Result<Tensor> {
+        let mut residual = embeddings.clone();
+        let mut x = residual.apply(&self.layers[0].input_layernorm)?;
+        for (index, layer) in self.layers.iter().enumerate() {
+            let next = self.layers.get(index + 1).map_or(&self.norm, |next| &next.input_layernorm);
+            let attended =
+                layer.self_attn.forward(&x, &self.rope, step.pages(index)?, step.batch())?;
+            (x, residual) =
+                layer.post_attention_layernorm.forward_residual(&attended, &residual)?;
+            (x, residual) = next.forward_residual(&layer.mlp.forward(&x)?, &residual)?;
         }
-        self.lm_head.forward_as(&self.norm.forward(&x)?, DType::F32)
+        Ok(x)
+    }
+
+    fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        self.lm_head.forward_as(hidden, DType::F32)
     }
 }

@@ -2,10 +2,10 @@
 
 use super::abi::{self, Pointer, QUERY_TILE_TOKENS};
 use super::call::Call;
-use crate::format::{BatchEntry, PAGE_TOKENS};
+use crate::format::{BatchEntry, PAGE_TOKENS, first_visible_page};
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::result;
-use candle_core::{Device, Result, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 use std::cmp::Reverse;
 
 const _: () = assert!(abi::PAGE_TOKENS == PAGE_TOKENS);
@@ -17,25 +17,33 @@ pub(crate) struct BatchTables {
     pub(super) tokens: usize,
     /// The queries of decoding sequences come first.
     pub(super) decoding: usize,
-    pub(super) tiles: usize,
+    pub tiles: usize,
 }
 
 impl BatchTables {
-    /// Appends the tables to `words`. If the entries have fewer than `tokens` tokens, all are
-    /// decoding, and the last is repeated without its place in the cache.
-    pub fn write(entries: &[BatchEntry], tokens: usize, words: &mut Vec<u32>) -> Self {
-        let mut starts = (0, 0);
+    /// Appends the queries and tiles to `words`, and to `pages` the pages that `window` reaches.
+    /// Only the latter's number depends on the sequences' lengths.
+    pub fn write(
+        entries: &[BatchEntry],
+        window: usize,
+        words: &mut Vec<u32>,
+        pages: &mut Vec<u32>,
+    ) -> Self {
+        let (mut tokens, mut first_page) = (0, 0);
         let with_starts = entries.iter().map(|entry| {
-            let own = starts;
-            starts = (own.0 + entry.tokens, own.1 + entry.pages.len());
-            (entry, own)
+            if !entry.is_padding {
+                let passed = first_visible_page(entry.past, window);
+                first_page = pages.len() as i32 - passed as i32;
+                pages.extend(&entry.pages[passed..]);
+            }
+            tokens += entry.tokens;
+            (entry, tokens - entry.tokens, first_page)
         });
         let (decoding, prompts): (Vec<_>, Vec<_>) =
-            with_starts.partition(|(entry, _)| entry.is_decoding());
+            with_starts.partition(|(entry, ..)| entry.is_decoding);
         let (mut queries, mut tiles) = (Vec::with_capacity(tokens), Vec::new());
-        for &(entry, (first_token, first_page)) in decoding.iter().chain(&prompts) {
-            for first in
-                (0..entry.tokens).step_by(QUERY_TILE_TOKENS).filter(|_| !entry.is_decoding())
+        for &(entry, first_token, first_page) in decoding.iter().chain(&prompts) {
+            for first in (0..entry.tokens).step_by(QUERY_TILE_TOKENS).filter(|_| !entry.is_decoding)
             {
                 let first_query = (queries.len() + first) as i32;
                 let count = QUERY_TILE_TOKENS.min(entry.tokens - first) as i32;
@@ -45,17 +53,11 @@ impl BatchTables {
                 abi::Query {
                     token: token as i32,
                     position: position as i32,
-                    slot: entry.slot(position) as i32,
-                    first_page: first_page as i32,
+                    slot: if entry.is_padding { -1 } else { entry.slot(position) as i32 },
+                    first_page,
                 }
             }));
         }
-        let last = queries.last().copied().unwrap_or_default();
-        queries.extend((queries.len()..tokens).map(|token| abi::Query {
-            token: token as i32,
-            slot: -1,
-            ..last
-        }));
         // The tiles with the most keys go first, so that the blocks end together.
         tiles.sort_by_key(|tile| Reverse(queries[tile.first_query as usize].position));
 
@@ -63,41 +65,34 @@ impl BatchTables {
         let fields = queries.iter().flat_map(|q| [q.token, q.position, q.slot, q.first_page]);
         let fields = fields.chain(tiles.iter().flat_map(|tile| [tile.first_query, tile.queries]));
         words.extend(fields.map(i32::cast_unsigned));
-        words.extend(entries.iter().flat_map(|entry| &entry.pages));
-        let prompt_tokens: usize = prompts.iter().map(|(entry, _)| entry.tokens).sum();
-        Self { first_word, tokens, decoding: tokens - prompt_tokens, tiles: tiles.len() }
+        let decoding = decoding.iter().map(|(entry, ..)| entry.tokens).sum();
+        Self { first_word, tokens, decoding, tiles: tiles.len() }
     }
 
-    /// `words` holds on the device what [`Self::write`] appended to.
-    pub fn in_tensor(self, words: &Tensor) -> Result<Batch> {
-        Ok(Batch {
-            words: words.narrow(0, self.first_word, words.elem_count() - self.first_word)?,
-            tables: self,
-        })
+    /// `words` holds on the device what [`Self::write`] appended to, and the pages from `first_page`.
+    pub fn in_tensor(self, words: &Tensor, first_page: usize) -> Batch {
+        Batch { words: words.clone(), first_page, tables: self }
     }
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Batch {
     words: Tensor,
+    first_page: usize,
     pub(super) tables: BatchTables,
 }
 
 impl Batch {
-    pub fn upload(entries: &[BatchEntry], device: &Device) -> Result<Self> {
-        let (mut words, tokens) = (Vec::new(), entries.iter().map(|entry| entry.tokens).sum());
-        BatchTables::write(entries, tokens, &mut words).in_tensor(&Tensor::new(words, device)?)
-    }
-
     pub fn tokens(&self) -> usize {
         self.tables.tokens
     }
 
     /// The addresses of the queries, the tiles and the pages.
     pub(super) fn read(&self, call: &mut Call) -> Result<[Pointer; 3]> {
-        let queries = call.read(&self.words)?;
-        let tiles = queries + (self.tables.tokens * size_of::<abi::Query>()) as Pointer;
-        Ok([queries, tiles, tiles + (self.tables.tiles * size_of::<abi::QueryTile>()) as Pointer])
+        let start = call.read(&self.words)?;
+        let [queries, pages] =
+            [self.tables.first_word, self.first_page].map(|word| start + 4 * word as Pointer);
+        Ok([queries, queries + (self.tables.tokens * size_of::<abi::Query>()) as Pointer, pages])
     }
 }
 

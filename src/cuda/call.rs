@@ -3,8 +3,7 @@
 use super::abi::{self, Pointer};
 use super::chip::Chip;
 use super::ffi::{self, Launcher};
-use super::pass::{ALIGNMENT, Pass, with_pass};
-use super::side_allocation::SideAllocation;
+use super::graph::note_own_launches;
 use super::storage::with_storage;
 use crate::tensor::Operand;
 use crate::variant::Tuning;
@@ -16,6 +15,10 @@ use candle_core::cuda::cudarc::driver::{
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, DType, Tensor, bail};
 use std::sync::Arc;
+
+/// Of scratch memory. A dry run's made-up addresses start here: aligned and not null, they make it
+/// take the same branches as the real run.
+const ALIGNMENT: usize = 256;
 
 /// Applies `$body` to the `CudaSlice` in a storage of any dtype that the ops use.
 macro_rules! with_slice {
@@ -102,11 +105,9 @@ impl Call {
     /// Runs `body` twice. The first run is a dry run that launches nothing and adds up the scratch
     /// memory. That makes one allocation of it, which fails, if it does, before any kernel runs.
     pub fn run(device: &CudaDevice, body: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
-        let stream = device.cuda_stream();
-        let mut call = Self::new(&stream)?;
-        with_pass(Pass::mark_incomplete);
+        let mut call = Self::new(&device.cuda_stream())?;
         body(&mut call)?;
-        call.perform(device, SideAllocation::none(&stream), body)
+        call.perform(device, body)
     }
 
     /// The same for a `body` that fills one new tensor, whose address it gets.
@@ -115,18 +116,10 @@ impl Call {
         (dtype, len): (DType, usize),
         body: impl Fn(&mut Self, Pointer) -> Result<()>,
     ) -> Result<CudaStorage> {
-        let stream = device.cuda_stream();
-        let mut call = Self::new(&stream)?;
+        let mut call = Self::new(&device.cuda_stream())?;
         body(&mut call, ALIGNMENT as Pointer)?;
-        let is_small =
-            call.scratch_bytes + len * dtype.size_in_bytes() <= SideAllocation::MOST_BYTES;
-        let overlaps = call.is_dependent() && is_small;
-        let side =
-            if overlaps { SideAllocation::leave(&stream)? } else { SideAllocation::none(&stream) };
         let out = Buffer::new(device, dtype, len)?;
-        let (start, bytes) = (out.pointer(), len * dtype.size_in_bytes());
-        let start = with_pass(|pass| pass.output(start, bytes)).unwrap_or(start);
-        call.perform(device, side, |call| body(call, start))?;
+        call.perform(device, |call| body(call, out.pointer()))?;
         out.finish()
     }
 
@@ -148,21 +141,16 @@ impl Call {
     fn perform(
         mut self,
         device: &CudaDevice,
-        mut side: SideAllocation,
         body: impl Fn(&mut Self) -> Result<()>,
     ) -> Result<()> {
         self.launches = 0;
         let bytes = std::mem::take(&mut self.scratch_bytes);
-        let in_graph = with_pass(|pass| pass.scratch(bytes)).flatten();
         // SAFETY: any byte is a `u8`. The slice is freed in stream order, after the kernels.
         let allocate = || unsafe { device.alloc(bytes) };
-        let scratch: Option<CudaSlice<u8>> =
-            (bytes > 0 && in_graph.is_none()).then(allocate).transpose()?;
+        let scratch: Option<CudaSlice<u8>> = (bytes > 0).then(allocate).transpose()?;
         let start = |slice: &CudaSlice<u8>| address(slice.device_ptr(&self.stream));
-        self.scratch = Some(scratch.as_ref().map(start).or(in_graph).unwrap_or(0));
-        side.rejoin()?;
+        self.scratch = Some(scratch.as_ref().map_or(0, start));
         let outcome = body(&mut self);
-        side.end()?;
         for input in std::mem::take(&mut self.inputs) {
             self.with_guard(&input, |(_, guard)| drop(guard))?;
         }
@@ -182,7 +170,6 @@ impl Call {
             let offset = (layout.start_offset() * storage.dtype().size_in_bytes()) as Pointer;
             let (start, guard) =
                 with_slice!(&storage.slice, slice => slice.device_ptr(&self.stream))?;
-            let start = with_pass(|pass| pass.input(tensor, start)).unwrap_or(start);
             Ok(body((start + offset, guard)))
         })
     }
@@ -243,7 +230,6 @@ impl Call {
 
     pub fn zeroed_scratch(&mut self, bytes: usize) -> Result<Pointer> {
         let start = self.scratch(bytes);
-        with_pass(Pass::mark_incomplete);
         if self.scratch.is_some() {
             // SAFETY: the dry run made room for these bytes.
             unsafe { result::memset_d8_async(start, 0, bytes, self.stream.cu_stream()) }.w()?;
@@ -273,14 +259,15 @@ impl Call {
         }
         let queue = abi::Queue {
             stream: self.stream.cu_stream(),
-            graph_builder: with_pass(Pass::builder).unwrap_or(0),
             device: self.stream.context().ordinal() as i32,
             dependent: (self.is_dependent() && !is_held).into(),
             limits: self.chip.limits(),
             checks_only: 0,
         };
         // SAFETY: the caller vouches for `args`, and `new` bound the stream's context.
-        ffi::check(std::any::type_name::<Args>(), unsafe { launcher(args, &queue) })
+        let launch = || unsafe { launcher(args, &queue) };
+        let status = note_own_launches(&self.stream, queue.dependent != 0, launch);
+        ffi::check(std::any::type_name::<Args>(), status)
     }
 
     pub fn record(&self, event: &CudaEvent) -> Result<()> {

@@ -16,7 +16,7 @@ const MMA_VARIANTS: [&str; 6] = [
 ];
 const HOPPER_VARIANTS: [&str; 18] = [
     "default",
-    "latency=1,fp8=1",
+    "latency=0,fp8=1",
     "tokens=8,width=64,split=1",
     "tokens=8,width=128,split=8",
     "tokens=16,width=64,split=3,tma=0",

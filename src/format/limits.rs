@@ -10,6 +10,8 @@ pub(crate) const MAX_SHARED_PARTS: usize = 32;
 pub(crate) const MAX_TOKENS: usize = 1 << 24;
 /// Rows or columns of one weight.
 pub(crate) const MAX_FEATURES: usize = 1 << 24;
+/// Layers of one model.
+pub(crate) const MAX_LAYERS: usize = 1 << 12;
 /// Attention heads of one layer.
 pub(crate) const MAX_HEADS: usize = 1 << 12;
 /// Channels of one head. Latent attention may have two parts of this width.

@@ -31,19 +31,45 @@ impl KvShape {
     }
 }
 
+/// The sizes of multi-head latent attention, with their names in DeepSeek's configs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LatentSizes {
+    /// `num_attention_heads`
+    pub heads: usize,
+    /// `kv_lora_rank`
+    pub rank: usize,
+    /// `qk_nope_head_dim`
+    pub plain_width: usize,
+    /// `qk_rope_head_dim`
+    pub rope_width: usize,
+    /// `v_head_dim`
+    pub value_width: usize,
+}
+
 /// The new tokens of one sequence in a step.
 #[derive(Clone, Debug)]
 pub struct BatchEntry {
     pub(crate) pages: Vec<u32>,
     pub(crate) past: usize,
     pub(crate) tokens: usize,
+    /// The kernel for single queries takes these tokens, not the one for prompts.
+    pub(crate) is_decoding: bool,
+    /// Repeats the last tokens of the entry before it, and writes nothing to the cache.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(crate) is_padding: bool,
 }
 
 impl BatchEntry {
     /// `tokens` new tokens follow `past` cached ones. Token `i` of the sequence is row `i % 64` of
     /// page `pages[i / 64]`.
     pub fn new(pages: impl Into<Vec<u32>>, past: usize, tokens: usize) -> Self {
-        Self { pages: pages.into(), past, tokens }
+        let is_decoding = is_decoding(tokens);
+        Self { pages: pages.into(), past, tokens, is_decoding, is_padding: false }
+    }
+
+    /// Padding that repeats the last `tokens` of this entry's new tokens.
+    pub(crate) fn repeated(&self, tokens: usize) -> Self {
+        Self { past: self.end() - tokens, tokens, is_padding: true, ..self.clone() }
     }
 
     /// The sequence's length after the step.
@@ -59,12 +85,13 @@ impl BatchEntry {
     pub(crate) fn slot(&self, position: usize) -> usize {
         self.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
     }
-
-    pub(crate) fn is_decoding(&self) -> bool {
-        is_decoding(self.tokens)
-    }
 }
 
 pub(crate) fn is_decoding(new_tokens: usize) -> bool {
     new_tokens <= MOST_DECODING_TOKENS
+}
+
+/// The first page that the token at `position` attends to, and any later token may.
+pub(crate) fn first_visible_page(position: usize, window: usize) -> usize {
+    (position + 1).saturating_sub(window) / PAGE_TOKENS
 }

@@ -101,7 +101,6 @@ impl Sampling {
     }
 
     /// Whether an argmax of the logits is all that these options ask for. Invalid ones ask for more.
-    #[allow(dead_code)]
     pub(crate) fn is_plain_greedy(&self) -> bool {
         let has_penalty = self.repetition_penalty != 1. || self.presence_penalty != 0.;
         self.temperature == 0. && !has_penalty && self.likeliest.is_none() && self.check().is_ok()

@@ -1,43 +1,16 @@
-//! The weights of a decoder, and how they load.
+//! The bundled model, and short forms of its cache's steps.
 
-use super::attention::Attention;
 use super::config::DecoderConfig;
-use super::embedding::Embedding;
-use super::feed_forward::FeedForward;
-use super::parallel::load_layers;
-use super::prefixes::Prefixes;
-use super::rms_norm;
-use crate::checkpoint::{EmbeddingTable, QuantConfig, Reader};
-use crate::format::Format;
-use crate::nn::QuantLinear;
-use crate::ops::{RmsNorm, Rope, check};
-use candle_core::{DType, Device, Result};
+use super::transformer::Transformer;
+use crate::{Capacity, Input, KvCache, Model, QuantConfig, SequenceId};
+use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Arc;
 
 /// A decoder's weights, or one rank's share of them. Any number of
-/// [`Sequence`](super::Sequence)s and [`KvCache`](crate::KvCache)s can use them, on any threads.
+/// [`Sequence`](super::Sequence)s and [`KvCache`]s can use them, on any threads. Clones share them.
 #[derive(Clone, Debug)]
-pub struct Decoder {
-    pub(super) config: DecoderConfig,
-    /// Tells a cache's CUDA graphs of this decoder from those of another. Clones share it.
-    pub(super) id: u64,
-    pub(super) embedding: Embedding,
-    pub(super) rope: Rope,
-    pub(super) layers: Vec<Layer>,
-    pub(super) norm: RmsNorm,
-    pub(super) head: QuantLinear,
-    pub(super) dtype: DType,
-    pub(super) device: Device,
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Layer {
-    pub attention_norm: RmsNorm,
-    pub attention: Attention,
-    pub feed_forward_norm: RmsNorm,
-    pub feed_forward: FeedForward,
-}
+pub struct Decoder(Arc<Transformer>);
 
 impl Decoder {
     /// Loads the model at the root of `vb`, whose dtype is that of the activations.
@@ -59,79 +32,93 @@ impl Decoder {
         vb: VarBuilder<'static>,
         layer_done: impl FnMut(),
     ) -> Result<Self> {
-        let (dtype, device) = (vb.dtype(), vb.device().clone());
-        check::float("the decoder's VarBuilder", dtype)?;
-        let quant = &quant.strict();
-        let root = vb.clone();
-        let prefixes = Prefixes::find(config, quant, &root);
-        // The head goes first: its staging copy is the largest, and nothing else is held yet.
-        let head_format = config.quantized_head.then_some(Format::Fp8Channel);
-        let head_quant = quant.clone().with_quantize_on_load(head_format);
-        let (vocab_size, hidden_size) = (config.vocab_size, config.hidden_size);
-        let head = QuantLinear::load(hidden_size, vocab_size, &head_quant, vb.pp(&prefixes.head))?;
-        let embedding = Reader::new(quant, &vb.pp(&prefixes.embedding));
-        let embedding = EmbeddingTable::open(&embedding, (vocab_size, hidden_size))?;
-        let embedding = Embedding::new(embedding, dtype, &device)?;
-        let vb = vb.pp(prefixes.body);
-        let norm = residual_norm(config, quant, vb.pp("norm"))?;
-        prefixes.audit(config, quant, &root)?;
-        let load_layer = |index| Layer::load(config, index, quant, vb.pp("layers").pp(index));
-        let layers = load_layers(config.layers, &device, load_layer, layer_done)?;
-        let rope = &config.architecture.attention.rope;
-        let rope = Rope::new(&rope.frequencies, &device)?
-            .with_interleaved(rope.interleaved)
-            .with_amplitude(rope.amplitude);
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let (config, id) = (config.clone(), NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        Ok(Self { config, id, embedding, rope, layers, norm, head, dtype, device })
+        Transformer::load(config, quant, vb, layer_done).map(Arc::new).map(Self)
     }
 
     /// What the decoder was loaded with.
     pub fn config(&self) -> &DecoderConfig {
-        &self.config
+        &self.0.config
     }
 
     /// Bytes of memory that the matrices take. An embedding that is read from its file takes none.
     pub fn weight_bytes(&self) -> usize {
-        let bytes =
-            |layer: &Layer| layer.attention.weight_bytes() + layer.feed_forward.weight_bytes();
-        self.embedding.bytes_in_memory() + self.bytes_with(bytes)
+        self.0.weight_bytes()
     }
 
     /// Bytes of weights that one token is multiplied by, which bounds the speed of decoding.
     pub fn weight_bytes_per_token(&self) -> usize {
-        self.bytes_with(|layer| {
-            layer.attention.weight_bytes_per_token() + layer.feed_forward.weight_bytes_per_token()
-        })
+        self.0.weight_bytes_per_token()
     }
 
-    fn bytes_with(&self, of_layer: impl Fn(&Layer) -> usize) -> usize {
-        self.layers.iter().map(of_layer).sum::<usize>() + self.head.weight_bytes()
+    /// The embeddings of token ids, `[tokens, hidden]`, as [`Input::embedded`] takes them.
+    pub fn embed(&self, ids: &[u32]) -> Result<Tensor> {
+        let vocab_size = self.config().vocab_size;
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= vocab_size) {
+            bail!("token id {id} is outside the vocabulary; expected 0 to {}", vocab_size - 1)
+        }
+        self.0.embed(&Tensor::new(ids, &self.0.device)?)
     }
-}
 
-/// A norm of the residual stream, which first adds the output of the half layer before it.
-fn residual_norm(config: &DecoderConfig, quant: &QuantConfig, vb: VarBuilder) -> Result<RmsNorm> {
-    let norm = rms_norm(config.hidden_size, config.norm_eps, quant, vb)?;
-    Ok(norm.with_branch_scale(config.architecture.multipliers.residual))
-}
+    /// A KV cache that runs this decoder, with room for `tokens` tokens of all its sequences together.
+    pub fn cache(&self, tokens: usize) -> Result<KvCache> {
+        self.cache_with(tokens.into())
+    }
 
-impl Layer {
-    fn load(
-        config: &DecoderConfig,
-        index: usize,
-        quant: &QuantConfig,
-        vb: VarBuilder,
-    ) -> Result<Self> {
-        let quant = &quant.strict();
-        let norm = |name| residual_norm(config, quant, vb.pp(name));
-        let layer = Self {
-            attention_norm: norm("input_layernorm")?,
-            attention: Attention::load(config, index, quant, vb.pp("self_attn"))?,
-            feed_forward_norm: norm("post_attention_layernorm")?,
-            feed_forward: FeedForward::load(config, index, quant, &vb)?,
-        };
-        quant.check_all_read(&vb)?;
-        Ok(layer)
+    /// [`Self::cache`] with less room for the layers that have a sliding window.
+    pub fn cache_with(&self, capacity: Capacity) -> Result<KvCache> {
+        KvCache::for_model(self.0.clone(), capacity, &self.0.device)
+    }
+
+    /// Appends tokens to sequences of `cache`, and gives the logits after the last token of each:
+    /// F32 `[sequences, vocabulary]`. It is short for [`KvCache::logits`].
+    ///
+    /// ```
+    /// # use candle_fp8::models::{Decoder, DecoderConfig};
+    /// # let dir = "tests/data/deepseek_v3-fp8-block";
+    /// # let checkpoint = unsafe { candle_fp8::Checkpoint::open(dir)? };
+    /// # let vb = checkpoint.var_builder(candle_core::DType::F32, &candle_core::Device::Cpu);
+    /// # let model = Decoder::load(&DecoderConfig::from_dir(dir)?, &checkpoint.quant_config(), vb)?;
+    /// let mut cache = model.cache(4096)?;
+    /// let (first, second) = (cache.add(), cache.add());
+    /// let next = model.step_greedy(&mut cache, &[(first, &[1, 2, 3])])?;
+    /// let logits = model.step(&mut cache, &[(first, &next), (second, &[4, 5, 6, 7])])?;
+    /// assert_eq!(logits.dims(), [2, model.config().vocab_size()]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn step(&self, cache: &mut KvCache, tokens: &[(SequenceId, &[u32])]) -> Result<Tensor> {
+        cache.logits(&self.inputs(cache, tokens)?)
+    }
+
+    /// [`Self::step`] that gives each sequence's likeliest next token. It is short for
+    /// [`KvCache::sample`].
+    pub fn step_greedy(
+        &self,
+        cache: &mut KvCache,
+        tokens: &[(SequenceId, &[u32])],
+    ) -> Result<Vec<u32>> {
+        let sampled = cache.sample(&self.inputs(cache, tokens)?)?;
+        Ok(sampled.iter().map(|sampled| sampled.token).collect())
+    }
+
+    /// [`Self::step`] on one rank of several. All ranks must be given the same tokens. Twice in each
+    /// layer they call `sum` with their partial results, and it must return the total to each.
+    pub fn step_with_sum(
+        &self,
+        cache: &mut KvCache,
+        tokens: &[(SequenceId, &[u32])],
+        sum: impl Fn(&Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        cache.logits_with_sum(&self.inputs(cache, tokens)?, sum)
+    }
+
+    fn inputs<'a>(
+        &self,
+        cache: &KvCache,
+        tokens: &[(SequenceId, &'a [u32])],
+    ) -> Result<Vec<Input<'a>>> {
+        if !cache.runs(&self.0) {
+            bail!("the KV cache is not this decoder's; expected one from its `cache` method")
+        }
+        Ok(tokens.iter().map(|&(sequence, ids)| Input::new(sequence, ids)).collect())
     }
 }

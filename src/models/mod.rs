@@ -1,7 +1,8 @@
 //! One compact decoder for the families that `docs/support.md` lists, such as Llama, Mixtral,
 //! DeepSeek, Qwen and gpt-oss.
 //!
-//! It runs a checkpoint end to end, out of this crate's public layers and ops. A [`Sequence`] is the
+//! It runs a checkpoint end to end, and is a [`Model`](crate::Model) like any other, made of
+//! this crate's public API. A [`Sequence`] is the
 //! simple way to use it, and [`Decoder::step`] takes several sequences at once.
 //!
 //! ```
@@ -25,20 +26,18 @@ mod architecture;
 mod attention;
 mod config;
 mod decoder;
-mod embedding;
 mod family;
 mod feed_forward;
-mod moe_config;
-mod parallel;
 mod prefixes;
 mod sequence;
-mod step;
+mod transformer;
 
 pub use config::DecoderConfig;
 pub use decoder::Decoder;
+pub(crate) use family::ModelConfig;
 pub use sequence::Sequence;
 
-use crate::checkpoint::QuantConfig;
+use crate::QuantConfig;
 use crate::ops::RmsNorm;
 use candle_core::Result;
 use candle_nn::VarBuilder;

@@ -1,8 +1,7 @@
 //! One sequence with a KV cache of its own, which grows with it.
 
 use super::decoder::Decoder;
-use super::step::Wanted;
-use crate::step::{KvCache, SequenceId};
+use crate::{Input, KvCache, SequenceId};
 use candle_core::{Result, Tensor, bail};
 use std::fmt;
 
@@ -21,7 +20,9 @@ pub struct Sequence<'a> {
 impl Decoder {
     /// An empty sequence. One rank of several needs [`Self::sequence_with_sum`].
     pub fn sequence(&self) -> Result<Sequence<'_>> {
-        self.require_one_rank("sequence_with_sum")?;
+        if let world @ 2.. = self.config().shard().world() {
+            bail!("this decoder is one rank of {world}; use `sequence_with_sum`")
+        }
         Ok(Sequence { model: self, sum: None, cache: None })
     }
 
@@ -43,12 +44,12 @@ impl Sequence<'_> {
 
     /// Appends `tokens`, and gives the logits after each of them: F32 `[tokens, vocabulary]`.
     pub fn forward(&mut self, tokens: &[u32]) -> Result<Tensor> {
-        self.run(tokens, Wanted::AllLogits)
+        self.run(tokens, tokens.len())
     }
 
     /// Appends `tokens`, and computes only the logits after the last: F32 `[vocabulary]`.
     pub fn forward_last(&mut self, tokens: &[u32]) -> Result<Tensor> {
-        self.run(tokens, Wanted::LastLogits)?.squeeze(0)
+        self.run(tokens, 1)?.squeeze(0)
     }
 
     /// Cuts the sequence back to its first `tokens` tokens.
@@ -62,11 +63,12 @@ impl Sequence<'_> {
         self.cache.iter_mut().try_for_each(|(cache, id)| cache.truncate(*id, tokens))
     }
 
-    fn run(&mut self, tokens: &[u32], wanted: Wanted) -> Result<Tensor> {
-        self.model.check_tokens(tokens, self.position())?;
-        let needed = self.position() + tokens.len();
+    fn run(&mut self, tokens: &[u32], results: usize) -> Result<Tensor> {
+        let (needed, context) = (self.position() + tokens.len(), self.model.config().context);
+        // The step refuses tokens past the context, so they need no room.
+        let needed = if needed > context { 0 } else { needed };
         // Growing by a share of the length keeps the copying linear in the tokens.
-        let room = (needed + needed / 4 + 256).min(self.model.config.context);
+        let room = (needed + needed / 4 + 256).min(context);
         let (cache, id) = match &mut self.cache {
             Some(cache) => cache,
             empty => {
@@ -78,7 +80,11 @@ impl Sequence<'_> {
         if needed > cache.capacity() {
             cache.grow(room)?;
         }
-        self.model.run(cache, &[(*id, tokens)], self.sum.as_deref(), wanted)
+        let input = [Input::new(*id, tokens).with_results(results)];
+        match &self.sum {
+            Some(sum) => cache.logits_with_sum(&input, sum),
+            None => cache.logits(&input),
+        }
     }
 }
 

@@ -5,14 +5,14 @@ use crate::format::limits::{MAX_EXPERTS, MAX_FEATURES, MAX_TOKENS};
 use crate::tensor::Operand;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-pub(super) fn supported(device: &Device) -> Result<()> {
+pub(crate) fn supported(device: &Device) -> Result<()> {
     if device.is_metal() {
         bail!("Metal is not supported by candle-fp8; expected the CPU or a CUDA device")
     }
     crate::variant::check(crate::cpu::kernel_names)
 }
 
-pub(super) fn on_device(name: &str, tensor: &Tensor, device: &Device) -> Result<()> {
+pub(crate) fn on_device(name: &str, tensor: &Tensor, device: &Device) -> Result<()> {
     supported(tensor.device())?;
     if !tensor.device().same_device(device) {
         let (found, expected) = (tensor.device().location(), device.location());

@@ -6,10 +6,11 @@
 // Each op is a function that checks its arguments and answers for zero tokens, and a struct whose
 // fields are checked, contiguous and on one device. A `*_fwd` method only calls a backend.
 
-mod attention;
+pub(crate) mod attention;
 pub(crate) mod check;
 mod convert;
 mod dequantize;
+mod graph;
 mod head_matmul;
 mod host;
 mod masked_matmul;
@@ -21,14 +22,20 @@ mod projection;
 mod quantize;
 mod route;
 mod sample;
-mod step_runner;
+mod stream_order;
 mod swizzle;
 mod tokens;
+mod zeros;
 
 pub use crate::format::BatchEntry;
 pub use attention::{Attention, Batch, KvPages, Qkv, Rope, rope_and_cache};
+pub(crate) use attention::{
+    Claim, Entries, Lease, Ledger, MOST_ABSORBED_PROMPT_TOKENS, Owner, TableLayout, plan_expansion,
+};
 pub use convert::{from_fnuz, requantize_to_max_scale, to_fnuz};
 pub use dequantize::dequantize;
+pub use graph::Graph;
+pub(crate) use graph::{GraphMemory, Recording, has_graphs};
 pub use head_matmul::head_matmul;
 pub(crate) use host::with_bytes;
 pub use masked_matmul::masked_grouped_matmul;
@@ -42,11 +49,11 @@ pub(crate) use quantize::{largest_magnitude, quantize_for_magnitude};
 pub use quantize::{masked_quantize, masked_silu_mul_quantize, quantize, quantize_with_scale};
 pub use route::route;
 pub use sample::sample;
-#[allow(unused_imports)]
-pub(crate) use sample::{SAMPLED_WORDS, read_sampled, sample_rows, write_draws};
-pub(crate) use step_runner::StepRunner;
+pub(crate) use sample::{read_sampled, sample_rows, write_draws};
+pub(crate) use stream_order::StreamOrder;
 pub use swizzle::{swizzle_scales, unswizzle_scales};
-pub(crate) use tokens::{NAN_ROW, argmax, gather_rows};
+pub(crate) use tokens::{NAN_ROW, argmax, gather_rows, overwrite};
+pub(crate) use zeros::zeros;
 
 pub use crate::variant::with_kernel;
 

@@ -1,5 +1,5 @@
-//! The two ends of a decoder's step. On a GPU they are this crate's kernels, so that the step's
-//! graph has no others.
+//! The two ends of a step. On a GPU they are this crate's kernels, which start while the kernel
+//! before them ends.
 
 use candle_core::{Result, Tensor};
 #[cfg(feature = "cuda")]
@@ -7,6 +7,15 @@ use {crate::cuda, candle_core::Device};
 
 /// What [`argmax`] gives for a row that holds a NaN.
 pub(crate) const NAN_ROW: u32 = u32::MAX;
+
+/// Copies `words` to the start of a contiguous U32 vector.
+pub(crate) fn overwrite(to: &Tensor, words: &[u32]) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if to.device().is_cuda() {
+        return cuda::upload(words, to);
+    }
+    to.slice_set(&Tensor::new(words, to.device())?, 0, 0)
+}
 
 /// The rows `ids` of a contiguous matrix, times `scale`. The caller has checked the U32 ids.
 pub(crate) fn gather_rows(table: &Tensor, ids: &Tensor, scale: f64) -> Result<Tensor> {

@@ -1,20 +1,31 @@
-//! A pool of pages, and the sequences that hold them.
+//! The one owner of sequences, of the model that steps them, and of that model's graphs.
 
-use crate::format::{BatchEntry, KvShape, PAGE_TOKENS};
-use crate::ops::{Batch, KvPages, StepRunner};
-use candle_core::{DType, Device, Result, bail};
-use std::collections::{HashMap, HashSet};
-use std::sync::atomic::{AtomicU64, Ordering};
+use super::error::CacheError;
+use super::input::{Input, NO_ID};
+use super::layers::check_layer_count;
+use super::model::{Model, Sum};
+use super::output::Output;
+use super::pool::Pool;
+use super::runner::Runner;
+use super::state::{Capacity, State};
+use super::store::Store;
+use super::transaction::{Passes, Transaction, check_room};
+use crate::Sampled;
+use crate::format::KvShape;
+use crate::format::limits::MAX_TOKENS;
+use crate::ops::attention::SequenceId;
+use crate::ops::{Batch, KvPages, StreamOrder, check};
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use std::sync::Arc;
 
-/// Names a sequence of a [`KvCache`]. No two sequences of a process have the same id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct SequenceId(u64);
-
-/// The keys and values of any number of sequences, in a pool of pages of 64 tokens.
+/// What a model remembers of any number of sequences: keys and values in pages of 64 tokens, and
+/// recurrent states.
 ///
-/// The pool is allocated at once and never grows. Forks share their pages until one of them writes.
-/// [`Decoder::cache`](crate::models::Decoder::cache) makes one for the bundled decoder, and
-/// [`ops::Attention`](crate::ops::Attention) shows one in another model.
+/// A cache from [`Self::for_model`] or [`Decoder::cache`](crate::models::Decoder::cache) holds its
+/// [`Model`], and runs steps of it: [`Self::sample`], [`Self::logits`] and [`Self::hidden_states`].
+/// A step takes any mix of prompts and single tokens. If it fails, no sequence has changed.
+///
+/// The memory is allocated at once. Forks share it until one of them writes.
 ///
 /// ```
 /// use candle_core::{DType, Device};
@@ -33,22 +44,24 @@ pub struct SequenceId(u64);
 #[derive(Debug)]
 pub struct KvCache {
     // First, so that it is dropped first: it waits for the last step.
-    pub(crate) runner: StepRunner,
-    pub(crate) layers: Vec<KvPages>,
-    sequences: HashMap<SequenceId, PageList>,
-    /// For each page, the sequences that hold it.
-    holders: Vec<usize>,
-    free: Vec<u32>,
-}
-
-#[derive(Clone, Debug, Default)]
-struct PageList {
-    pages: Vec<u32>,
-    tokens: usize,
+    order: StreamOrder,
+    runner: Option<Runner>,
+    store: Store,
 }
 
 impl KvCache {
-    /// Room for `tokens` tokens in each of `layers` layers, rounded up to whole pages.
+    /// A cache that runs `model`, whose weights are on `device`. `capacity` is a number of tokens,
+    /// or a [`Capacity`]. Any number of caches may share a model.
+    pub fn for_model(
+        model: Arc<dyn Model>,
+        capacity: impl Into<Capacity>,
+        device: &Device,
+    ) -> Result<Self> {
+        Self::with_states(&model.states(), capacity.into(), Some(model), device)
+    }
+
+    /// A cache without a model, for a caller who runs the layers itself after [`Self::extend`]. It has
+    /// room for `tokens` tokens in each of `layers` layers, rounded up to whole pages.
     pub fn new(
         shape: KvShape,
         layers: usize,
@@ -56,200 +69,177 @@ impl KvCache {
         dtype: DType,
         device: &Device,
     ) -> Result<Self> {
-        if layers == 0 {
-            bail!("the KV cache has no layers; expected one or more")
-        }
-        let pages = tokens.div_ceil(PAGE_TOKENS);
-        let layers = (0..layers).map(|_| KvPages::new(shape, pages, dtype, device));
-        let layers = layers.collect::<Result<_>>()?;
-        let (holders, free) = (vec![0; pages], (0..pages as u32).rev().collect());
-        Ok(Self {
-            runner: StepRunner::new(device)?,
-            layers,
-            sequences: HashMap::new(),
-            holders,
-            free,
-        })
+        check_layer_count(layers)?;
+        Self::with_states(&vec![State::paged(shape, dtype); layers], tokens.into(), None, device)
     }
 
-    /// The pages of each layer.
-    pub fn layers(&self) -> &[KvPages] {
-        &self.layers
+    fn with_states(
+        states: &[State],
+        capacity: Capacity,
+        model: Option<Arc<dyn Model>>,
+        device: &Device,
+    ) -> Result<Self> {
+        check::supported(device)?;
+        let store = Store::new(states, capacity, device)?;
+        let runner = model.map(|model| Runner::new(model, device)).transpose()?;
+        Ok(Self { order: StreamOrder::new(device)?, runner, store })
+    }
+
+    /// Runs a step, and draws a token for each result on the device. They are in the order of the
+    /// inputs. Logits that hold NaN are an error that names their sequence.
+    pub fn sample(&mut self, inputs: &[Input]) -> Result<Vec<Sampled>> {
+        let output = Output::for_sampling(inputs);
+        self.step(inputs, (output, None), |rows| output.read_tokens(&rows, inputs))
+    }
+
+    /// Runs a step, and gives F32 `[results, vocabulary]`, in the order of the inputs.
+    pub fn logits(&mut self, inputs: &[Input]) -> Result<Tensor> {
+        self.step(inputs, (Output::Logits, None), Ok)
+    }
+
+    /// Runs a step, and gives `[results, hidden]` from [`Model::forward`], in the order of the inputs.
+    pub fn hidden_states(&mut self, inputs: &[Input]) -> Result<Tensor> {
+        self.step(inputs, (Output::HiddenStates, None), Ok)
+    }
+
+    /// [`Self::logits`] on one rank of several. The model finds `sum` in
+    /// [`Step::sum`](super::Step::sum). A graph cannot hold it, so the step runs op by op.
+    pub fn logits_with_sum(
+        &mut self,
+        inputs: &[Input],
+        sum: impl Fn(&Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        self.step(inputs, (Output::Logits, Some(&sum)), Ok)
+    }
+
+    fn step<T>(
+        &mut self,
+        inputs: &[Input],
+        kind: (Output, Option<Sum>),
+        finish: impl FnOnce(Tensor) -> Result<T>,
+    ) -> Result<T> {
+        let runner = self.runner.as_mut().ok_or_else(no_model)?;
+        self.order.after_the_last(|| runner.step(&mut self.store, inputs, kind, finish))
+    }
+
+    /// Whether there is room for a step. Any other fault in `inputs` is an error.
+    pub fn fits(&self, inputs: &[Input]) -> Result<bool> {
+        let additions =
+            self.runner.as_ref().ok_or_else(no_model)?.additions(&self.store, inputs)?;
+        match check_room(&self.store, &additions, Passes::Any) {
+            Err(error) if CacheError::of(&error).is_some() => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    /// Whether this cache was made for `model`.
+    pub fn runs<M: Model + ?Sized>(&self, model: &Arc<M>) -> bool {
+        let is_same = |own: &Runner| std::ptr::addr_eq(Arc::as_ptr(&own.model), Arc::as_ptr(model));
+        self.runner.as_ref().is_some_and(is_same)
+    }
+
+    /// How many steps were one launch of a CUDA graph.
+    pub fn replayed_steps(&self) -> u64 {
+        self.runner.as_ref().map_or(0, |runner| runner.replays)
     }
 
     /// Starts an empty sequence.
     pub fn add(&mut self) -> SequenceId {
-        self.insert(PageList::default())
+        self.store.add()
     }
 
-    /// Starts a sequence with the tokens of `sequence`. It takes no pages of its own yet.
+    /// Starts a sequence with the tokens and snapshots of `sequence`. It takes no room of its own yet.
     pub fn fork(&mut self, sequence: SequenceId) -> Result<SequenceId> {
-        let list = self.list(sequence)?.clone();
-        list.pages.iter().for_each(|&page| self.holders[page as usize] += 1);
-        Ok(self.insert(list))
+        self.store.fork(sequence)
     }
 
     /// Cuts `sequence` back to its first `tokens` tokens.
+    ///
+    /// Recurrent layers can return only to the end of an earlier step. A full cache takes back such
+    /// states, and the pages that a window has passed, the oldest first. A cut that needs what is
+    /// gone is [`CacheError::NotHeld`].
     pub fn truncate(&mut self, sequence: SequenceId, tokens: usize) -> Result<()> {
-        let list = self.list_mut(sequence)?;
-        if tokens > list.tokens {
-            bail!(
-                "cannot cut {sequence:?} to {tokens} tokens; expected at most its {}",
-                list.tokens
-            )
-        }
-        list.tokens = tokens;
-        for page in list.pages.split_off(tokens.div_ceil(PAGE_TOKENS)).into_iter().rev() {
-            self.release(page);
-        }
+        self.store.truncate(sequence, tokens)
+    }
+
+    /// Keeps what a cut to the sequence's present length needs, however full the cache gets, until
+    /// the sequence is cut shorter or freed.
+    pub fn snapshot(&mut self, sequence: SequenceId) -> Result<()> {
+        let record = self.store.record_mut(sequence)?;
+        record.pinned.push(record.committed);
+        record.pinned.dedup();
         Ok(())
     }
 
-    /// Ends `sequence`, and frees the pages that no other holds.
+    /// Ends `sequence`, and frees what no other holds.
     pub fn free(&mut self, sequence: SequenceId) -> Result<()> {
-        self.truncate(sequence, 0)?;
-        self.sequences.remove(&sequence);
+        self.store.truncate(sequence, 0)?;
+        self.store.sequences.remove(&sequence);
         Ok(())
     }
 
     /// The number of tokens in `sequence`.
     pub fn tokens(&self, sequence: SequenceId) -> Result<usize> {
-        Ok(self.list(sequence)?.tokens)
+        Ok(self.ids(sequence)?.len())
     }
 
-    /// The tokens that the free pages have room for.
+    /// The ids of those tokens. One that was not given by its id is `u32::MAX`.
+    pub fn ids(&self, sequence: SequenceId) -> Result<&[u32]> {
+        Ok(&self.store.record(sequence)?.ids)
+    }
+
+    /// The tokens that the free pages have room for in every layer.
     pub fn free_tokens(&self) -> usize {
-        self.free.len() * PAGE_TOKENS
+        self.store.fewest_tokens(Pool::free)
+    }
+
+    /// The tokens that all pages have room for in every layer.
+    pub fn capacity(&self) -> usize {
+        self.store.fewest_tokens(|pool| pool.capacity)
+    }
+
+    /// Copies the cache into a larger one, a layer at a time. It never shrinks.
+    pub fn grow(&mut self, capacity: impl Into<Capacity>) -> Result<()> {
+        self.store.sequences.values().for_each(|record| record.ledger.end_batches());
+        self.order.after_the_last(|| {
+            self.runner.iter_mut().for_each(Runner::forget_graphs);
+            self.store.grow(capacity.into())
+        })
+    }
+
+    /// The pages of each layer that has any.
+    pub fn layers(&self) -> &[KvPages] {
+        &self.store.layers.paged
     }
 
     /// Lengthens each sequence by a number of tokens, and returns the batch with which every layer
     /// must now write and attend to them. After an error every sequence is as it was.
+    ///
+    /// The ops refuse a sequence with tokens that their layer never wrote. So if one of them fails,
+    /// use the same batch again, or [`Self::truncate`] the sequences.
     pub fn extend(&mut self, additions: &[(SequenceId, usize)]) -> Result<Batch> {
-        let device = self.layers[0].keys().device().clone();
-        self.with_extended(additions, |_, entries| Batch::new(entries, &device))
-    }
-
-    /// Lengthens the sequences and calls `step`. If that fails, it cuts them back.
-    pub(crate) fn with_extended<T>(
-        &mut self,
-        additions: &[(SequenceId, usize)],
-        step: impl FnOnce(&mut Self, Vec<BatchEntry>) -> Result<T>,
-    ) -> Result<T> {
-        self.check_room(additions)?;
-        let lengths = additions.iter().map(|&(sequence, _)| Ok((sequence, self.tokens(sequence)?)));
-        let lengths = lengths.collect::<Result<Vec<_>>>()?;
-        self.runner.enter()?;
-        let entries = additions.iter().map(|&(sequence, tokens)| self.lengthen(sequence, tokens));
-        let outcome = entries.collect::<Result<_>>().and_then(|entries| step(self, entries));
-        if outcome.is_err() {
-            lengths
-                .into_iter()
-                .try_for_each(|(sequence, tokens)| self.truncate(sequence, tokens))?;
+        if !self.store.layers.recurrent.is_empty() {
+            bail!("the KV cache has recurrent layers, which only a step of its model can extend")
         }
-        self.runner.leave()?;
-        outcome
-    }
-
-    pub(crate) fn capacity(&self) -> usize {
-        self.holders.len() * PAGE_TOKENS
-    }
-
-    /// Copies the pool into one with room for `tokens`, a layer at a time.
-    pub(crate) fn grow(&mut self, tokens: usize) -> Result<()> {
-        let (old, new) = (self.holders.len(), tokens.div_ceil(PAGE_TOKENS));
-        self.runner.enter()?;
-        self.runner.forget_graphs();
-        // A layer that grew before a failure is only larger than it need be.
-        for layer in self.layers.iter_mut().filter(|layer| layer.page_count() < new) {
-            *layer = layer.grown(new)?;
-        }
-        self.holders.resize(new, 0);
-        self.free.splice(0..0, (old as u32..new as u32).rev());
-        self.runner.leave()
-    }
-
-    fn check_room(&self, additions: &[(SequenceId, usize)]) -> Result<()> {
-        let (mut seen, mut needed) = (HashSet::new(), 0usize);
-        // For each shared page, the sequences that write to it. The last holder needs no copy.
-        let mut writers = HashMap::<u32, usize>::new();
-        for &(sequence, tokens) in additions {
-            let list = self.list(sequence)?;
-            if !seen.insert(sequence) {
-                bail!("{sequence:?} is in the step twice; expected all its new tokens in one entry")
+        self.order.after_the_last(|| {
+            let mut transaction = Transaction::begin(&mut self.store, additions, Passes::One)?;
+            let rows: usize = additions.iter().map(|&(_, tokens)| tokens).sum();
+            for &(sequence, tokens) in additions {
+                let ids = &mut transaction.store.record_mut(sequence)?.ids;
+                if rows.max(ids.len() + tokens) > MAX_TOKENS {
+                    bail!("the batch or {sequence:?} is too long; expected at most {MAX_TOKENS} tokens")
+                }
+                ids.resize(ids.len() + tokens, NO_ID);
             }
-            if tokens == 0 {
-                bail!("{sequence:?} got no tokens; expected one or more")
-            }
-            let pages = list.tokens.saturating_add(tokens).div_ceil(PAGE_TOKENS);
-            needed = needed.saturating_add(pages - list.pages.len());
-            if let Some(page) = self.shared_last_page(list) {
-                let writers = writers.entry(page).and_modify(|count| *count += 1).or_insert(1);
-                needed = needed.saturating_add(usize::from(*writers < self.holders[page as usize]));
-            }
-        }
-        if needed > self.free.len() {
-            bail!(
-                "the KV cache is full: the step needs {needed} more pages of {PAGE_TOKENS} tokens, \
-                 and {} of its {} are free",
-                self.free.len(),
-                self.holders.len()
-            )
-        }
-        Ok(())
-    }
-
-    /// The page that the next token would go to, if another sequence holds it too.
-    fn shared_last_page(&self, list: &PageList) -> Option<u32> {
-        list.pages
-            .get(list.tokens / PAGE_TOKENS)
-            .copied()
-            .filter(|&page| self.holders[page as usize] > 1)
-    }
-
-    /// [`Self::check_room`] has found that there are enough pages.
-    fn lengthen(&mut self, sequence: SequenceId, tokens: usize) -> Result<BatchEntry> {
-        let mut list = self.list(sequence)?.clone();
-        if let Some(shared) = self.shared_last_page(&list) {
-            let own = self.free[self.free.len() - 1];
-            self.layers.iter().try_for_each(|layer| layer.copy_page(shared, own))?;
-            self.release(shared);
-            list.pages.pop();
-        }
-        let missing = (list.tokens + tokens).div_ceil(PAGE_TOKENS) - list.pages.len();
-        for page in self.free.drain(self.free.len() - missing..).rev() {
-            self.holders[page as usize] = 1;
-            list.pages.push(page);
-        }
-        let entry = BatchEntry::new(list.pages.clone(), list.tokens, tokens);
-        self.sequences.insert(sequence, PageList { tokens: entry.end(), ..list });
-        Ok(entry)
-    }
-
-    fn release(&mut self, page: u32) {
-        self.holders[page as usize] -= 1;
-        if self.holders[page as usize] == 0 {
-            self.free.push(page);
-        }
-    }
-
-    fn insert(&mut self, list: PageList) -> SequenceId {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let sequence = SequenceId(NEXT.fetch_add(1, Ordering::Relaxed));
-        self.sequences.insert(sequence, list);
-        sequence
-    }
-
-    fn list(&self, sequence: SequenceId) -> Result<&PageList> {
-        self.sequences.get(&sequence).ok_or_else(|| unknown(sequence))
-    }
-
-    fn list_mut(&mut self, sequence: SequenceId) -> Result<&mut PageList> {
-        self.sequences.get_mut(&sequence).ok_or_else(|| unknown(sequence))
+            transaction.take_pages(&mut additions.to_vec())?;
+            let device = &transaction.store.layers.device;
+            let batch = Batch::upload(transaction.entries(additions), rows, device)?;
+            transaction.commit();
+            Ok(batch)
+        })
     }
 }
 
-fn unknown(sequence: SequenceId) -> candle_core::Error {
-    candle_core::Error::msg(format!(
-        "{sequence:?} is not in this KV cache; it was freed, or is another cache's"
-    ))
+fn no_model() -> Error {
+    Error::msg("the KV cache has no model to step; expected one from `KvCache::for_model`")
 }

@@ -1,8 +1,6 @@
 //! Every layer can be captured in a CUDA graph, and replayed with new inputs and new routing.
 
-#[path = "../../benches/layers/gpu/graph.rs"]
-mod graph;
-
+use crate::capture::{capturable_device, capture};
 use crate::support::{Cases, FORMATS, randn, values};
 use anyhow::{Result, ensure};
 use candle_core::cuda::cudarc::driver::sys;
@@ -42,7 +40,8 @@ fn input(dims: &[usize], seed: u64, device: &Device) -> Result<Tensor> {
     Ok(randn(dims, seed)?.to_dtype(DType::BF16)?.to_device(device)?)
 }
 
-/// Captures `layer` on the first set of inputs. Replays on two more must give the bits of eager calls.
+/// Captures `layer` on the first set of inputs. Replays on two more must give the bits of eager
+/// calls, and so must those of a `Graph`.
 fn check_replays(
     inputs: impl Fn(u64) -> Result<Vec<Tensor>>,
     layer: impl Fn(&[Tensor]) -> candle_core::Result<Tensor>,
@@ -52,8 +51,11 @@ fn check_replays(
     // candle uploads the strides of a view, which a graph can take only from this cache.
     let strides = device.as_cuda_device()?.enable_cuda_graph_htod_cache();
     let output = layer(&slots)?.zeros_like()?;
-    let graph = graph::capture(device, || output.slice_set(&layer(&slots)?, 0, 0))?;
+    let graph = capture(device, || output.slice_set(&layer(&slots)?, 0, 0))?;
     drop(strides);
+    let mut recorded = ops::Graph::new(device, || layer(&slots));
+    recorded.run()?;
+    ensure!(recorded.is_recorded(), "there is no graph");
     for seed in 1..=2 {
         let fresh = inputs(seed)?;
         slots.iter().zip(&fresh).try_for_each(|(slot, new)| slot.slice_set(new, 0, 0))?;
@@ -61,6 +63,7 @@ fn check_replays(
         let (replayed, eager) = (values(&output)?, values(&layer(&fresh)?)?);
         ensure!(eager.iter().any(|&value| value != 0.), "the output is all zeros");
         ensure!(replayed == eager, "replay {seed} differs from an eager call");
+        ensure!(values(&recorded.run()?)? == eager, "the graph's run {seed} differs from a call");
     }
     Ok(())
 }
@@ -110,7 +113,7 @@ fn check_layers(
 fn launches(layer: &dyn Module, device: &Device) -> Result<usize> {
     let x = input(&[1, HIDDEN], 0, device)?;
     layer.forward(&x)?;
-    let graph = graph::capture(device, || layer.forward(&x).map(drop))?;
+    let graph = capture(device, || layer.forward(&x).map(drop))?;
     let (mut nodes, mut count, mut kernels) = ([std::ptr::null_mut(); 64], 64, 0);
     // SAFETY: the graph is alive, and `nodes` has room for `count`.
     unsafe { sys::cuGraphGetNodes(graph.cu_graph(), nodes.as_mut_ptr(), &mut count) }.result()?;
@@ -158,7 +161,7 @@ fn check_launches(device: &Device) -> Result<()> {
 fn alone(name: &str, body: impl FnOnce(&Device) -> Result<()>) -> Result<()> {
     const ALONE: &str = "CANDLE_FP8_TEST_ALONE";
     if std::env::var_os(ALONE).is_some() {
-        return body(&graph::capturable_device()?);
+        return body(&capturable_device()?);
     }
     let mut again = Command::new(std::env::current_exe()?);
     again.args(["--exact", &format!("graphs::{name}::cuda")]).env(ALONE, "1");

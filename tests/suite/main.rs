@@ -4,6 +4,8 @@
 mod support;
 
 mod attention;
+#[cfg(feature = "cuda")]
+mod capture;
 mod checkpoint;
 mod faults;
 #[cfg(feature = "cuda")]
@@ -14,5 +16,6 @@ mod mutation;
 mod ops;
 mod reference;
 mod shards;
+mod step;
 #[cfg(target_os = "linux")]
 mod threads;

@@ -2,8 +2,6 @@
 
 mod cliffs;
 mod data;
-#[cfg(feature = "cuda")]
-mod graph;
 mod linear;
 mod masked;
 mod moe;

@@ -12,7 +12,7 @@ type Call<'a> = &'a dyn Fn(usize) -> candle_core::Result<Tensor>;
 /// The first GPU if there is one, and otherwise the CPU.
 pub fn device() -> Result<Device> {
     #[cfg(feature = "cuda")]
-    match super::graph::capturable_device() {
+    match Device::new_cuda(0) {
         Ok(device) => return Ok(device),
         Err(error) => eprintln!("no GPU, so the CPU runs: {error}"),
     }
@@ -39,10 +39,10 @@ pub fn host_micros(device: &Device, round: usize, call: Call) -> Result<f64> {
     Ok(median(times.split_off(round)))
 }
 
-/// On a GPU, a round of calls is captured in a graph, and the figure is its median replay.
+/// On a GPU, a round of calls is recorded in a graph, and the figure is its median replay.
 pub fn device_micros(device: &Device, round: usize, call: Call) -> Result<f64> {
     let run_round = || (0..round).try_for_each(|index| call(index).map(drop));
-    let median_of = |replay: &dyn Fn() -> Result<f64>| {
+    let median_of = |replay: &mut dyn FnMut() -> Result<f64>| {
         let mut times = (0..WARM_UPS + REPLAYS).map(|_| replay()).collect::<Result<Vec<_>>>()?;
         Ok(median(times.split_off(WARM_UPS)) / round as f64)
     };
@@ -50,18 +50,22 @@ pub fn device_micros(device: &Device, round: usize, call: Call) -> Result<f64> {
         #[cfg(feature = "cuda")]
         Device::Cuda(cuda) => {
             use candle_core::cuda::cudarc::driver::sys::CUevent_flags;
-            let (stream, graph) = (cuda.cuda_stream(), super::graph::capture(device, run_round)?);
+            use candle_fp8::ops::Graph;
+            let (stream, nothing) = (cuda.cuda_stream(), Tensor::new(&[0f32; 0], device)?);
+            let mut graph = Graph::new(device, || run_round().map(|()| nothing.clone()));
+            graph.run()?;
+            anyhow::ensure!(graph.is_recorded(), "the calls have no graph");
             let timed_event = || stream.context().new_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
             let (start, end) = (timed_event()?, timed_event()?);
-            median_of(&|| {
+            median_of(&mut || {
                 start.record(&stream)?;
-                graph.launch()?;
+                graph.run()?;
                 end.record(&stream)?;
                 end.synchronize()?;
                 Ok(f64::from(start.elapsed_ms(&end)?) * 1e3)
             })
         }
-        _ => median_of(&|| {
+        _ => median_of(&mut || {
             let start = Instant::now();
             run_round()?;
             Ok(start.elapsed().as_secs_f64() * 1e6)

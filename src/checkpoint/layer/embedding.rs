@@ -4,7 +4,7 @@ use super::dense::{layer_of, read_dense};
 use super::names::has_scale;
 use crate::checkpoint::tensors::submatrix::Submatrix;
 use crate::checkpoint::tensors::{Reader, Role, Stored};
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 use std::fmt;
 
 /// An embedding table on the host. With the crate's own backend it stays in the mapped file, so a
@@ -29,8 +29,15 @@ impl EmbeddingTable {
         Ok(Self { stored, size })
     }
 
-    /// The rows `ids`, which must be inside the table, in their stored dtype.
+    /// The rows `ids` in their stored dtype.
     pub(crate) fn rows(&self, ids: &[u32]) -> Result<Tensor> {
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= self.size.0) {
+            bail!(
+                "{}: token id {id} has no row; expected ids below {}",
+                self.stored.name,
+                self.size.0
+            )
+        }
         let row =
             |id: usize| self.stored.read(Submatrix::new(0, self.size, id..id + 1, 0..self.size.1));
         Tensor::cat(&ids.iter().map(|&id| row(id as usize)).collect::<Result<Vec<_>>>()?, 0)

@@ -1,7 +1,7 @@
 //! What the arguments of several kernels have in common.
 
-use super::{Const, Mut, Status};
-use candle_core::cuda::cudarc::driver::sys::{CUgraph, CUgraphNode, CUstream};
+use super::{Const, Status};
+use candle_core::cuda::cudarc::driver::sys::CUstream;
 use std::ffi::c_void;
 
 #[repr(i32)]
@@ -14,14 +14,6 @@ pub enum Type {
     E4M3,
     E2M1,
     E8M0,
-}
-
-/// A chain of kernel nodes that is being built.
-#[repr(C)]
-#[derive(Debug)]
-pub struct GraphBuilder {
-    pub graph: CUgraph,
-    pub last_node: CUgraphNode,
 }
 
 /// What a chip allows a launch, as far as chips differ.
@@ -40,8 +32,6 @@ pub struct ChipLimits {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Queue {
     pub stream: CUstream,
-    /// On the host. If it is not null, a launch adds a node to it and runs nothing.
-    pub graph_builder: Mut<GraphBuilder>,
     pub device: i32,
     /// Programmatic dependent launch (PDL): start before the previous kernel has ended.
     pub dependent: i32,

@@ -5,7 +5,6 @@
 //! A line `use super::NAME::..` becomes an `#include`. Flags are `i32`, and a null pointer is 0.
 
 mod attention;
-mod capture;
 mod common;
 mod gemm;
 #[rustfmt::skip]
@@ -17,8 +16,7 @@ mod step;
 mod weights;
 
 pub(super) use {
-    attention::*, capture::*, common::*, gemm::*, moe::*, quantize::*, sample::*, step::*,
-    weights::*,
+    attention::*, common::*, gemm::*, moe::*, quantize::*, sample::*, step::*, weights::*,
 };
 
 /// A device address, as cudarc gives it.

@@ -1,28 +1,72 @@
-//! Turns a sequence of this crate's ops into a CUDA graph of their kernels alone.
+//! Records what a function queues, candle's own ops included, as a CUDA graph with no allocations.
 //!
-//! The ops run twice. The first pass is an ordinary one, which also notes how long each result is
-//! needed. In the second a launch adds a node to the graph, and results that are not needed at the
-//! same time share memory that the graph keeps.
+//! A stream capture has a node for every allocation and free. Those stand between the kernels, and
+//! keep each from starting before the last has ended. So the capture is never launched. Its kernels
+//! and copies go into a new graph, chained by dependent launch, with their addresses moved into
+//! memory that the graph keeps.
 //!
-//! No stream is captured. So this works on any candle device, with event tracking on and whatever
-//! other threads do, and the graph has no allocations to stand between two kernels.
+//! The function is captured twice to find those addresses. Two captures never share memory, so an
+//! argument that points into the allocations of each is an address. Any other difference between
+//! the two is state on the host, such as the offset of a random generator, which a graph would freeze.
 
-use super::abi::{self, Pointer};
-use super::call::{Buffer, Call};
-use super::pass::{Pass, Placement};
-use crate::variant::Tuning;
+mod capture;
+mod node;
+mod relocation;
+
+pub(super) use capture::note_own_launches;
+
+use super::abi::Pointer;
+use super::call::Buffer;
 use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::{CudaStream, result, sys};
-use candle_core::{CudaDevice, DType, Result, Tensor};
+use candle_core::cuda::cudarc::driver::{result, sys};
+use candle_core::{CudaDevice, CudaStorage, DType, Result, Shape, Tensor};
+use capture::Capture;
+use node::Nodes;
+use relocation::Relocation;
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+/// Why a function has no graph.
+#[derive(Debug)]
+pub(crate) enum Unrecorded {
+    /// Another thread synchronized the device, so a later try may succeed.
+    Interrupted,
+    Unsuited(String),
+    /// The function kept a tensor that it made. Its memory will never exist.
+    KeptTensor,
+}
+
+impl From<candle_core::Error> for Unrecorded {
+    fn from(error: candle_core::Error) -> Self {
+        Self::Unsuited(error.to_string())
+    }
+}
+
+/// Memory for graphs that never run at the same time.
+#[derive(Debug, Default)]
+pub(crate) struct GraphMemory(Option<(Arc<Buffer>, usize)>);
+
+impl GraphMemory {
+    /// Older graphs keep the buffers that they have. Doubling bounds those by the newest.
+    fn reserve(&mut self, device: &CudaDevice, bytes: usize) -> Result<Arc<Buffer>> {
+        let room = match &self.0 {
+            Some((buffer, room)) if *room >= bytes => return Ok(buffer.clone()),
+            Some((_, room)) => bytes.max(2 * room),
+            None => bytes,
+        };
+        let buffer = Arc::new(Buffer::new(device, DType::U8, room)?);
+        Ok(self.0.insert((buffer, room)).0.clone())
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Graph {
     executable: sys::CUgraphExec,
-    stream: Arc<CudaStream>,
-    results: Vec<Tensor>,
-    _inputs: Vec<Tensor>,
-    _memory: Buffer,
+    device: CudaDevice,
+    result: (Pointer, DType, Shape),
+    /// candle keeps what a function uploads with the thread, and the graph may copy from that.
+    only_on: Option<ThreadId>,
+    _memory: Arc<Buffer>,
 }
 
 // SAFETY: a graph may be used from any thread, by one at a time, and `launch` takes it mutably.
@@ -31,87 +75,77 @@ unsafe impl Send for Graph {}
 unsafe impl Sync for Graph {}
 
 impl Graph {
-    /// False if `CANDLE_FP8_KERNEL` turns graphs off.
-    pub fn is_wanted() -> Result<bool> {
-        Ok(Tuning::current()?.graph.unwrap_or(true))
-    }
-
-    /// Runs `ops`, and returns their results with a graph that computes them again from the same
-    /// tensors. There is no graph if any of the ops is candle's own.
+    /// Runs `body` once, and returns its result with a graph that does the same again. The further
+    /// calls of `body` run nothing on the device.
     ///
     /// # Safety
     ///
-    /// The graph is launched only while the layers that `ops` runs are alive.
+    /// The graph is launched only while the tensors and layers that `body` uses are alive.
     pub unsafe fn record(
         device: &CudaDevice,
-        ops: impl Fn() -> Result<Vec<Tensor>>,
-    ) -> Result<(Vec<Tensor>, Option<Self>)> {
-        let stream = device.cuda_stream();
-        let (results, mut first) = Pass::default().run(&ops)?;
-        let mut call = Call::new(&stream)?;
-        let starts = results.iter().map(|result| call.read(result)).collect::<Result<Vec<_>>>()?;
-        let finals: Option<Vec<_>> =
-            starts.iter().map(|start| first.by_address.get(start).copied()).collect();
-        let layout =
-            finals.filter(|_| !first.is_incomplete).and_then(|finals| first.lay_out(&finals));
-        let Some((offsets, bytes)) = layout else { return Ok((results, None)) };
-        first.inputs.retain(|start, _| !first.by_address.contains_key(start));
-
-        let (memory, nodes) = (Buffer::new(device, DType::U8, bytes)?, Nodes::new()?);
-        let placement = Placement {
-            builder: Box::new(abi::GraphBuilder {
-                graph: nodes.0,
-                last_node: std::ptr::null_mut(),
-            }),
-            scratch: memory.pointer(),
-            outputs: offsets
-                .iter()
-                .map(|offset| Some(memory.pointer() + (*offset)? as Pointer))
-                .collect(),
-        };
-        let (kept, second) = Pass::placed(placement).run(&ops)?;
-        if !second.repeats(&first) {
-            return Ok((results, None));
+        memory: &mut GraphMemory,
+        body: &dyn Fn() -> Result<Tensor>,
+    ) -> Result<(Tensor, std::result::Result<Self, Unrecorded>)> {
+        if let Err(reason) = capture::check_stream(device) {
+            return Ok((body()?, Err(reason)));
         }
-        let mut executable = std::ptr::null_mut();
-        // SAFETY: the nodes are a live graph.
-        unsafe { sys::cuGraphInstantiateWithFlags(&mut executable, nodes.0, 0) }.result().w()?;
-        let _inputs = first.inputs.into_values().collect();
-        Ok((results, Some(Self { executable, stream, results: kept, _inputs, _memory: memory })))
+        // A capture cannot upload, so candle keeps the strides and constants of the first run.
+        let _uploads = device.enable_cuda_graph_htod_cache();
+        Ok((body()?, Self::from_captures(device, memory, body)))
     }
 
-    /// The results are the same tensors every time.
-    pub fn launch(&mut self) -> Result<Vec<Tensor>> {
-        self.stream.context().bind_to_thread().w()?;
-        // SAFETY: `self` holds the tensors that the kernels use, and `record`'s caller the weights.
-        unsafe { result::graph::launch(self.executable, self.stream.cu_stream()) }.w()?;
-        Ok(self.results.clone())
+    fn from_captures(
+        device: &CudaDevice,
+        memory: &mut GraphMemory,
+        body: &dyn Fn() -> Result<Tensor>,
+    ) -> std::result::Result<Self, Unrecorded> {
+        let (mut first, second) = (Capture::of(device, body)?, Capture::of(device, body)?);
+        let relocation = Relocation::new(&first.allocations, &second.allocations);
+        let memory = memory.reserve(device, relocation.bytes())?;
+        let relocate = |one, other| relocation.apply(one, other, memory.pointer());
+        let differs = || Unrecorded::Unsuited("two calls of it queued different work".into());
+        if first.nodes.len() != second.nodes.len() {
+            return Err(differs());
+        }
+        let (mut nodes, mut only_on) = (Nodes::new(device)?, None);
+        for (node, twin) in first.nodes.iter_mut().zip(&second.nodes) {
+            only_on = only_on.or(node.copies_outside_memory(twin).then(|| thread::current().id()));
+            node.relocate(twin, relocate).ok_or_else(differs)?;
+            nodes.append(node)?;
+        }
+        let (start, dtype, shape) = first.result.clone();
+        let result = (relocate(start, second.result.0).ok_or_else(differs)?, dtype, shape);
+        let (executable, device) = (nodes.instantiate()?, device.clone());
+        Ok(Self { executable, device, result, only_on, _memory: memory })
+    }
+
+    pub fn suits_this_thread(&self) -> bool {
+        self.only_on.is_none_or(|only| only == thread::current().id())
+    }
+
+    /// Returns a copy of the result, since the next launch overwrites the graph's memory.
+    pub fn launch(&mut self) -> Result<(CudaStorage, Shape)> {
+        let (stream, (start, dtype, shape)) = (self.device.cuda_stream(), &self.result);
+        stream.context().bind_to_thread().w()?;
+        // SAFETY: `self` holds the graph's own memory, and `record`'s caller all the rest.
+        unsafe { result::graph::launch(self.executable, stream.cu_stream()) }.w()?;
+        let copy = Buffer::new(&self.device, *dtype, shape.elem_count())?;
+        let bytes = shape.elem_count() * dtype.size_in_bytes();
+        if bytes > 0 {
+            // SAFETY: the result was contiguous, and the copy has its size.
+            unsafe { result::memcpy_dtod_async(copy.pointer(), *start, bytes, stream.cu_stream()) }
+                .w()?;
+        }
+        Ok((copy.finish()?, shape.clone()))
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        let context = self.stream.context();
+        let stream = self.device.cuda_stream();
+        let context = stream.context();
         context.record_err(context.bind_to_thread());
         // SAFETY: the driver lets a launch that is in flight finish.
         context.record_err(unsafe { result::graph::exec_destroy(self.executable) });
-    }
-}
-
-/// A graph before it is made executable.
-struct Nodes(sys::CUgraph);
-
-impl Nodes {
-    fn new() -> Result<Self> {
-        let mut graph = std::ptr::null_mut();
-        // SAFETY: the call only writes the handle.
-        unsafe { sys::cuGraphCreate(&mut graph, 0) }.result().w().map(|()| Self(graph))
-    }
-}
-
-impl Drop for Nodes {
-    fn drop(&mut self) {
-        // SAFETY: an executable graph is a copy, and does not need this one.
-        let _ = unsafe { result::graph::destroy(self.0) };
     }
 }

@@ -17,14 +17,13 @@ use latent::Latent;
 #[derive(Clone, Debug)]
 pub(super) struct Attention {
     heads: Heads,
-    op: ops::Attention,
     o_proj: QuantLinear,
 }
 
 /// The projections that make queries, keys and values.
 #[derive(Clone, Debug)]
 enum Heads {
-    Grouped(Box<Grouped>),
+    Grouped(Box<Grouped>, ops::Attention),
     Latent(Box<Latent>),
 }
 
@@ -37,35 +36,36 @@ impl Attention {
     ) -> Result<Self> {
         let (config, shard) = (&model.architecture.attention, model.shard());
         check_ranks(config, shard.world())?;
-        let (heads, value_width) = match config.kind {
-            Kind::Grouped(sizes) => {
-                (Heads::Grouped(Grouped::load(model, sizes, quant, &vb)?.into()), sizes.width)
-            }
-            Kind::Latent(sizes) => {
-                (Heads::Latent(Latent::load(model, sizes, quant, &vb)?.into()), sizes.value_width)
-            }
-        };
         let sinks = || {
             let own = config.heads / shard.world();
             let all = quant.get_plain(config.heads, "sinks", &vb.to_dtype(DType::F32))?;
             all.narrow(0, shard.rank() * own, own)
         };
         let sinks = config.has_sinks.then(sinks).transpose()?;
-        let (width, vb) = (config.heads * value_width, vb.pp("o_proj"));
-        let o_proj =
-            QuantLinear::load_row_shard(width, model.hidden_size, shard, quant, vb.clone())?;
-        config.output_bias.check(&vb)?;
         let op = ops::Attention::new(config.scale).with_window(config.windows[layer]);
         let op = match sinks {
             Some(sinks) => op.with_sinks(&sinks)?,
             None => op,
         };
-        Ok(Self { heads, op, o_proj })
+        let (heads, value_width) = match config.kind {
+            Kind::Grouped(sizes) => {
+                (Heads::Grouped(Grouped::load(model, sizes, quant, &vb)?.into(), op), sizes.width)
+            }
+            Kind::Latent(sizes) => (
+                Heads::Latent(Latent::load(model, sizes, op, quant, &vb)?.into()),
+                sizes.value_width,
+            ),
+        };
+        let (width, vb) = (config.heads * value_width, vb.pp("o_proj"));
+        let o_proj =
+            QuantLinear::load_row_shard(width, model.hidden_size, shard, quant, vb.clone())?;
+        config.output_bias.check(&vb)?;
+        Ok(Self { heads, o_proj })
     }
 
     pub(super) fn kv_shape(&self) -> KvShape {
         match &self.heads {
-            Heads::Grouped(heads) => heads.kv_shape(),
+            Heads::Grouped(heads, _) => heads.kv_shape(),
             Heads::Latent(heads) => heads.kv_shape(),
         }
     }
@@ -79,10 +79,10 @@ impl Attention {
         batch: &Batch,
     ) -> Result<Tensor> {
         let mixed = match &self.heads {
-            Heads::Grouped(heads) => {
-                self.op.forward(&heads.cache(x, rope, pages, batch)?, pages, batch)?
+            Heads::Grouped(heads, op) => {
+                op.forward(&heads.cache(x, rope, pages, batch)?, pages, batch)?
             }
-            Heads::Latent(heads) => heads.attend(x, (&self.op, rope), pages, batch)?,
+            Heads::Latent(heads) => heads.attend(x, rope, pages, batch)?,
         };
         mixed.flatten_from(1)?.apply(&self.o_proj)
     }
@@ -90,14 +90,14 @@ impl Attention {
     pub(super) fn weight_bytes(&self) -> usize {
         self.o_proj.weight_bytes()
             + match &self.heads {
-                Heads::Grouped(heads) => heads.weight_bytes(),
+                Heads::Grouped(heads, _) => heads.weight_bytes(),
                 Heads::Latent(heads) => heads.weight_bytes(),
             }
     }
 
     pub(super) fn weight_bytes_per_token(&self) -> usize {
         match &self.heads {
-            Heads::Grouped(_) => self.weight_bytes(),
+            Heads::Grouped(..) => self.weight_bytes(),
             Heads::Latent(heads) => self.o_proj.weight_bytes() + heads.weight_bytes_per_token(),
         }
     }

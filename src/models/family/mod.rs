@@ -62,7 +62,7 @@ impl Family {
 }
 
 /// A `config.json` whose family is known, with that family's defaults filled in.
-pub(super) struct ModelConfig {
+pub(crate) struct ModelConfig {
     pub keys: Value,
     model_type: String,
     family: &'static Family,
@@ -70,7 +70,7 @@ pub(super) struct ModelConfig {
 
 impl ModelConfig {
     /// For its MoE blocks.
-    pub(super) fn new(config: Value) -> Result<Self> {
+    pub(crate) fn new(config: Value) -> Result<Self> {
         Self::read(config, |_| true)
     }
 
@@ -94,7 +94,7 @@ impl ModelConfig {
         Ok(Self { keys: with_defaults(keys, defaults), model_type, family })
     }
 
-    pub(super) fn moe(&self, layer: usize) -> Result<Option<MoeConfig>> {
+    pub(crate) fn moe(&self, layer: usize) -> Result<Option<MoeConfig>> {
         let layers = layer_count(&self.keys)?;
         if layer >= layers {
             bail!("there is no layer {layer}; expected 0 to {}", layers - 1)

@@ -1,11 +1,14 @@
 //! Causal attention over pages.
 
+use super::ledger::Access;
+use super::table::Table;
 use super::{Batch, KvPages};
 use crate::cpu;
 use crate::format::limits::MAX_HEADS;
 use crate::ops::check;
 use crate::ops::host::{self, Locked};
 use candle_core::{CpuStorage, CustomOp1, Layout, Result, Shape, Tensor, bail};
+use std::sync::Arc;
 #[cfg(feature = "cuda")]
 use {crate::cuda, candle_core::CudaStorage};
 
@@ -61,12 +64,9 @@ impl Attention {
     /// From `q [tokens, heads, key width]` to `[tokens, heads, value width]`. The keys and values of
     /// the batch's new tokens must be in `pages` already.
     pub fn forward(&self, q: &Tensor, pages: &KvPages, batch: &Batch) -> Result<Tensor> {
-        pages.check_batch(batch)?;
+        let table = self.table_in(pages, batch)?;
         check::positive("attention's scale", self.scale)?;
-        if self.window == 0 {
-            bail!("attention's window is 0; expected 1 or more")
-        }
-        let (tokens, shape, device) = (batch.tokens(), pages.shape, batch.device());
+        let (tokens, shape, device) = (table.tokens, pages.shape, &table.device);
         let heads = match *q.dims() {
             [rows, heads @ 1..=MAX_HEADS, _] if rows == tokens && heads % shape.kv_heads == 0 => {
                 heads
@@ -84,8 +84,20 @@ impl Attention {
         self.sinks
             .iter()
             .try_for_each(|sinks| check::vector("the sinks", sinks, heads, device).map(drop))?;
-        let (attention, pages, batch) = (self.clone(), pages.clone(), batch.clone());
-        q.apply_op1(Attend { attention, q: q.clone(), pages, batch, heads })
+        let (attention, pages, table) = (self.clone(), pages.clone(), table.clone());
+        q.apply_op1(Attend { attention, q: q.clone(), pages, table, heads })
+    }
+
+    pub(super) fn table_in<'a>(&self, pages: &KvPages, batch: &'a Batch) -> Result<&'a Arc<Table>> {
+        let table = pages.table_in(batch, Access::Read)?;
+        match table.lease.as_ref().map_or(usize::MAX, |lease| lease.window) {
+            _ if self.window == 0 => bail!("attention's window is 0; expected 1 or more"),
+            kept if kept < self.window => bail!(
+                "attention looks further back than the {kept} tokens that its layer's `State` \
+                 keeps; expected `Attention::with_window` of at most that"
+            ),
+            _ => Ok(table),
+        }
     }
 }
 
@@ -93,13 +105,13 @@ struct Attend {
     attention: Attention,
     q: Tensor,
     pages: KvPages,
-    batch: Batch,
+    table: Arc<Table>,
     heads: usize,
 }
 
 impl Attend {
     fn shape(&self) -> Shape {
-        (self.batch.tokens(), self.heads, self.pages.shape.value_width).into()
+        (self.table.tokens, self.heads, self.pages.shape.value_width).into()
     }
 }
 
@@ -116,7 +128,7 @@ impl CustomOp1 for Attend {
             keys: keys.matrices()?,
             values: values.as_ref().unwrap_or(&keys).matrices()?,
             shape: self.pages.shape,
-            entries: self.batch.entries(),
+            entries: &self.table.entries,
             window: self.attention.window,
             scale: self.attention.scale,
             sinks: host::floats(self.attention.sinks.as_ref())?,
@@ -131,7 +143,7 @@ impl CustomOp1 for Attend {
             keys: &self.pages.keys,
             values: self.pages.values.as_ref(),
             shape: self.pages.shape,
-            batch: self.batch.on_gpu()?,
+            batch: self.table.on_gpu()?,
             window: self.attention.window,
             scale: self.attention.scale,
             sinks: self.attention.sinks.as_ref(),

@@ -1,36 +1,29 @@
 //! The sequences of one step.
 
-#[cfg(feature = "cuda")]
-use crate::cuda;
+use super::table::{Entries, Table, TableLayout};
 use crate::format::limits::MAX_TOKENS;
 use crate::format::{BatchEntry, PAGE_TOKENS};
 use crate::ops::check;
 use candle_core::{Device, Result, Tensor, bail};
 use std::collections::HashSet;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 /// Says, for each token of a step, its position and the pages of its sequence. One batch serves
 /// every layer. The step's activations have a row for each new token, in the order of the entries.
 ///
-/// [`KvCache::extend`](crate::KvCache::extend) makes one, for callers who keep no pages themselves.
+/// A [`Model`](crate::Model) gets one from its [`Step`](crate::Step). Other callers get one from
+/// [`KvCache::extend`](crate::KvCache::extend) or, if they keep pages themselves, from [`Self::new`].
 #[derive(Clone, Debug)]
-pub struct Batch(Arc<Contents>);
-
-#[derive(Debug)]
-struct Contents {
-    entries: Vec<BatchEntry>,
-    /// A batch in a CUDA graph is padded, and has more than its entries.
+pub struct Batch {
+    /// One for each window that the layers have.
+    pub(super) tables: Vec<Arc<Table>>,
     tokens: usize,
-    last_page: u32,
-    device: Device,
-    #[cfg(feature = "cuda")]
-    on_gpu: Option<cuda::Batch>,
-    expansion: OnceLock<Expansion>,
-    halves: OnceLock<[Batch; 2]>,
 }
 
 impl Batch {
-    /// Entries may share pages, except those that their new tokens go to.
+    /// For pages from [`KvPages::new`](super::KvPages::new). Entries may share pages, except those
+    /// that their new tokens go to.
     pub fn new(mut entries: Vec<BatchEntry>, device: &Device) -> Result<Self> {
         check::supported(device)?;
         let tokens = entries.iter().fold(0, |sum, entry| entry.tokens.saturating_add(sum));
@@ -62,112 +55,43 @@ impl Batch {
                 )
             }
         }
-        let contents = Contents::new(entries, tokens, device);
-        #[cfg(feature = "cuda")]
-        if device.is_cuda() {
-            let on_gpu = Some(cuda::Batch::upload(&contents.entries, device)?);
-            return Ok(Self(Arc::new(Contents { on_gpu, ..contents })));
+        for (index, entry) in entries.iter().enumerate() {
+            let old_pages = &entry.pages[..entry.past / PAGE_TOKENS];
+            if let Some(page) = old_pages.iter().find(|page| written.contains(page)) {
+                bail!(
+                    "entry {index} of the batch reads page {page}, which the batch also writes to; \
+                     expected new tokens to go to pages that hold no other part of a sequence"
+                )
+            }
         }
-        Ok(Self(Arc::new(contents)))
+        Self::upload(vec![Entries { entries, lease: None }], tokens, device)
     }
 
-    /// A batch whose tables lie in a graph's input.
-    #[cfg(feature = "cuda")]
-    pub(in crate::ops) fn in_graph(
-        entries: Vec<BatchEntry>,
-        on_gpu: cuda::Batch,
-        device: &Device,
+    pub(crate) fn upload(tables: Vec<Entries>, tokens: usize, device: &Device) -> Result<Self> {
+        Ok(Self { tables: TableLayout::upload(tables, device)?, tokens })
+    }
+
+    /// A batch whose tables lie in `words`, a step's input.
+    pub(crate) fn in_tensor(
+        layout: TableLayout,
+        tokens: usize,
+        words: &Tensor,
+        is_for_graph: bool,
     ) -> Self {
-        let contents = Contents::new(entries, on_gpu.tokens(), device);
-        Self(Arc::new(Contents { on_gpu: Some(on_gpu), ..contents }))
+        Self { tables: layout.in_tensor(words, is_for_graph), tokens }
     }
 
-    /// The number of new tokens, which is the number of rows of the step's activations.
+    pub(super) fn of_table(table: Arc<Table>) -> Self {
+        Self { tokens: table.tokens, tables: vec![table] }
+    }
+
+    /// The number of rows of the step's activations.
     pub fn tokens(&self) -> usize {
-        self.0.tokens
+        self.tokens
     }
 
-    pub(crate) fn entries(&self) -> &[BatchEntry] {
-        &self.0.entries
-    }
-
-    pub(crate) fn device(&self) -> &Device {
-        &self.0.device
-    }
-
-    pub(super) fn last_page(&self) -> u32 {
-        self.0.last_page
-    }
-
-    pub(super) fn expansion(&self) -> Result<&Expansion> {
-        made_once(&self.0.expansion, || Expansion::new(self))
-    }
-
-    /// The decoding sequences at the front and then the others, where there are any, each with
-    /// whether it is the former.
-    pub(crate) fn decoding_and_prompts(&self) -> Result<Vec<(&Self, bool)>> {
-        let entries = self.entries();
-        let (decoding, prompts) =
-            entries.split_at(entries.iter().take_while(|entry| entry.is_decoding()).count());
-        if decoding.is_empty() || prompts.is_empty() {
-            return Ok(vec![(self, prompts.is_empty())]);
-        }
-        let half = |entries: &[BatchEntry]| Self::new(entries.into(), self.device());
-        let halves = made_once(&self.0.halves, || Ok([half(decoding)?, half(prompts)?]))?;
-        Ok(halves.iter().zip([true, false]).collect())
-    }
-
-    #[cfg(feature = "cuda")]
-    pub(super) fn on_gpu(&self) -> Result<&cuda::Batch> {
-        let Some(batch) = &self.0.on_gpu else { bail!("the batch is on the CPU; expected a GPU") };
-        Ok(batch)
-    }
-}
-
-impl Contents {
-    fn new(entries: Vec<BatchEntry>, tokens: usize, device: &Device) -> Self {
-        Self {
-            last_page: entries.iter().flat_map(|entry| &entry.pages).copied().max().unwrap_or(0),
-            entries,
-            tokens,
-            device: device.clone(),
-            #[cfg(feature = "cuda")]
-            on_gpu: None,
-            expansion: OnceLock::new(),
-            halves: OnceLock::new(),
-        }
-    }
-}
-
-/// Makes a value for the first layer that asks, and keeps it for the others.
-fn made_once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    cell.get().map_or_else(|| make().map(|value| cell.get_or_init(|| value)), Ok)
-}
-
-/// A batch's sequences, laid one after the other in a pool that lasts for one call of
-/// `Attention::forward_expanded`.
-#[derive(Debug)]
-pub(super) struct Expansion {
-    /// U32: the row in the latent cache of every token of every sequence.
-    pub slots: Tensor,
-    pub pages: usize,
-    /// In the new pool: all of each sequence, and its new tokens.
-    pub whole: Batch,
-    pub new: Batch,
-}
-
-impl Expansion {
-    fn new(batch: &Batch) -> Result<Self> {
-        let (mut slots, mut whole, mut new, mut pages) = (Vec::new(), Vec::new(), Vec::new(), 0);
-        for entry in batch.entries() {
-            slots.extend((0..entry.end()).map(|position| entry.slot(position) as u32));
-            let own: Vec<u32> = (pages as u32..).take(entry.end().div_ceil(PAGE_TOKENS)).collect();
-            pages += own.len();
-            whole.push(BatchEntry::new(own.clone(), 0, entry.end()));
-            new.push(BatchEntry::new(own, entry.past, entry.tokens));
-        }
-        let device = batch.device();
-        let (whole, new) = (Batch::new(whole, device)?, Batch::new(new, device)?);
-        Ok(Self { slots: Tensor::new(slots, device)?, pages, whole, new })
+    /// Whether an op has launched work that suits only these lengths of the sequences.
+    pub(crate) fn has_told_lengths(&self) -> bool {
+        self.tables.iter().any(|table| table.has_told_lengths.load(Ordering::Relaxed))
     }
 }

@@ -12,7 +12,8 @@ impl Attention {
     ///
     /// `q` is `[tokens, heads, plain width + rotated width]`. `expand` is `kv_b_proj`: it maps
     /// latents `[n, rank]` to `[n, heads * (plain width + value width)]`. It gets every token of the
-    /// batch's sequences, so the call's scratch memory grows with their lengths.
+    /// batch's sequences, so the call's scratch memory grows with their lengths, and a step with it
+    /// has no CUDA graph. [`LatentAttention`](crate::LatentAttention) calls it only where it pays.
     pub fn forward_expanded(
         &self,
         q: &Tensor,
@@ -20,7 +21,7 @@ impl Attention {
         batch: &Batch,
         expand: impl FnOnce(&Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        pages.check_batch(batch)?;
+        let table = self.table_in(pages, batch)?;
         let KvShape { key_width, value_width: rank, is_latent: true, .. } = pages.shape else {
             bail!("the KV cache has keys and values; expected a latent one to expand")
         };
@@ -29,7 +30,7 @@ impl Attention {
             [_, heads, width] if heads > 0 && width > rope_width => (heads, width - rope_width),
             _ => bail!("q has shape {:?}; expected [tokens, heads, over {rope_width}]", q.dims()),
         };
-        let expansion = batch.expansion()?;
+        let expansion = table.expansion()?;
         let cached = gather_rows(&pages.keys.flatten_to(2)?, &expansion.slots, 1.)?;
         let (keys, expanded) = (cached.dim(0)?, expand(&cached.narrow(1, 0, rank)?)?);
         let value_width = match *expanded.dims() {
@@ -50,8 +51,8 @@ impl Attention {
         let v = expanded.narrow(2, plain_width, value_width)?;
 
         let shape = KvShape::new(heads, plain_width + rope_width, value_width);
-        let pool = KvPages::new(shape, expansion.pages, cached.dtype(), batch.device())?;
+        let pool = KvPages::new(shape, expansion.pages, cached.dtype(), &table.device)?;
         Writer::to_cache(k_parts, Some(&v), None, &pool, &expansion.whole)?.run((0, 0))?;
-        self.forward(q, &pool, &expansion.new)
+        self.forward(q, &pool, &Batch::of_table(expansion.new.clone()))
     }
 }

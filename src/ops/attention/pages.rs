@@ -1,10 +1,13 @@
 //! One layer's pool of pages.
 
 use super::Batch;
+use super::ledger::Access;
+use super::table::Table;
 use crate::format::limits::{MAX_HEAD_WIDTH, MAX_HEADS};
 use crate::format::{KvShape, PAGE_TOKENS};
-use crate::ops::check;
+use crate::ops::{check, zeros};
 use candle_core::{DType, Device, Result, Tensor, bail};
+use std::sync::Arc;
 
 /// The keys and values of one layer, in pages of 64 tokens. Clones share the memory, which
 /// [`rope_and_cache`](super::rope_and_cache) writes in place.
@@ -15,13 +18,23 @@ pub struct KvPages {
     pub(super) shape: KvShape,
     pub(super) keys: Tensor,
     pub(super) values: Option<Tensor>,
+    /// `None` if the caller keeps the pages itself.
+    pub(crate) owner: Option<Owner>,
+}
+
+/// Whose pages a pool holds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Owner {
+    /// As in a batch's lease.
+    pub table: u64,
+    /// Among the cache's layers that have pages.
+    pub layer: usize,
 }
 
 impl KvPages {
     /// A pool of `pages` pages, filled with zeros.
     pub fn new(shape: KvShape, pages: usize, dtype: DType, device: &Device) -> Result<Self> {
         check::supported(device)?;
-        check::float("the KV cache", dtype)?;
         let KvShape { kv_heads, key_width, value_width, is_latent } = shape;
         let widths = 1..=2 * MAX_HEAD_WIDTH;
         if !(1..=MAX_HEADS).contains(&kv_heads)
@@ -38,9 +51,10 @@ impl KvPages {
         if !(1..=most).contains(&pages) {
             bail!("the KV cache has {pages} pages of {PAGE_TOKENS} tokens; expected 1 to {most}")
         }
-        let zeros = |width| Tensor::zeros((pages, kv_heads, PAGE_TOKENS, width), dtype, device);
+        let zeros =
+            |width| zeros("the KV cache", &[pages, kv_heads, PAGE_TOKENS, width], dtype, device);
         let values = (!is_latent).then(|| zeros(value_width)).transpose()?;
-        Ok(Self { shape, keys: zeros(key_width)?, values })
+        Ok(Self { shape, keys: zeros(key_width)?, values, owner: None })
     }
 
     /// `[pages, kv_heads, 64, key width]`
@@ -53,8 +67,8 @@ impl KvPages {
         self.values.as_ref()
     }
 
-    pub(crate) fn shape(&self) -> KvShape {
-        self.shape
+    pub(crate) fn is_latent(&self) -> bool {
+        self.shape.is_latent
     }
 
     pub(crate) fn page_count(&self) -> usize {
@@ -75,15 +89,38 @@ impl KvPages {
     pub(crate) fn grown(&self, pages: usize) -> Result<Self> {
         let grown = Self::new(self.shape, pages, self.keys.dtype(), self.keys.device())?;
         grown.tensors().zip(self.tensors()).try_for_each(|(to, from)| to.slice_set(from, 0, 0))?;
-        Ok(grown)
+        Ok(Self { owner: self.owner, ..grown })
     }
 
-    pub(super) fn check_batch(&self, batch: &Batch) -> Result<()> {
-        check::on_device("the KV cache", &self.keys, batch.device())?;
-        let (last, count) = (batch.last_page(), self.page_count());
-        if last as usize >= count {
-            bail!("the batch names page {last}; expected pages below the KV cache's {count}")
+    /// The table of `batch` that describes these pages, if `access` reaches only its own rows.
+    pub(super) fn table_in<'a>(&self, batch: &'a Batch, access: Access) -> Result<&'a Arc<Table>> {
+        let own = self.owner.map(|owner| owner.table);
+        let is_own = |table: &&Arc<Table>| table.lease.as_ref().map(|lease| lease.table) == own;
+        let Some(table) = batch.tables.iter().find(is_own) else {
+            match own {
+                Some(_) => bail!(
+                    "the batch is not of the KV cache that has these pages; expected one that this \
+                     cache made"
+                ),
+                None => bail!(
+                    "the batch is of a KV cache that does not have these pages; expected that \
+                     cache's pages, or a batch from `Batch::new`"
+                ),
+            }
+        };
+        check::on_device("the KV cache", &self.keys, &table.device)?;
+        if let Some(Owner { layer, .. }) = self.owner {
+            return table
+                .claims()
+                .iter()
+                .try_for_each(|claim| claim.check(layer, access))
+                .map(|()| table);
         }
-        Ok(())
+        let count = self.page_count();
+        let mut pages = table.entries.iter().flat_map(|entry| &entry.pages);
+        if let Some(page) = pages.find(|&&page| page as usize >= count) {
+            bail!("the batch names page {page}; expected pages below the KV cache's {count}")
+        }
+        Ok(table)
     }
 }

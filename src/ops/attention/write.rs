@@ -1,5 +1,7 @@
 //! The norms of queries and keys, RoPE, and the write to the KV cache: one kernel on a GPU.
 
+use super::ledger::Access;
+use super::table::Table;
 use super::{Batch, KvPages, Rope};
 use crate::cpu;
 #[cfg(feature = "cuda")]
@@ -65,10 +67,15 @@ pub fn rope_and_cache(qkv: Qkv, rope: &Rope, pages: &KvPages, batch: &Batch) -> 
             2 * MAX_HEAD_WIDTH
         )
     }
-    check::on_device("RoPE", &rope.frequencies, batch.device())?;
-    let mut writer = Writer::to_cache(k_parts, v, Some(rope), pages, batch)?;
+    let table = pages.table_in(batch, Access::Write)?;
+    check::on_device("RoPE", &rope.frequencies, &table.device)?;
+    let mut writer = Writer::to_cache(k_parts, v, Some(rope), pages, table)?;
     writer.add(q_parts, None, (heads, q_width))?;
-    writer.run((heads, q_width))
+    let q = writer.run((heads, q_width))?;
+    if let Some(owner) = pages.owner {
+        table.claims().iter().for_each(|claim| claim.note_written(owner.layer));
+    }
+    Ok(q)
 }
 
 /// Some channels of each head.
@@ -106,7 +113,7 @@ pub(super) struct Writer<'a> {
     copies: Vec<HeadCopy<'a>>,
     rope: Option<&'a Rope>,
     pages: &'a KvPages,
-    batch: &'a Batch,
+    table: &'a Table,
 }
 
 impl<'a> Writer<'a> {
@@ -115,10 +122,9 @@ impl<'a> Writer<'a> {
         v: Option<&Tensor>,
         rope: Option<&'a Rope>,
         pages: &'a KvPages,
-        batch: &'a Batch,
+        table: &'a Table,
     ) -> Result<Self> {
-        pages.check_batch(batch)?;
-        let (mut writer, shape) = (Self { copies: Vec::new(), rope, pages, batch }, pages.shape);
+        let (mut writer, shape) = (Self { copies: Vec::new(), rope, pages, table }, pages.shape);
         writer.add(k_parts, Some(&pages.keys), (shape.kv_heads, shape.key_width))?;
         match (v, &pages.values) {
             (Some(v), Some(pool)) => {
@@ -141,7 +147,7 @@ impl<'a> Writer<'a> {
         pool: Option<&'a Tensor>,
         (heads, width): (usize, usize),
     ) -> Result<()> {
-        let (tokens, device) = (self.batch.tokens(), self.batch.device());
+        let (tokens, device) = (self.table.tokens, &self.table.device);
         let found: usize = parts.iter().map(Part::width).sum();
         if found != width {
             bail!(
@@ -177,9 +183,9 @@ impl<'a> Writer<'a> {
 
     /// Returns the queries, which have `heads` heads of `width`.
     pub(super) fn run(&self, (heads, width): (usize, usize)) -> Result<Tensor> {
-        let (shape, dtype) = ((self.batch.tokens(), heads, width), self.pages.keys.dtype());
+        let (shape, dtype) = ((self.table.tokens, heads, width), self.pages.keys.dtype());
         #[cfg(feature = "cuda")]
-        if let candle_core::Device::Cuda(device) = self.batch.device() {
+        if let candle_core::Device::Cuda(device) = &self.table.device {
             let copies =
                 self.copies.iter().map(|HeadCopy { part, pool, first_col }| cuda::HeadCopy {
                     source: &part.source,
@@ -189,14 +195,14 @@ impl<'a> Writer<'a> {
                     first_col: *first_col,
                 });
             let rope = self.rope.map(|rope| (&*rope.rotation, &rope.frequencies));
-            let (copies, batch): (Vec<_>, _) = (copies.collect(), self.batch.on_gpu()?);
+            let (copies, batch): (Vec<_>, _) = (copies.collect(), self.table.on_gpu()?);
             let q = cuda::rope_and_cache(device, &copies, rope, batch, (heads, width))?;
             return Ok(crate::ops::from_cuda(q, shape));
         }
-        let q = Tensor::zeros(shape, dtype, self.batch.device())?;
-        let turns = self.rope.map(|rope| cpu::Turns::new(&rope.rotation, self.batch.entries()));
+        let q = Tensor::zeros(shape, dtype, &self.table.device)?;
+        let turns = self.rope.map(|rope| cpu::Turns::new(&rope.rotation, &self.table.entries[..]));
         for copy in &self.copies {
-            let op = CopyOnCpu { copy, turns: turns.as_ref(), batch: self.batch };
+            let op = CopyOnCpu { copy, turns: turns.as_ref(), table: self.table };
             copy.pool.unwrap_or(&q).inplace_op2(&copy.part.source.contiguous()?, &op)?;
         }
         Ok(q)
@@ -206,7 +212,7 @@ impl<'a> Writer<'a> {
 struct CopyOnCpu<'a> {
     copy: &'a HeadCopy<'a>,
     turns: Option<&'a cpu::Turns>,
-    batch: &'a Batch,
+    table: &'a Table,
 }
 
 impl InplaceOp2 for CopyOnCpu<'_> {
@@ -229,7 +235,7 @@ impl InplaceOp2 for CopyOnCpu<'_> {
         let copy = cpu::HeadCopy {
             norm: norm.transpose()?,
             turns: self.turns.filter(|_| part.rotates),
-            cache_of: pool.map(|_| self.batch.entries()),
+            cache_of: pool.map(|_| &self.table.entries[..]),
             out_width: out_layout.dims()[out_layout.dims().len() - 1],
             first_col: *first_col,
         };

@@ -6,8 +6,8 @@ use crate::support::{ensure_refused, relative_error, values};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::ActivationPolicy::{Auto, Checkpoint, Unquantized};
-use candle_fp8::KvCache;
 use candle_fp8::models::Decoder;
+use candle_fp8::{Capacity, Input, KvCache, ops};
 
 on_every_device!(
     a_sequence_keeps_its_logits_beside_others,
@@ -16,6 +16,10 @@ on_every_device!(
     a_prompt_longer_than_a_chunk_agrees,
     a_refused_step_changes_no_sequence,
     a_cache_moves_between_threads,
+    a_cache_serves_only_its_decoder,
+    a_sliding_window_outlasts_the_pool,
+    embeddings_stand_for_their_tokens,
+    both_ways_of_latent_attention_mix_in_a_step,
 );
 
 /// The logits after each of the folder's tokens. They arrive `pace` at a time, while other
@@ -199,11 +203,70 @@ fn a_cache_moves_between_threads(device: &Device) -> Result<()> {
     folder.compare("a thread for each token", &found.get(0)?, &folder.logits.get(23)?, F32_BOUND)
 }
 
+fn a_cache_serves_only_its_decoder(device: &Device) -> Result<()> {
+    let folder = Folder::shipped("mixtral-fp8-static")?;
+    let [model, twin] =
+        [Unquantized, Checkpoint].map(|policy| folder.load(DType::F32, policy, device));
+    let (model, twin) = (model?, twin?);
+    let mut cache = model.cache(128)?;
+    let sequence = cache.add();
+    model.clone().step(&mut cache, &[(sequence, &[1, 2, 3])])?;
+    ensure_refused(twin.step(&mut cache, &[(sequence, &[4])]), &["not this decoder's"])?;
+    cache.extend(&[(sequence, 2)])?;
+    ensure_refused(model.step(&mut cache, &[(sequence, &[4])]), &["tokens 3 to 4", "never written"])
+}
+
+fn a_sliding_window_outlasts_the_pool(device: &Device) -> Result<()> {
+    let folder = Folder::shipped("gpt_oss-mxfp4")?;
+    let model = folder.load(DType::F32, Unquantized, device)?;
+    let tokens: Vec<u32> = (0..500).map(|i| i * i % 127).collect();
+    let mut cache = model.cache_with(Capacity::new(512).with_window_tokens(192))?;
+    let sequence = cache.add();
+    let steps = [&tokens[..300]].into_iter().chain(tokens[300..].chunks(5));
+    let logits =
+        steps.map(|new| cache.logits(&[Input::new(sequence, new).with_results(new.len())]));
+    let found = Tensor::cat(&logits.collect::<Result<Vec<_>, _>>()?, 0)?;
+    folder.compare("a small pool", &found, &model.sequence()?.forward(&tokens)?, F32_BOUND)
+}
+
+fn embeddings_stand_for_their_tokens(device: &Device) -> Result<()> {
+    for_each_folder(|folder| {
+        let model = folder.load(DType::F32, Unquantized, device)?;
+        let (embeddings, mut cache) = (model.embed(&folder.tokens)?, model.cache(128)?);
+        let (first, second, count) = (cache.add(), cache.add(), folder.tokens.len());
+        let inputs = [Input::embedded(first, &embeddings), Input::new(second, &folder.tokens)];
+        let found = cache.logits(&inputs.map(|input| input.with_results(count)))?;
+        folder.compare("embeddings", &found, &Tensor::cat(&[&folder.logits; 2], 0)?, F32_BOUND)
+    })
+}
+
+/// A new prompt is expanded, and a few tokens after a long one are absorbed.
+fn both_ways_of_latent_attention_mix_in_a_step(device: &Device) -> Result<()> {
+    let folder = Folder::shipped("deepseek_v3-fp8-block")?;
+    let model = folder.load(DType::F32, Unquantized, device)?;
+    let tokens: Vec<u32> = (0..420).map(|i| i * i % 127).collect();
+    let expected = ops::with_kernel("expand=0", || model.sequence()?.forward(&tokens))?;
+    for setting in ["default", "expand=1"] {
+        let mut cache = model.cache(1024)?;
+        let long = cache.add();
+        model.step(&mut cache, &[(long, &tokens[..300])])?;
+        // The later steps suit a graph, but for the expansion.
+        for (round, fresh) in [200, 12, 12, 12, 12].into_iter().enumerate() {
+            let (start, new) = (300 + 9 * round, cache.add());
+            let step = [(new, &tokens[..fresh]), (long, &tokens[start..start + 9])];
+            let found = ops::with_kernel(setting, || model.step(&mut cache, &step))?;
+            let rows = Tensor::new(&[fresh as u32 - 1, start as u32 + 8], device)?;
+            folder.compare(setting, &found, &expected.index_select(&rows, 0)?, F32_BOUND)?;
+            cache.free(new)?;
+        }
+    }
+    Ok(())
+}
+
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
     use candle_core::cuda::cudarc::driver::sys;
-    use candle_fp8::ops;
     use rand::rngs::SmallRng;
     use rand::{Rng, SeedableRng};
 
@@ -213,15 +276,25 @@ mod cuda {
         for_each_folder(|folder| {
             for policy in [Unquantized, Auto, Checkpoint] {
                 let model = folder.load(DType::BF16, policy, &device)?;
+                // Each token by itself, and then beside a draft and a prompt, which are padded.
                 let decode = || {
-                    let mut sequence = model.sequence()?;
-                    let logits = folder.tokens.chunks(1).map(|token| sequence.forward(token));
-                    values(&Tensor::cat(&logits.collect::<Result<Vec<_>, _>>()?, 0)?)
+                    let (mut cache, mut logits) = (model.cache(256)?, Vec::new());
+                    let sequence = cache.add();
+                    for (index, token) in folder.tokens.chunks(1).enumerate() {
+                        let others = [3, 20].map(|count| (cache.add(), &folder.tokens[..count]));
+                        let beside =
+                            if index < folder.tokens.len() / 2 { &[] } else { &others[..] };
+                        logits.push(
+                            model.step(&mut cache, &[&[(sequence, token)], beside].concat())?,
+                        );
+                        others.into_iter().try_for_each(|(other, _)| cache.free(other))?;
+                    }
+                    anyhow::Ok((values(&Tensor::cat(&logits, 0)?)?, cache.replayed_steps()))
                 };
-                ensure!(
-                    decode()? == ops::with_kernel("graph=0", decode)?,
-                    "{policy}: the logits differ"
-                );
+                let ((replayed, replays), single) =
+                    (decode()?, ops::with_kernel("graph=0", decode)?);
+                ensure!(replays as usize > folder.tokens.len() / 2, "{policy}: {replays} replays");
+                ensure!((replayed, 0) == single, "{policy}: the logits differ");
             }
             Ok(())
         })

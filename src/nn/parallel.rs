@@ -1,5 +1,4 @@
-//! Loads a GPU's layers on several threads, so that one layer is read from its file while another
-//! is copied to the device and a third is packed there.
+//! Loads a GPU's layers on several threads.
 
 use candle_core::{Device, Result};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -9,9 +8,11 @@ use std::thread;
 /// Each thread holds one layer's weights on the host.
 const MOST_THREADS: usize = 8;
 
-/// `load` of each index below `count`, or the error of the lowest index that fails. `done` is called
-/// on this thread after each.
-pub(super) fn load_layers<T: Send>(
+/// Calls `load` for each of a model's `count` layers. For a GPU it loads up to eight at a time, so
+/// that reading, copying and packing overlap.
+///
+/// `done` is called on this thread after each layer. An error is that of the first layer that fails.
+pub fn load_layers<T: Send>(
     count: usize,
     device: &Device,
     load: impl Fn(usize) -> Result<T> + Sync,
@@ -28,8 +29,10 @@ pub(super) fn load_layers<T: Send>(
     let work = |sender: mpsc::Sender<_>| {
         let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         for index in indices.take_while(|&index| index < count) {
-            // A thread's stream is its own, and any thread may use the layer next.
-            let layer = load(index).and_then(|layer| device.synchronize().map(|()| layer));
+            // A thread's stream is its own, and any thread may use the layer next. After a failure
+            // too, since the driver can hang if a thread ends with work queued.
+            let (layer, drained) = (load(index), device.synchronize());
+            let layer = layer.and_then(|layer| drained.map(|()| layer));
             if layer.is_err() {
                 next.store(count, Ordering::Relaxed);
             }

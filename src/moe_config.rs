@@ -1,8 +1,8 @@
 //! The MoE block of one layer, from a model's `config.json`.
 
-use super::family::ModelConfig;
 use crate::checkpoint::read_json;
 use crate::error::about;
+use crate::models::ModelConfig;
 use crate::nn::MoeConfig;
 use candle_core::{Result, bail};
 use std::path::Path;

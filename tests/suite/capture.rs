@@ -1,4 +1,4 @@
-//! Captures calls in a CUDA graph.
+//! Captures calls in a CUDA graph by hand, as a program with graphs of its own does.
 
 use anyhow::{Context, Result};
 use candle_core::Device;

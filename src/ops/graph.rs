@@ -1,0 +1,148 @@
+//! The one way to make a CUDA graph, for a model's steps and for any other function.
+
+use crate::variant::Tuning;
+use candle_core::{Device, Result, Tensor};
+use std::fmt;
+#[cfg(feature = "cuda")]
+use {crate::cuda, cuda::Unrecorded};
+
+/// Replays a function of tensors from a CUDA graph, which saves the host's time for each op.
+///
+/// The function may mix this crate's layers with candle's own ops, and may write to tensors in
+/// place. It gets new inputs through tensors that the caller overwrites. It must depend on nothing
+/// else that changes, and keep no tensor that it makes. On the CPU, and for a function that reads
+/// a tensor on the host or draws random numbers, every run calls the function.
+///
+/// A [`KvCache`](crate::KvCache) does the same for the steps of its model.
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor};
+/// use candle_fp8::ops::{Graph, RmsNorm};
+///
+/// let device = Device::Cpu;
+/// let norm = RmsNorm::new(&Tensor::ones(4, DType::F32, &device)?, 1e-9)?;
+/// let input = Tensor::zeros((1, 4), DType::F32, &device)?;
+/// let mut graph = Graph::new(&device, || &input + input.apply(&norm)?);
+/// for value in [2f32, 5.] {
+///     input.slice_set(&Tensor::full(value, (1, 4), &device)?.contiguous()?, 0, 0)?;
+///     assert_eq!(graph.run()?.to_vec2::<f32>()?, [[value + 1.; 4]]);
+/// }
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub struct Graph<'a> {
+    // Before the function, so that it is dropped before what the function holds.
+    recording: Recording,
+    memory: GraphMemory,
+    device: Device,
+    function: Box<dyn Fn() -> Result<Tensor> + 'a>,
+}
+
+impl<'a> Graph<'a> {
+    /// Runs nothing yet.
+    pub fn new(device: &Device, function: impl Fn() -> Result<Tensor> + 'a) -> Self {
+        let (recording, memory) = Default::default();
+        Self { recording, memory, device: device.clone(), function: Box::new(function) }
+    }
+
+    /// Does the function's work once, and returns its result. The first run also records the graph,
+    /// by calling the function twice more with nothing running on the device.
+    pub fn run(&mut self) -> Result<Tensor> {
+        if let Some(result) = self.recording.replay()? {
+            return Ok(result);
+        }
+        // SAFETY: `self` holds the function, and so all that it uses.
+        unsafe { self.recording.record(&self.device, &mut self.memory, &self.function) }
+    }
+
+    /// Whether the next run is a replay.
+    pub fn is_recorded(&self) -> bool {
+        self.recording.is_ready()
+    }
+}
+
+impl fmt::Debug for Graph<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").field("is_recorded", &self.is_recorded()).finish_non_exhaustive()
+    }
+}
+
+/// Whether `device` has graphs, and `CANDLE_FP8_KERNEL` leaves them on.
+pub(crate) fn has_graphs(device: &Device) -> Result<bool> {
+    Ok(device.is_cuda() && Tuning::current()?.graph.unwrap_or(true))
+}
+
+/// Memory for graphs that never run at the same time.
+#[derive(Debug, Default)]
+pub(crate) struct GraphMemory(#[cfg(feature = "cuda")] cuda::GraphMemory);
+
+/// The graph of one function, once it has been made.
+#[derive(Debug, Default)]
+pub(crate) struct Recording {
+    #[cfg(feature = "cuda")]
+    graph: Option<cuda::Graph>,
+    failures: usize,
+}
+
+impl Recording {
+    /// Tries that other threads may interrupt before the function runs op by op for good.
+    const MOST_FAILURES: usize = 16;
+
+    pub(crate) fn is_ready(&self) -> bool {
+        #[cfg(feature = "cuda")]
+        return self.graph.as_ref().is_some_and(cuda::Graph::suits_this_thread);
+        #[cfg(not(feature = "cuda"))]
+        false
+    }
+
+    /// The function's result, if it has a graph.
+    pub(crate) fn replay(&mut self) -> Result<Option<Tensor>> {
+        #[cfg(feature = "cuda")]
+        if let Some(graph) = self.graph.as_mut().filter(|graph| graph.suits_this_thread()) {
+            return graph.launch().map(|(storage, shape)| Some(super::from_cuda(storage, shape)));
+        }
+        Ok(None)
+    }
+
+    /// Runs `function` op by op, and makes its graph if it can have one.
+    ///
+    /// # Safety
+    ///
+    /// The recording is replayed only while the tensors and layers that `function` uses are alive.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub(crate) unsafe fn record(
+        &mut self,
+        device: &Device,
+        memory: &mut GraphMemory,
+        function: &dyn Fn() -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        if self.failures < Self::MOST_FAILURES && has_graphs(device)? {
+            #[cfg(feature = "cuda")]
+            {
+                let (device, memory) = (device.as_cuda_device()?, &mut memory.0);
+                // SAFETY: the caller vouches for it.
+                let (result, graph) = unsafe { cuda::Graph::record(device, memory, function) }?;
+                match graph {
+                    Ok(graph) => self.graph = Some(graph),
+                    Err(Unrecorded::Interrupted) => self.failures += 1,
+                    Err(Unrecorded::Unsuited(reason)) => self.give_up(&reason),
+                    Err(Unrecorded::KeptTensor) => candle_core::bail!(
+                        "a function in a CUDA graph kept a tensor that it made; expected it to \
+                         write to an older tensor in place, or its model to have \
+                         `Model::is_replayable` false"
+                    ),
+                }
+                return Ok(result);
+            }
+        }
+        function()
+    }
+
+    /// From now on the function runs op by op.
+    pub(crate) fn give_up(&mut self, reason: &str) {
+        if self.failures < Self::MOST_FAILURES {
+            tracing::info!("a function runs without a CUDA graph, since {reason}");
+        }
+        *self = Self::default();
+        self.failures = Self::MOST_FAILURES;
+    }
+}

@@ -1,0 +1,8 @@
+//! The public step, on a model from outside the crate.
+
+mod hybrid;
+mod misuse;
+mod program;
+#[cfg(feature = "cuda")]
+mod replay;
+mod room;

@@ -8,9 +8,11 @@
 mod common;
 mod floor;
 mod layer_clock;
+mod own;
 mod peak_memory;
 mod peer_cases;
 mod random_model;
+mod steps;
 
 use anyhow::{Context, Result};
 use candle_core::Device;

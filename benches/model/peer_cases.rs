@@ -1,15 +1,15 @@
-//! The cases on which vLLM was timed, by the method of `benches/peers/README.md`.
+//! The cases on which vLLM was timed, and others by the same method: `benches/peers/README.md`.
 
 use crate::common::ModelArgs;
 use crate::floor::Floor;
+use crate::own;
 use crate::random_model::RandomModel;
+use crate::steps::{Load, STEPS, Steps, WARM_STEPS};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::models::Decoder;
 use candle_fp8::{Format, KvCache, Routing, SequenceId, ops};
 use fancy_regex::Regex;
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
 use serde_json::{Map, Value, json};
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -30,12 +30,23 @@ pub const MODELS: [(&str, Format, &str); 6] = [
     model!("deepseek-v2-lite-fp8", Format::Fp8Channel),
     model!("gpt-oss-20b-mxfp4", Format::Mxfp4),
 ];
-const PROMPTS: [usize; 2] = [2048, 16384];
-/// Sequences, and the tokens that each holds.
-const DECODES: [(usize, usize); 4] = [(1, 1024), (1, 16384), (8, 1024), (32, 1024)];
-const WARM_STEPS: usize = 8;
-const STEPS: usize = 128;
-const REPEATS: usize = 3;
+const PROMPTS: [usize; 3] = [256, 2048, 16384];
+const ONE: Load = Load::greedy(1, 1024);
+const BATCH: Load = Load::greedy(32, 1024);
+const LOADS: [(&str, Load); 10] = [
+    ("decode/1x1024", ONE),
+    ("decode/1x16384", Load::greedy(1, 16384)),
+    ("decode/4x1024", Load::greedy(4, 1024)),
+    ("decode/8x1024", Load::greedy(8, 1024)),
+    ("decode/32x1024", BATCH),
+    ("decode/128x256", Load::greedy(128, 256)),
+    ("sampled/1x1024", Load { is_sampled: true, ..ONE }),
+    ("sampled/32x1024", Load { is_sampled: true, ..BATCH }),
+    ("verify/4", Load { tokens: 4, ..ONE }),
+    ("mixed/32x1024+64", Load { prompt: 64, ..BATCH }),
+];
+/// The model of `examples/converted`, and whether it has candle's own norms.
+const OWN: [(&str, bool); 2] = [("own/1x1024", false), ("own-candle-norms/1x1024", true)];
 
 /// A config with only its first `layers` layers.
 pub fn config(text: &str, layers: Option<usize>) -> Result<Value> {
@@ -60,18 +71,19 @@ pub fn run(
 ) -> Result<[Map<String, Value>; 2]> {
     let (mut cases, mut loads) = (Map::new(), Map::new());
     for (name, format, text) in MODELS {
-        let is_wanted = |case: &String| filter.is_match(case).unwrap_or(false);
-        let prompts = PROMPTS.map(|tokens| (format!("{name}/prompt/{tokens}"), tokens));
-        let decodes =
-            DECODES.map(|(count, held)| (format!("{name}/decode/{count}x{held}"), (count, held)));
-        if !prompts
-            .iter()
-            .map(|case| &case.0)
-            .chain(decodes.iter().map(|case| &case.0))
-            .any(is_wanted)
-        {
+        let is_wanted = |case: &str| filter.is_match(&format!("{name}/{case}")).unwrap_or(false);
+        let prompts = PROMPTS.map(|tokens| (format!("prompt/{tokens}"), tokens));
+        let prompts: Vec<_> = prompts.into_iter().filter(|(case, _)| is_wanted(case)).collect();
+        let steps: Vec<_> = LOADS.into_iter().filter(|(case, _)| is_wanted(case)).collect();
+        let is_own = |&(case, _): &(&str, bool)| name.starts_with("qwen3") && is_wanted(case);
+        let own: Vec<_> = OWN.into_iter().filter(is_own).collect();
+        if prompts.len() + steps.len() + own.len() == 0 {
             continue;
         }
+        let mut report = |case: &str, result: Value| {
+            println!("{name}/{case} {result}");
+            cases.insert(format!("{name}/{case}"), result);
+        };
         let mut weights = RandomModel::new(config(text, layers)?, format, device)?;
         let (dir, start) = (weights.write()?, Instant::now());
         let model = weights.load(&dir, options)?;
@@ -80,83 +92,62 @@ pub fn run(
         println!("{name}/load {load}");
         loads.insert(name.into(), load);
 
-        let cache = model
-            .cache(DECODES.iter().map(|(count, held)| count * (held + 256)).max().unwrap_or(0))?;
-        let mut bench =
-            Bench { weights: &weights, model: &model, cache, rng: SmallRng::seed_from_u64(0) };
-        let mut report = |case: String, result: Value| {
-            println!("{case} {result}");
-            cases.insert(case, result);
-        };
-        for (case, tokens) in prompts.into_iter().filter(|(case, _)| is_wanted(case)) {
-            report(case, bench.prompt(tokens)?);
+        let room = LOADS.iter().map(|(_, load)| load.room()).max().unwrap_or(0);
+        let mut bench = Bench { weights: &weights, steps: Steps::new(model.cache(room)?), model };
+        for (case, tokens) in prompts {
+            report(&case, bench.prompt(tokens)?);
         }
-        for (case, (count, held)) in decodes.into_iter().filter(|(case, _)| is_wanted(case)) {
-            report(case, bench.decode(count, held)?);
+        for (case, load) in steps {
+            report(case, bench.decode(load)?);
+        }
+        drop(bench);
+        for (case, has_candle_norms) in own {
+            let (quant, vb) = weights.open(&dir, options)?;
+            let model = own::load(has_candle_norms, (dir.path(), &weights.config), &quant, vb)?;
+            let mut steps = Steps::new(KvCache::for_model(model, ONE.room(), device)?);
+            report(case, rate(ONE, steps.decode(ONE)?.0));
         }
     }
     ensure!(!cases.is_empty(), "no case matches `{filter}`");
     Ok([cases, loads])
 }
 
+fn rate(load: Load, seconds: f64) -> Value {
+    json!({"tokens_per_s": load.tokens_in_a_step() as f64 / seconds, "step_ms": 1e3 * seconds})
+}
+
 struct Bench<'a> {
     weights: &'a RandomModel,
-    model: &'a Decoder,
-    cache: KvCache,
-    rng: SmallRng,
+    model: Decoder,
+    steps: Steps,
 }
 
 impl Bench<'_> {
-    fn random_tokens(&mut self, count: usize) -> Vec<u32> {
-        (0..count).map(|_| self.rng.random_range(100..30_000)).collect()
-    }
-
     fn prompt(&mut self, tokens: usize) -> Result<Value> {
-        let mut time = || {
-            let (prompt, start) = (self.random_tokens(tokens), Instant::now());
-            let sequence = self.cache.add();
-            self.model.step_greedy(&mut self.cache, &[(sequence, &prompt)])?;
-            self.cache.free(sequence)?;
-            Ok(start.elapsed().as_secs_f64())
-        };
-        time()?;
-        let seconds = median(time)?;
-        let floor = Floor::new(self.weights, self.model).prompt_seconds(tokens);
+        let seconds = self.steps.prompt(tokens)?;
+        let floor = Floor::new(self.weights, &self.model).prompt_seconds(tokens);
         Ok(json!({"tokens_per_s": tokens as f64 / seconds, "share_of_floor": floor / seconds}))
     }
 
-    fn decode(&mut self, count: usize, held: usize) -> Result<Value> {
-        let sequences: Vec<_> = (0..count).map(|_| self.cache.add()).collect();
-        let prompts = self.random_tokens(count * held);
-        self.model.step_greedy(&mut self.cache, &paired(&sequences, &prompts))?;
-        let mut next = Vec::new();
-        let seconds = median(|| {
-            sequences.iter().try_for_each(|&sequence| self.cache.truncate(sequence, held))?;
-            next = self.random_tokens(count);
-            let mut start = Instant::now();
-            for step in 0..WARM_STEPS + STEPS {
-                if step == WARM_STEPS {
-                    start = Instant::now();
-                }
-                next = self.model.step_greedy(&mut self.cache, &paired(&sequences, &next))?;
+    fn decode(&mut self, load: Load) -> Result<Value> {
+        let (seconds, sequences, next) = self.steps.decode(load)?;
+        let (mut result, Load { sequences: count, held, .. }) = (rate(load, seconds), load);
+        if load.tokens_in_a_step() == count {
+            let experts = self.distinct_experts(&sequences, next)?;
+            let floor = Floor::new(self.weights, &self.model);
+            let floor_seconds = floor.step_seconds(count, held + WARM_STEPS + STEPS / 2, experts);
+            result["share_of_floor"] = (floor_seconds / seconds).into();
+            if let Some(experts) = experts {
+                let uniform = floor.experts_under_uniform_routing(count);
+                ensure!(
+                    (experts / uniform - 1.).abs() < 0.1,
+                    "a step touches {experts:.1} experts, not about {uniform:.1}"
+                );
+                result["distinct_experts"] = experts.into();
+                result["uniform_distinct_experts"] = uniform.into();
             }
-            Ok(start.elapsed().as_secs_f64() / STEPS as f64)
-        })?;
-        let experts = self.distinct_experts(&sequences, next)?;
-        sequences.iter().try_for_each(|&sequence| self.cache.free(sequence))?;
-
-        let floor = Floor::new(self.weights, self.model);
-        let floor_seconds = floor.step_seconds(count, held + WARM_STEPS + STEPS / 2, experts);
-        let mut result = json!({"tokens_per_s": count as f64 / seconds, "share_of_floor": floor_seconds / seconds});
-        if let Some(experts) = experts {
-            let uniform = floor.experts_under_uniform_routing(count);
-            ensure!(
-                (experts / uniform - 1.).abs() < 0.1,
-                "a step touches {experts:.1} experts, not about {uniform:.1}"
-            );
-            result["distinct_experts"] = experts.into();
-            result["uniform_distinct_experts"] = uniform.into();
         }
+        sequences.iter().try_for_each(|&sequence| self.steps.cache.free(sequence))?;
         Ok(result)
     }
 
@@ -177,8 +168,8 @@ impl Bench<'_> {
             let watch = |part: &Tensor| {
                 on_host(part).map(|copy| parts.borrow_mut().push(copy)).map(|()| part.clone())
             };
-            let logits =
-                self.model.step_with_sum(&mut self.cache, &paired(sequences, &next), watch)?;
+            let tokens: Vec<_> = sequences.iter().copied().zip(next.chunks(1)).collect();
+            let logits = self.model.step_with_sum(&mut self.steps.cache, &tokens, watch)?;
             let mut residual = on_host(
                 &self.weights.embedding.index_select(&Tensor::new(next, &Device::Cpu)?, 0)?,
             )?;
@@ -193,15 +184,4 @@ impl Bench<'_> {
         }
         Ok(Some(counts.iter().sum::<usize>() as f64 / counts.len() as f64))
     }
-}
-
-/// Each sequence with its equal share of `tokens`.
-fn paired<'a>(sequences: &[SequenceId], tokens: &'a [u32]) -> Vec<(SequenceId, &'a [u32])> {
-    sequences.iter().copied().zip(tokens.chunks(tokens.len() / sequences.len())).collect()
-}
-
-fn median(mut time: impl FnMut() -> Result<f64>) -> Result<f64> {
-    let mut times = (0..REPEATS).map(|_| time()).collect::<Result<Vec<_>>>()?;
-    times.sort_by(f64::total_cmp);
-    Ok(times[REPEATS / 2])
 }

@@ -7,7 +7,8 @@ use crate::common::{ModelArgs, open};
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::models::Decoder;
-use candle_fp8::{CheckpointWriter, Format, ops};
+use candle_fp8::{CheckpointWriter, Format, QuantConfig, ops};
+use candle_nn::VarBuilder;
 use serde_json::Value;
 use std::collections::HashMap;
 use tempfile::TempDir;
@@ -84,6 +85,15 @@ impl RandomModel {
     }
 
     pub fn load(&self, dir: &TempDir, options: &ModelArgs) -> Result<Decoder> {
+        let (quant, vb) = self.open(dir, options)?;
+        Ok(Decoder::load(&options.config(dir.path())?, &quant, vb)?)
+    }
+
+    pub fn open(
+        &self,
+        dir: &TempDir,
+        options: &ModelArgs,
+    ) -> Result<(QuantConfig, VarBuilder<'static>)> {
         let checkpoint = open(dir.path())?;
         // `--random-layers` may leave out a layer that the file has.
         let quant = checkpoint.quant_config().with_unused_tensor_warnings(false);
@@ -105,7 +115,7 @@ impl RandomModel {
             parts.join(".")
         };
         let vb = checkpoint.var_builder(options.dtype(&self.device), &Device::Cpu).rename_f(rename);
-        Ok(Decoder::load(&options.config(dir.path())?, &quant, vb.set_device(self.device.clone()))?)
+        Ok((quant, vb.set_device(self.device.clone())))
     }
 
     fn attention(&mut self) -> Result<usize> {

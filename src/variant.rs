@@ -51,7 +51,8 @@ pub(crate) struct Tuning {
     pub portable: bool,
     /// `chip=80|86|89|120`: the GPU stands in for a chip of this compute capability.
     pub chip: Option<usize>,
-    /// `latency=0|1`: GEMMs follow small kernels such as norms, so it counts how soon they end.
+    /// `latency=0|1`: GEMMs end as soon as they can, which suits a model: there they follow small
+    /// kernels such as norms. With 0 they leave room for the next GEMM to start beside them.
     pub low_latency: bool,
     /// `gemv=0|1`: the kernel for a few tokens.
     pub gemv: Option<bool>,

@@ -55,21 +55,18 @@ impl Args {
 
     /// Runs `body` under each kernel variant that was asked for. It gets the suffix that tells the
     /// names of their results apart.
-    fn for_each_kernel(&'static self, mut body: impl FnMut(&str)) {
-        match self.kernel.as_slice() {
-            [] => body(""),
-            [name] => candle_fp8::ops::with_kernel(name, || body("")),
-            names => {
-                for name in names {
-                    candle_fp8::ops::with_kernel(name, || body(&format!("@{name}")));
-                }
-            }
+    fn for_each_kernel(&self, mut body: impl FnMut(&str)) {
+        let usual = [String::new()];
+        for name in if self.kernel.is_empty() { &usual[..] } else { &self.kernel } {
+            let suffix = if self.kernel.len() > 1 { format!("@{name}") } else { String::new() };
+            // Here a GEMM follows a GEMM, as in no model. `--kernel latency=1` gives the default.
+            candle_fp8::ops::with_kernel(format!("latency=0,{name}").leak(), || body(&suffix));
         }
     }
 }
 
 fn main() -> Result<()> {
-    let args: &'static Args = Box::leak(Box::new(Args::parse()));
+    let args = &Args::parse();
     let device = if args.cpu { Device::Cpu } else { gpu::timer::device()? };
     let mut report = Report::new(args.json.clone());
     if device.is_cuda() || args.gpu_cases {

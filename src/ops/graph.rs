@@ -62,7 +62,11 @@ impl<'a> Graph<'a> {
 
 impl fmt::Debug for Graph<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Graph").field("is_recorded", &self.is_recorded()).finish_non_exhaustive()
+        let (is_recorded, refusal) = (self.is_recorded(), &self.recording.refusal);
+        f.debug_struct("Graph")
+            .field("is_recorded", &is_recorded)
+            .field("refusal", refusal)
+            .finish_non_exhaustive()
     }
 }
 
@@ -80,12 +84,16 @@ pub(crate) struct GraphMemory(#[cfg(feature = "cuda")] cuda::GraphMemory);
 pub(crate) struct Recording {
     #[cfg(feature = "cuda")]
     graph: Option<cuda::Graph>,
-    failures: usize,
+    /// Tries that another thread broke off.
+    #[cfg(feature = "cuda")]
+    interruptions: usize,
+    /// Why the function runs op by op for good.
+    refusal: Option<String>,
 }
 
 impl Recording {
-    /// Tries that other threads may interrupt before the function runs op by op for good.
-    const MOST_FAILURES: usize = 16;
+    #[cfg(feature = "cuda")]
+    const MOST_INTERRUPTIONS: usize = 16;
 
     pub(crate) fn is_ready(&self) -> bool {
         #[cfg(feature = "cuda")]
@@ -115,7 +123,7 @@ impl Recording {
         memory: &mut GraphMemory,
         function: &dyn Fn() -> Result<Tensor>,
     ) -> Result<Tensor> {
-        if self.failures < Self::MOST_FAILURES && has_graphs(device)? {
+        if self.refusal.is_none() && has_graphs(device)? {
             #[cfg(feature = "cuda")]
             {
                 let (device, memory) = (device.as_cuda_device()?, &mut memory.0);
@@ -123,7 +131,12 @@ impl Recording {
                 let (result, graph) = unsafe { cuda::Graph::record(device, memory, function) }?;
                 match graph {
                     Ok(graph) => self.graph = Some(graph),
-                    Err(Unrecorded::Interrupted) => self.failures += 1,
+                    Err(Unrecorded::Interrupted)
+                        if self.interruptions < Self::MOST_INTERRUPTIONS =>
+                    {
+                        self.interruptions += 1
+                    }
+                    Err(Unrecorded::Interrupted) => self.give_up("its recordings were interrupted"),
                     Err(Unrecorded::Unsuited(reason)) => self.give_up(&reason),
                     Err(Unrecorded::KeptTensor) => candle_core::bail!(
                         "a function in a CUDA graph kept a tensor that it made; expected it to \
@@ -139,10 +152,10 @@ impl Recording {
 
     /// From now on the function runs op by op.
     pub(crate) fn give_up(&mut self, reason: &str) {
-        if self.failures < Self::MOST_FAILURES {
+        if self.refusal.is_none() {
             tracing::info!("a function runs without a CUDA graph, since {reason}");
         }
         *self = Self::default();
-        self.failures = Self::MOST_FAILURES;
+        self.refusal = Some(reason.into());
     }
 }

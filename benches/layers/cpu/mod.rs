@@ -65,7 +65,7 @@ fn fma_peak() -> Result<f64> {
 }
 
 struct Run<'a> {
-    args: &'static Args,
+    args: &Args,
     report: &'a mut Report,
     memory: limits::Memory,
     peak: f64,
@@ -73,7 +73,7 @@ struct Run<'a> {
     times: HashMap<String, f64>,
 }
 
-pub fn run(args: &'static Args, report: &mut Report) -> Result<()> {
+pub fn run(args: &Args, report: &mut Report) -> Result<()> {
     let (memory, peak) = (limits::Memory::new(COLD_BYTES)?, fma_peak()?);
     let bandwidth = median(|_| Ok(memory.bandwidth()))?;
     report.note("kernel", candle_fp8::ops::kernel_variants(&Device::Cpu)?[0]);

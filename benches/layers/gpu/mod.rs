@@ -111,7 +111,7 @@ fn groups(args: &Args) -> Vec<Group> {
     groups
 }
 
-pub fn run(args: &'static Args, device: &Device, report: &mut Report) -> Result<()> {
+pub fn run(args: &Args, device: &Device, report: &mut Report) -> Result<()> {
     report.note("gpu", timer::device_name(device)?);
     let mut random_times = Vec::new();
     for group in groups(args) {

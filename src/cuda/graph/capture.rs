@@ -82,6 +82,7 @@ pub(super) struct Capture {
 }
 
 impl Capture {
+    /// `body` gives a contiguous tensor.
     pub fn of(
         device: &CudaDevice,
         body: &dyn Fn() -> Result<Tensor>,
@@ -89,7 +90,6 @@ impl Capture {
         let stream = device.cuda_stream();
         let open = OpenCapture::begin(&stream)?;
         let result = body().and_then(|result| {
-            let result = result.contiguous()?;
             Ok((Call::new(&stream)?.read(&result)?, result.dtype(), result.shape().clone()))
         });
         let launches = own_launches().remove(&open.id).unwrap_or_default();

@@ -91,7 +91,8 @@ impl Graph {
         }
         // A capture cannot upload, so candle keeps the strides and constants of the first run.
         let _uploads = device.enable_cuda_graph_htod_cache();
-        Ok((body()?, Self::from_captures(device, memory, body)))
+        let body = || body()?.contiguous();
+        Ok((body()?, Self::from_captures(device, memory, &body)))
     }
 
     fn from_captures(
@@ -103,20 +104,21 @@ impl Graph {
         let relocation = Relocation::new(&first.allocations, &second.allocations);
         let memory = memory.reserve(device, relocation.bytes())?;
         let relocate = |one, other| relocation.apply(one, other, memory.pointer());
-        let differs = || Unrecorded::Unsuited("two calls of it queued different work".into());
+        let differs =
+            |what: &str| Unrecorded::Unsuited(format!("two calls of it differ in {what}"));
         if first.nodes.len() != second.nodes.len() {
-            return Err(differs());
+            return Err(differs("their number of launches"));
         }
         let (mut nodes, mut only_on) = (Nodes::new(device)?, None);
         for (node, twin) in first.nodes.iter_mut().zip(&second.nodes) {
             only_on = only_on.or(node.copies_outside_memory(twin).then(|| thread::current().id()));
-            node.relocate(twin, relocate).ok_or_else(differs)?;
+            node.relocate(twin, relocate).ok_or_else(|| differs(&node.name()))?;
             nodes.append(node)?;
         }
         let (start, dtype, shape) = first.result.clone();
-        let result = (relocate(start, second.result.0).ok_or_else(differs)?, dtype, shape);
+        let start = relocate(start, second.result.0).ok_or_else(|| differs("their result"))?;
         let (executable, device) = (nodes.instantiate()?, device.clone());
-        Ok(Self { executable, device, result, only_on, _memory: memory })
+        Ok(Self { executable, device, result: (start, dtype, shape), only_on, _memory: memory })
     }
 
     pub fn suits_this_thread(&self) -> bool {

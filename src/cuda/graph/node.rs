@@ -4,7 +4,7 @@ use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::result;
 use candle_core::cuda::cudarc::driver::sys::{self, CUgraphNode, CUgraphNodeType, CUresult};
 use candle_core::{CudaDevice, Result, bail};
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{null, null_mut, without_provenance_mut};
 
@@ -108,6 +108,16 @@ impl Node {
         };
         let kind = Kind::Kernel(Kernel { captured, launch, offsets, bytes: arguments.len(), own });
         Ok(Self { kind, words: bytemuck::pod_collect_to_vec(&arguments) })
+    }
+
+    pub fn name(&self) -> String {
+        let Kind::Kernel(Kernel { launch, .. }) = &self.kind else {
+            return "a copy or fill".into();
+        };
+        // SAFETY: the function is loaded, and its name is a C string.
+        let name =
+            unsafe { query(|to| sys::cuFuncGetName(to, launch.func)).map(|at| CStr::from_ptr(at)) };
+        format!("the kernel {}", name.unwrap_or_default().to_string_lossy())
     }
 
     /// All that is no address.

@@ -115,7 +115,7 @@ mod cuda {
             Tensor::cat(&[y.t()?, x.t()?], 1)
         };
         let mut graph = Graph::new(&device, function);
-        ensure!(is_recordable(&mut graph)?, "there is no graph");
+        ensure!(is_recordable(&mut graph)?, "{graph:?}");
         let mut results = Vec::new();
         for seed in 2..5 {
             x.slice_set(&random(3, seed)?, 0, 0)?;

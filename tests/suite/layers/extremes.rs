@@ -1,8 +1,8 @@
 //! The `auto` policy on outlier channels, and on inputs at both ends of F32's range.
 
 use super::model::{
-    CHANNEL, Expected, Expert, Input, MAIN_SCHEMES, MXFP4, Matrix, NVFP4, SCHEMES, Scheme, Stored,
-    tokens, weights_of,
+    CHANNEL, Expected, Expert, Input, MAIN_SCHEMES, MXFP4, Matrix, NVFP4, Rounds, SCHEMES, Scheme,
+    Stored, tokens, weights_of,
 };
 use crate::support::{
     Cases, for_all, for_each_kernel, for_each_named_kernel, may_multiply_in_i8, randn,
@@ -11,7 +11,7 @@ use crate::support::{
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::ActivationPolicy::{Auto, Unquantized};
-use candle_fp8::{Format, MaskedMoe, QuantLinear, Recipe, ops};
+use candle_fp8::{MaskedMoe, QuantLinear, ops};
 use candle_nn::Activation::Silu;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -55,8 +55,8 @@ fn inverse(channels: &[f64]) -> Vec<f64> {
 fn check_linear(matrix: &Matrix, x: &Tensor, device: &Device) -> Result<()> {
     let exact = matrix.apply(&values(x)?, false)?;
     let expected = Expected::new(1, |rounds| match rounds {
-        true => matrix.apply(&values(x)?, true),
-        false => Ok(exact.clone()),
+        Rounds::Nothing => Ok(exact.clone()),
+        _ => matrix.apply(&values(x)?, rounds),
     })?;
     let x = x.to_device(device)?;
     for_each_named_kernel(device, |kernel| {
@@ -231,15 +231,13 @@ fn auto_keeps_its_bound_in_experts(device: &Device) -> Result<()> {
 
 /// FP4's own gap allows an error of about 0.15, which would hide a scale that is a tenth off.
 fn w4a4_under_auto_is_as_close_as_fp8(device: &Device) -> Result<()> {
-    let in_fp8 = Input::Dynamic(Recipe::new(Format::Fp8Block { rows: 1, cols: 128 }));
     let mut cases = Cases::default();
     for scheme in [NVFP4, MXFP4] {
         let matrix = Matrix::random(scheme, ROWS, 384, 0)?;
-        let twin = Matrix::new(matrix.operand.clone(), in_fp8)?;
         for count in TOKEN_COUNTS {
             cases.check(format!("{}, {count} tokens", scheme.0), || {
                 let x = tokens(count, 384, DType::BF16)?;
-                let expected = Expected::new(1, |rounds| twin.apply(&values(&x)?, rounds))?;
+                let expected = Expected::new(1, |rounds| matrix.apply(&values(&x)?, rounds))?;
                 for_each_kernel(device, || {
                     let layer = QuantLinear::new(matrix.weight(), None, Auto, device)?;
                     let y = x.to_device(device)?.apply(&layer)?;

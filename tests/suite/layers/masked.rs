@@ -1,8 +1,8 @@
 //! The masked MoE against F64.
 
 use super::model::{
-    Expected, Expert, Input, MAIN_SCHEMES, MXFP4, Matrix, NVFP4, POLICIES, STATIC, patchy, tokens,
-    weights_of,
+    Expected, Expert, Input, MAIN_SCHEMES, MXFP4, Matrix, NVFP4, POLICIES, Rounds, STATIC, patchy,
+    tokens, weights_of,
 };
 use crate::reference::dequantize;
 use crate::support::{Cases, ensure_refused, for_each_kernel, values};
@@ -37,8 +37,11 @@ fn expected(experts: &[Expert], x: &[f64], counts: &[u32], is_quantized: bool) -
         let mut outputs = Vec::new();
         for ((expert, rows), &count) in experts.iter().zip(x.chunks(size)).zip(counts) {
             let valid = &rows[..size.min(count as usize * hidden)];
-            let mut output =
-                expert.apply(valid, Activation::Silu, [rounds && !is_quantized, rounds])?;
+            let mut output = expert.apply(
+                valid,
+                Activation::Silu,
+                [if is_quantized { Rounds::Nothing } else { rounds }, rounds],
+            )?;
             output.resize(size, 0.);
             outputs.extend(output);
         }

@@ -143,6 +143,21 @@ pub fn tokens(count: usize, cols: usize, dtype: DType) -> Result<Tensor> {
     Ok(patchy(count, cols, 1., count as u64)?.to_dtype(dtype)?)
 }
 
+/// What a twin does to the operands of a product.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rounds {
+    Nothing,
+    AsTheScheme,
+    /// The most that `auto` does in place of a scheme's FP4: as Hopper does when it folds weights.
+    Fp8ForFp4,
+}
+
+impl From<bool> for Rounds {
+    fn from(rounds: bool) -> Self {
+        if rounds { Self::AsTheScheme } else { Self::Nothing }
+    }
+}
+
 #[derive(Clone)]
 pub struct Matrix {
     pub operand: Operand,
@@ -183,13 +198,35 @@ impl Matrix {
         self.operand.dims()[1]
     }
 
-    /// The product with rows of `x`, which the CPU's quantizer first rounds if `rounds`.
-    pub fn apply(&self, x: &[f64], rounds: bool) -> Result<Vec<f64>> {
-        let shape = (x.len() / self.cols(), self.cols());
-        let single = || Tensor::from_slice(x, shape, &Device::Cpu)?.to_dtype(DType::F32);
+    fn in_f32(&self, rows: &[f64]) -> Result<Tensor> {
+        let shape = (rows.len() / self.cols(), self.cols());
+        Ok(Tensor::from_slice(rows, shape, &Device::Cpu)?.to_dtype(DType::F32)?)
+    }
+
+    /// NVFP4's codes times its block scales are rounded to E4M3. Other formats lose nothing.
+    fn folded_values(&self) -> Result<Vec<f64>> {
+        let Operand::Scaled(scaled) = &self.operand else { return Ok(self.values.clone()) };
+        let Some(global) = scaled.global_scale() else { return Ok(self.values.clone()) };
+        let global = values(global)?[0];
+        let products = Vec::from_iter(self.values.iter().map(|value| value / global));
+        let by_row = Recipe::new(Format::Fp8Channel).with_rounding(ScaleRounding::RoundUp);
+        let folded = reference::dequantize(ops::quantize(&self.in_f32(&products)?, by_row)?)?;
+        Ok(folded.iter().map(|product| product * global).collect())
+    }
+
+    /// The product with rows of `x`, which the CPU's quantizer first rounds as `rounds` says.
+    pub fn apply(&self, x: &[f64], rounds: impl Into<Rounds>) -> Result<Vec<f64>> {
+        let (rounds, single) = (rounds.into(), || self.in_f32(x));
         let rounded = match self.input {
-            _ if !rounds || x.is_empty() => x.to_vec(),
+            _ if rounds == Rounds::Nothing || x.is_empty() => x.to_vec(),
             Input::Unrounded => x.to_vec(),
+            Input::Dynamic(Recipe { format: Format::Nvfp4 | Format::Mxfp4, .. })
+            | Input::Calibrated(Recipe { format: Format::Nvfp4 | Format::Mxfp4, .. }, _)
+                if rounds == Rounds::Fp8ForFp4 =>
+            {
+                let in_fp8 = reference::dequantize(ops::quantize(&single()?, groups(128))?)?;
+                return Ok(matmul(&in_fp8, &self.folded_values()?, self.cols()));
+            }
             Input::Dynamic(recipe) => reference::dequantize(ops::quantize(&single()?, recipe)?)?,
             Input::Calibrated(recipe, scale) => {
                 let scale = Tensor::new(scale, &Device::Cpu)?;
@@ -227,7 +264,13 @@ impl Expert {
     }
 
     /// `rounds` is for the input and for what goes into `down`.
-    pub fn apply(&self, x: &[f64], activation: Activation, rounds: [bool; 2]) -> Result<Vec<f64>> {
+    pub fn apply(
+        &self,
+        x: &[f64],
+        activation: Activation,
+        rounds: [impl Into<Rounds>; 2],
+    ) -> Result<Vec<f64>> {
+        let rounds = rounds.map(Into::into);
         let gate = Tensor::new(self.gate.apply(x, rounds[0])?, &Device::Cpu)?.apply(&activation)?;
         let inner: Vec<f64> = values(&gate)?
             .iter()
@@ -244,7 +287,7 @@ pub fn weighted_sum(
     x: &[f64],
     routes: &[Vec<(usize, f64)>],
     activation: Activation,
-    rounds: bool,
+    rounds: Rounds,
 ) -> Result<Vec<f64>> {
     let hidden = experts[0].gate.cols();
     let mut routed = vec![Vec::new(); experts.len()];
@@ -301,13 +344,22 @@ pub fn product_bound(device: &Device, dtype: DType) -> f64 {
 pub struct Expected {
     exact: Vec<f64>,
     rounded: Vec<f64>,
+    /// If the scheme rounds to FP4, which `auto` never does: the error of FP8 in its place.
+    fp8_gap: Option<f64>,
     /// How many products lie behind one another.
     depth: f64,
 }
 
 impl Expected {
-    pub fn new(depth: u8, output: impl Fn(bool) -> Result<Vec<f64>>) -> Result<Self> {
-        Ok(Self { exact: output(false)?, rounded: output(true)?, depth: depth.into() })
+    pub fn new(depth: u8, output: impl Fn(Rounds) -> Result<Vec<f64>>) -> Result<Self> {
+        let (exact, rounded) = (output(Rounds::Nothing)?, output(Rounds::AsTheScheme)?);
+        let depth = f64::from(depth);
+        // A gap of FP8's size needs no third pass.
+        let is_wide = relative_error(&rounded, &exact) > depth * 3e-2;
+        let in_fp8 = is_wide.then(|| output(Rounds::Fp8ForFp4)).transpose()?;
+        let in_fp8 = in_fp8.filter(|in_fp8| *in_fp8 != rounded);
+        let fp8_gap = in_fp8.map(|in_fp8| relative_error(&in_fp8, &exact));
+        Ok(Self { exact, rounded, fp8_gap, depth })
     }
 
     pub fn judge(&self, found: &Tensor, policy: ActivationPolicy) -> Result<()> {
@@ -328,7 +380,14 @@ impl Expected {
                 let flips = if device.is_cpu() && dtype == DType::F32 { 0.1 } else { 0.5 };
                 (&self.rounded, arithmetic.max(fp8_sums) + (self.depth - 1.) * flips * gap)
             }
-            ActivationPolicy::Auto => (&self.exact, self.depth * 5e-3 + 1.5 * gap),
+            ActivationPolicy::Auto => {
+                // FP4's own gap would hide a scale that is a tenth off, so the coarsest path of
+                // the device sets the bound: 8-bit integers, or folding.
+                let of_path = self.fp8_gap.map_or(f64::INFINITY, |fp8_gap| {
+                    if device.is_cpu() { self.depth * 2e-2 } else { 1.2 * fp8_gap }
+                });
+                (&self.exact, self.depth * 5e-3 + of_path.min(1.5 * gap))
+            }
             _ => (&self.exact, arithmetic),
         };
         let error = relative_error(&found, target);

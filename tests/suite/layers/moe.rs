@@ -1,8 +1,8 @@
 //! Sparse and dense MoE layers against F64, and so against each other.
 
 use super::model::{
-    BF16, BLOCK, CHANNEL, Expected, Expert, MAIN_SCHEMES, MXFP4, Matrix, NVFP4, POLICIES, SCHEMES,
-    STATIC, Scheme, random_router, tokens, weighted_sum, weights_of,
+    BF16, BLOCK, CHANNEL, Expected, Expert, MAIN_SCHEMES, MXFP4, Matrix, NVFP4, POLICIES, Rounds,
+    SCHEMES, STATIC, Scheme, random_router, tokens, weighted_sum, weights_of,
 };
 use crate::reference::route;
 use crate::support::{Cases, DTYPES, ensure_close, for_each_kernel, randn, values};
@@ -18,6 +18,7 @@ on_every_device!(
     ragged_widths,
     skewed_routing,
     every_activation,
+    an_fp4_layer_that_is_a_tenth_off_would_fail,
     unlike_experts_fall_back_to_the_dense_layer,
     the_layer_routes_by_its_own_gate_and_adds_shared_experts
 );
@@ -54,7 +55,7 @@ impl Layer {
         })
     }
 
-    fn reference(&self, x: &[f64], logits: &[f64], rounds: bool) -> Result<Vec<f64>> {
+    fn reference(&self, x: &[f64], logits: &[f64], rounds: Rounds) -> Result<Vec<f64>> {
         let bias = self.bias.as_ref().map(values).transpose()?;
         let route = |logits| route(logits, &self.routing, bias.as_deref());
         let routes: Vec<_> = logits.chunks(self.experts.len()).map(route).collect();
@@ -124,6 +125,30 @@ fn every_scheme_policy_and_dtype(device: &Device) -> Result<()> {
     let mut cases = Cases::default();
     for scheme in SCHEMES {
         cases.check(scheme.0, || Layer::random(scheme, 4, 256, 128)?.check(&inputs, device));
+    }
+    cases.finish()
+}
+
+fn an_fp4_layer_that_is_a_tenth_off_would_fail(device: &Device) -> Result<()> {
+    let mut cases = Cases::default();
+    for (scheme, count) in [(NVFP4, 3), (NVFP4, 300), (MXFP4, 3), (MXFP4, 300)] {
+        let layer = Layer::random(scheme, 4, 256, 128)?;
+        let (x, logits) = (tokens(count, 256, DType::BF16)?, layer.logits(count)?);
+        let expected =
+            Expected::new(2, |rounds| layer.reference(&values(&x)?, &values(&logits)?, rounds))?;
+        let (x, logits) = (x.to_device(device)?, logits.to_device(device)?);
+        let (weights, policy) = (weights_of(&layer.experts), ActivationPolicy::Auto);
+        cases.check(format!("{}, {count} tokens", scheme.0), || {
+            for_each_kernel(device, || {
+                let router = random_router(4, 256, TOP_2, None, device)?;
+                let moe = SparseMoe::new(router, &weights, layer.activation, policy)?;
+                let y = moe.forward_with_logits(&x, &logits)?;
+                for factor in [0.9, 1.1] {
+                    ensure!(expected.judge(&(&y * factor)?, policy).is_err(), "{factor} passes");
+                }
+                expected.judge(&y, policy)
+            })
+        });
     }
     cases.finish()
 }
@@ -238,7 +263,7 @@ fn the_layer_routes_by_its_own_gate_and_adds_shared_experts(device: &Device) -> 
         (random_router(6, 256, TOP_2, None, device)?, Expert::random(NVFP4, 256, 192, 7)?);
     let x = tokens(12, 256, DType::F32)?.to_device(device)?;
     let (rows, logits) = (values(&x)?, values(&x.apply(&router)?)?);
-    let sum = layer.reference(&rows, &logits, false)?.into_iter().zip(shared.apply(
+    let sum = layer.reference(&rows, &logits, Rounds::Nothing)?.into_iter().zip(shared.apply(
         &rows,
         Activation::Silu,
         [false; 2],

@@ -1,7 +1,7 @@
 //! What an MLP or an expert may have beyond SwiGLU, and the caller's own routes, against F64.
 
 use super::model::{
-    BF16, BLOCK, CHANNEL, Expected, Expert, MXFP4, Matrix, NVFP4, POLICIES, STATIC, Scheme,
+    BF16, BLOCK, CHANNEL, Expected, Expert, MXFP4, Matrix, NVFP4, POLICIES, Rounds, STATIC, Scheme,
     random_router, tokens,
 };
 use crate::reference::route;
@@ -72,7 +72,7 @@ impl Mlp {
         })
     }
 
-    fn apply(&self, x: &[f64], rounds: bool) -> Result<Vec<f64>> {
+    fn apply(&self, x: &[f64], rounds: Rounds) -> Result<Vec<f64>> {
         let linear = |index: usize, x: &[f64]| {
             let (matrix, bias) = &self.linears[index];
             let y =

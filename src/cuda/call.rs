@@ -57,6 +57,7 @@ impl Buffer {
             match dtype {
                 DType::U8 => CudaStorageSlice::U8(device.alloc(len)?),
                 DType::U32 => CudaStorageSlice::U32(device.alloc(len)?),
+                DType::I32 => CudaStorageSlice::I32(device.alloc(len)?),
                 DType::F8E4M3 => CudaStorageSlice::F8E4M3(device.alloc(len)?),
                 DType::BF16 => CudaStorageSlice::BF16(device.alloc(len)?),
                 DType::F16 => CudaStorageSlice::F16(device.alloc(len)?),

@@ -110,7 +110,7 @@ impl Sampling {
         self.likeliest
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let (least, most) = (f64::from(f32::MIN_POSITIVE), f64::from(f32::MAX));
         for (name, value, range, expected) in [
             ("the temperature", self.temperature, 0.0..=most, "a finite number of 0 or more"),

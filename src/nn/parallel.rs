@@ -22,6 +22,8 @@ pub fn load_layers<T: Send>(
     if device.is_cpu() {
         return (0..count).map(|index| load(index).inspect(|_| done())).collect();
     }
+    // The other threads' streams do not wait for what this one has queued.
+    device.synchronize()?;
     let threads =
         thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS).min(count);
     let (next, (sender, receiver)) = (AtomicUsize::new(0), mpsc::channel());

@@ -10,7 +10,7 @@ use {crate::cuda, cuda::Unrecorded};
 ///
 /// The function may mix this crate's layers with candle's own ops, and may write to tensors in
 /// place. It gets new inputs through tensors that the caller overwrites. It must depend on nothing
-/// else that changes, and keep no tensor that it makes. On the CPU, and for a function that reads
+/// else that changes, replace no tensor that it uses, and keep none that it makes. On the CPU, and for a function that reads
 /// a tensor on the host or draws random numbers, every run calls the function.
 ///
 /// A [`KvCache`](crate::KvCache) does the same for the steps of its model.
@@ -75,6 +75,16 @@ pub(crate) fn has_graphs(device: &Device) -> Result<bool> {
     Ok(device.is_cuda() && Tuning::current()?.graph.unwrap_or(true))
 }
 
+/// Whether what this thread queues on `device` goes into a graph.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub(super) fn is_recording(device: &Device) -> bool {
+    #[cfg(feature = "cuda")]
+    if let Device::Cuda(device) = device {
+        return cuda::Graph::is_recording(device);
+    }
+    false
+}
+
 /// Memory for graphs that never run at the same time.
 #[derive(Debug, Default)]
 pub(crate) struct GraphMemory(#[cfg(feature = "cuda")] cuda::GraphMemory);
@@ -82,22 +92,21 @@ pub(crate) struct GraphMemory(#[cfg(feature = "cuda")] cuda::GraphMemory);
 /// The graph of one function, once it has been made.
 #[derive(Debug, Default)]
 pub(crate) struct Recording {
+    /// Several if each suits only the thread that made it.
     #[cfg(feature = "cuda")]
-    graph: Option<cuda::Graph>,
-    /// Tries that another thread broke off.
-    #[cfg(feature = "cuda")]
-    interruptions: usize,
+    graphs: Vec<cuda::Graph>,
+    /// Other threads may interrupt a try, or need a graph of their own.
+    tries: usize,
     /// Why the function runs op by op for good.
     refusal: Option<String>,
 }
 
 impl Recording {
-    #[cfg(feature = "cuda")]
-    const MOST_INTERRUPTIONS: usize = 16;
+    const MOST_TRIES: usize = 32;
 
     pub(crate) fn is_ready(&self) -> bool {
         #[cfg(feature = "cuda")]
-        return self.graph.as_ref().is_some_and(cuda::Graph::suits_this_thread);
+        return self.graphs.iter().any(cuda::Graph::suits_this_thread);
         #[cfg(not(feature = "cuda"))]
         false
     }
@@ -105,7 +114,7 @@ impl Recording {
     /// The function's result, if it has a graph.
     pub(crate) fn replay(&mut self) -> Result<Option<Tensor>> {
         #[cfg(feature = "cuda")]
-        if let Some(graph) = self.graph.as_mut().filter(|graph| graph.suits_this_thread()) {
+        if let Some(graph) = self.graphs.iter_mut().find(|graph| graph.suits_this_thread()) {
             return graph.launch().map(|(storage, shape)| Some(super::from_cuda(storage, shape)));
         }
         Ok(None)
@@ -123,20 +132,19 @@ impl Recording {
         memory: &mut GraphMemory,
         function: &dyn Fn() -> Result<Tensor>,
     ) -> Result<Tensor> {
+        if self.tries == Self::MOST_TRIES {
+            self.give_up("other threads interrupted its recordings, or each needed its own");
+        }
         if self.refusal.is_none() && has_graphs(device)? {
+            self.tries += 1;
             #[cfg(feature = "cuda")]
             {
                 let (device, memory) = (device.as_cuda_device()?, &mut memory.0);
                 // SAFETY: the caller vouches for it.
                 let (result, graph) = unsafe { cuda::Graph::record(device, memory, function) }?;
                 match graph {
-                    Ok(graph) => self.graph = Some(graph),
-                    Err(Unrecorded::Interrupted)
-                        if self.interruptions < Self::MOST_INTERRUPTIONS =>
-                    {
-                        self.interruptions += 1
-                    }
-                    Err(Unrecorded::Interrupted) => self.give_up("its recordings were interrupted"),
+                    Ok(graph) => self.graphs.push(graph),
+                    Err(Unrecorded::Interrupted) => {}
                     Err(Unrecorded::Unsuited(reason)) => self.give_up(&reason),
                     Err(Unrecorded::KeptTensor) => candle_core::bail!(
                         "a function in a CUDA graph kept a tensor that it made; expected it to \

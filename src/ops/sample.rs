@@ -60,16 +60,21 @@ pub(crate) fn write_draws(
 ) -> Result<()> {
     let start = words.len();
     words.resize(start + rows.max(draws.len()) * Draw::WORDS, 0);
+    let mut last: &[u32] = &[];
     for (row, (options, context)) in draws.iter().enumerate() {
         let (draw, penalized) = options.draw(context)?;
-        let context_start = words.len() - start;
+        // The rows of one draft go on from each other, so their context is written once.
+        let goes_on = penalized.as_ptr() == last.as_ptr() && penalized.len() >= last.len();
+        let shared = if goes_on { last.len() } else { 0 };
+        let context_start = words.len() - start - shared;
         if context_start + penalized.len() > i32::MAX as usize {
             bail!("the contexts to penalize have over 2^31 tokens in all; expected fewer")
         }
         let draw = Draw { context_start: context_start as u32, ..draw };
         words[start + row * Draw::WORDS..][..Draw::WORDS]
             .copy_from_slice(cast_slice(bytes_of(&draw)));
-        words.extend(penalized);
+        words.extend(&penalized[shared..]);
+        last = penalized;
     }
     Ok(())
 }

@@ -23,7 +23,8 @@ use std::sync::Arc;
 ///
 /// A cache from [`Self::for_model`] or [`Decoder::cache`](crate::models::Decoder::cache) holds its
 /// [`Model`], and runs steps of it: [`Self::sample`], [`Self::logits`] and [`Self::hidden_states`].
-/// A step takes any mix of prompts and single tokens. If it fails, no sequence has changed.
+/// A step takes any mix of prompts and single tokens. If it fails, every sequence is as long as
+/// it was.
 ///
 /// The memory is allocated at once. Forks share it until one of them writes.
 ///
@@ -143,6 +144,12 @@ impl KvCache {
         self.runner.as_ref().map_or(0, |runner| runner.replays)
     }
 
+    /// Makes later steps record their graphs again. Call it when the model has replaced a tensor or a
+    /// layer, such as an adapter behind a lock: an older graph would read the memory that it had.
+    pub fn forget_graphs(&mut self) -> Result<()> {
+        self.order.after_the_last(|| Ok(self.runner.as_mut().map_or((), Runner::forget_graphs)))
+    }
+
     /// Starts an empty sequence.
     pub fn add(&mut self) -> SequenceId {
         self.store.add()
@@ -198,13 +205,12 @@ impl KvCache {
         self.store.fewest_tokens(|pool| pool.capacity)
     }
 
-    /// Copies the cache into a larger one, a layer at a time. It never shrinks.
+    /// Copies the cache into a larger one, a layer at a time. It never shrinks. Older batches and
+    /// clones of [`Self::layers`] are refused afterwards.
     pub fn grow(&mut self, capacity: impl Into<Capacity>) -> Result<()> {
+        self.forget_graphs()?;
         self.store.sequences.values().for_each(|record| record.ledger.end_batches());
-        self.order.after_the_last(|| {
-            self.runner.iter_mut().for_each(Runner::forget_graphs);
-            self.store.grow(capacity.into())
-        })
+        self.order.after_the_last(|| self.store.grow(capacity.into()))
     }
 
     /// The pages of each layer that has any.

@@ -69,6 +69,7 @@ impl<'a> Input<'a> {
             ),
             Tokens::Embeddings(_) => {}
         }
+        self.sampling.map_or(Ok(()), Sampling::check)?;
         if count == 0 {
             bail!("{sequence:?} got no tokens; expected one or more")
         }

@@ -105,9 +105,8 @@ impl Layers {
     }
 
     fn table_of(&mut self, window: usize) -> PageTable {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         self.tables.iter().copied().find(|table| table.window == window).unwrap_or_else(|| {
-            let table = PageTable { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), window };
+            let table = PageTable { id: PageTable::new_id(), window };
             self.tables.push(table);
             table
         })
@@ -121,8 +120,12 @@ impl Layers {
     /// Copies each pool that is too small into a larger one, a layer at a time. One that grew before
     /// a failure is only larger than it need be.
     pub fn grow(&mut self, capacity: Capacity) -> Result<()> {
-        for table in &self.tables {
-            let count = table.pages(capacity);
+        for table in &mut self.tables {
+            // Older batches and older clones of the pages then belong to no table of this cache.
+            let (old, count) =
+                (std::mem::replace(&mut table.id, PageTable::new_id()), table.pages(capacity));
+            let owners = self.paged.iter_mut().filter_map(|pages| pages.owner.as_mut());
+            owners.filter(|owner| owner.table == old).for_each(|owner| owner.table = table.id);
             let is_small = |pages: &&mut KvPages| table.has(pages) && pages.page_count() < count;
             for pages in self.paged.iter_mut().filter(is_small) {
                 *pages = pages.grown(count)?;
@@ -140,6 +143,11 @@ impl Layers {
 }
 
 impl PageTable {
+    fn new_id() -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        NEXT.fetch_add(1, Ordering::Relaxed)
+    }
+
     pub fn pages(self, capacity: Capacity) -> usize {
         capacity.tokens_under(self.window).div_ceil(PAGE_TOKENS)
     }

@@ -16,10 +16,12 @@ pub(super) type Sum<'a> = &'a dyn Fn(&Tensor) -> Result<Tensor>;
 /// have one row for each token of the step, whichever sequence it belongs to. A GPU may add rows
 /// that repeat others.
 ///
-/// For a replayed step the methods are not called, and to record one they are called three times,
-/// of which the device runs only the first. So their work must depend on nothing that changes but
-/// the contents of tensors. Writing to a tensor in place is fine, and happens once in every step.
-/// A model that does more says so in [`Self::is_replayable`].
+/// A step is one pass through the model, or several if it is long. For a replayed pass `forward` is
+/// not called, and to record one it is called three times, of which the device runs only the first.
+/// So the methods' work must depend on nothing that changes but the contents of tensors. Writing to
+/// a tensor in place is fine, and happens once in every pass. A model that does more says so in
+/// [`Self::is_replayable`]. One that replaces a tensor between steps needs
+/// [`KvCache::forget_graphs`](super::KvCache::forget_graphs), or its graphs read freed memory.
 ///
 /// ```
 /// use candle_core::{DType, Device, Result, Tensor};
@@ -88,7 +90,7 @@ pub trait Model: Send + Sync {
         usize::MAX
     }
 
-    /// False if the methods must be called exactly once in each step, for instance because they
+    /// False if the methods must be called exactly once in each pass, for instance because they
     /// change the model or talk to another process. Steps then have no CUDA graphs.
     fn is_replayable(&self) -> bool {
         true

@@ -10,7 +10,7 @@ use crate::Sampling;
 use crate::format::is_decoding;
 use crate::ops::attention::SequenceId;
 use crate::ops::{self, KvPages, MOST_ABSORBED_PROMPT_TOKENS, TableLayout};
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 use std::ops::Range;
 
 /// A graph takes this many decoding tokens, and as many of prompts. More outlast their launches.
@@ -217,16 +217,9 @@ impl Pass {
         let rows = self.pieces.iter().map(|Piece { input, positions, .. }| {
             let (Input { sequence, tokens, .. }, count) = (inputs[*input], positions.len());
             end += count;
-            let Tokens::Embeddings(given) = tokens else { return of_ids.narrow(0, end - count, count) };
-            let kind = |x: &Tensor| (x.dims().last().copied(), x.dtype(), x.device().location());
-            if kind(given) != kind(&of_ids) {
-                bail!(
-                    "the embeddings of {sequence:?} have the width, dtype and device {:?}; expected \
-                     the model's {:?}",
-                    kind(given),
-                    kind(&of_ids)
-                )
-            }
+            let Tokens::Embeddings(given) = tokens else {
+                return of_ids.narrow(0, end - count, count);
+            };
             given.narrow(0, positions.start - store.sequences[&sequence].committed, count)
         });
         Tensor::cat(&rows.collect::<Result<Vec<_>>>()?, 0)?.contiguous().map(Some)

@@ -59,12 +59,33 @@ impl Runner {
         let check = |input: &Input| {
             let record = store.record(input.sequence)?;
             input.check(record.committed, vocab_size, context)?;
+            if let Tokens::Embeddings(given) = input.tokens {
+                self.check_embeddings(input.sequence, given, &store.layers.device)?;
+            }
             if let Some(layer) = record.ledger.written().position(|n| n < record.committed) {
                 record.ledger.require(layer, record.committed)?;
             }
             Ok((input.sequence, input.len()))
         };
         inputs.iter().map(check).collect()
+    }
+
+    fn check_embeddings(
+        &self,
+        sequence: SequenceId,
+        given: &Tensor,
+        device: &Device,
+    ) -> Result<()> {
+        let kind = |x: &Tensor| (x.dims().last().copied(), x.dtype(), x.device().location());
+        let expected = kind(&self.model.embed(&Tensor::zeros(1, DType::U32, device)?)?);
+        if kind(given) != expected {
+            bail!(
+                "the embeddings of {sequence:?} have the width, dtype and device {:?}; expected the \
+                 model's {expected:?}",
+                kind(given)
+            )
+        }
+        Ok(())
     }
 
     /// Runs a step, and commits it if `finish` accepts its results. Those are in the inputs' order.
@@ -163,8 +184,8 @@ impl Runner {
         // Recording takes as long as several steps, which a shape that never returns would waste.
         let rows = match graph.last_use.replace(self.passes) {
             None => compute(),
-            // SAFETY: `self` holds the model and the staged input, and forgets its graphs when
-            // that or the store's memory moves.
+            // SAFETY: `self` holds the staged input and the model, which by `Model`'s rules keeps its
+            // tensors. It forgets its graphs when that input or the store's memory moves.
             Some(_) => unsafe {
                 graph.recording.record(&layers.device, &mut self.memory, &compute)
             },

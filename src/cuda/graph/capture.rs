@@ -43,6 +43,11 @@ pub(in crate::cuda) fn note_own_launches<T>(
     outcome
 }
 
+/// Whether this module is capturing the stream.
+pub(super) fn is_open(stream: &CudaStream) -> bool {
+    open_capture(stream).is_some_and(|(id, _)| own_launches().contains_key(&id))
+}
+
 /// The id of the stream's capture, and the address of its last node.
 fn open_capture(stream: &CudaStream) -> Option<(u64, usize)> {
     let (mut id, mut last, mut edges, mut count) = (0, null(), null(), 0);

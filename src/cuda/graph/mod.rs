@@ -121,6 +121,10 @@ impl Graph {
         Ok(Self { executable, device, result: (start, dtype, shape), only_on, _memory: memory })
     }
 
+    pub fn is_recording(device: &CudaDevice) -> bool {
+        capture::is_open(&device.cuda_stream())
+    }
+
     pub fn suits_this_thread(&self) -> bool {
         self.only_on.is_none_or(|only| only == thread::current().id())
     }

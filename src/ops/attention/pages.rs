@@ -5,7 +5,7 @@ use super::ledger::Access;
 use super::table::Table;
 use crate::format::limits::{MAX_HEAD_WIDTH, MAX_HEADS};
 use crate::format::{KvShape, PAGE_TOKENS};
-use crate::ops::{check, zeros};
+use crate::ops::{check, graph, zeros};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use std::sync::Arc;
 
@@ -110,6 +110,9 @@ impl KvPages {
         };
         check::on_device("the KV cache", &self.keys, &table.device)?;
         if let Some(Owner { layer, .. }) = self.owner {
+            if !table.is_for_graph && graph::is_recording(&table.device) {
+                bail!("it uses a batch of a KV cache, whose pages go to other sequences later")
+            }
             return table
                 .claims()
                 .iter()

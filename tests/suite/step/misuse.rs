@@ -4,7 +4,7 @@ use super::hybrid::{FULL, Hybrid, Mixer, text};
 use crate::support::ensure_refused;
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
-use candle_fp8::ops::{Attention, Batch, BatchEntry, KvPages, Qkv, Rope, rope_and_cache};
+use candle_fp8::ops::{Attention, Batch, BatchEntry, Graph, KvPages, Qkv, Rope, rope_and_cache};
 use candle_fp8::{Input, KvCache, KvShape, Model, State, Step};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -13,6 +13,8 @@ on_every_device!(
     unwritten_rows_are_never_read,
     a_batch_ends_with_its_sequence,
     a_batch_serves_only_its_cache,
+    pages_end_when_their_cache_grows,
+    a_graph_does_not_outlive_its_batch,
     embeddings_must_be_the_models_kind,
 );
 
@@ -97,6 +99,30 @@ fn a_batch_serves_only_its_cache(device: &Device) -> Result<()> {
     ensure_refused(one.logits(&[Input::new(sequence, &[1])]), &["no model"])
 }
 
+fn pages_end_when_their_cache_grows(device: &Device) -> Result<()> {
+    let mut cache = cache(device)?;
+    let (sequence, old) = (cache.add(), cache.layers()[0].clone());
+    let before = cache.extend(&[(sequence, 3)])?;
+    write(&old, &before)?;
+    cache.grow(4096)?;
+    let after = cache.extend(&[(sequence, 1000)])?;
+    ensure_refused(write(&old, &before), &["after this batch was made"])?;
+    ensure_refused(write(&old, &after), &["not of the KV cache"])?;
+    Ok(write(&cache.layers()[0], &after).map(drop)?)
+}
+
+fn a_graph_does_not_outlive_its_batch(device: &Device) -> Result<()> {
+    let mut cache = cache(device)?;
+    let (sequence, pages) = (cache.add(), cache.layers()[0].clone());
+    let batch = cache.extend(&[(sequence, 1)])?;
+    let (x, rope) = (ones(&pages, &batch)?, Rope::new(&[1.], device)?);
+    let mut graph =
+        Graph::new(device, || rope_and_cache(Qkv::new(&x, &x, &x), &rope, &pages, &batch));
+    (0..5).try_for_each(|_| graph.run().map(drop))?;
+    cache.free(sequence)?;
+    ensure_refused(graph.run(), &["freed"])
+}
+
 fn embeddings_must_be_the_models_kind(device: &Device) -> Result<()> {
     let mut cache = Hybrid::new(&[FULL], DType::F32, device)?.cache(64)?;
     let sequence = cache.add();
@@ -104,8 +130,15 @@ fn embeddings_must_be_the_models_kind(device: &Device) -> Result<()> {
         [(&[2, 127][..], DType::F32), (&[2, 128], DType::F16), (&[128], DType::F32)]
     {
         let rows = Tensor::zeros(dims, dtype, device)?;
-        ensure_refused(cache.logits(&[Input::embedded(sequence, &rows)]), &["the embeddings of"])?;
+        let input = [Input::embedded(sequence, &rows)];
+        ensure_refused(cache.fits(&input), &["the embeddings of"])?;
+        ensure_refused(cache.logits(&input), &["the embeddings of"])?;
     }
+    let cold = candle_fp8::Sampling::new(-1., 0);
+    ensure_refused(
+        cache.fits(&[Input::new(sequence, &[1]).with_sampling(&cold)]),
+        &["temperature"],
+    )?;
     ensure!(cache.tokens(sequence)? == 0 && cache.free_tokens() == 64);
     Ok(())
 }

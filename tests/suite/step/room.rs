@@ -120,7 +120,10 @@ fn a_step_samples_what_its_logits_would(device: &Device) -> Result<()> {
                 (0..results[at]).rev().map(|back| (&options[at], &ids[..ids.len() - back])),
             );
         }
-        ensure!(sampled == ops::sample(&logits, &draws)?, "{sampled:?} of {:?}", values(&logits));
+        // Each row by itself, so that none shares its context with another.
+        let alone = |(row, draw)| Ok(ops::sample(&logits.narrow(0, row, 1)?, &[draw])?.remove(0));
+        let expected = draws.into_iter().enumerate().map(alone).collect::<Result<Vec<_>>>()?;
+        ensure!(sampled == expected, "{sampled:?} of {:?}", values(&logits));
     }
     ensure!(device.is_cpu() || cache.replayed_steps() > 0, "no step was replayed");
     Ok(())

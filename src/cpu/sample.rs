@@ -79,33 +79,30 @@ fn choose(scores: &[f32], largest: f32, draw: &Draw) -> u32 {
     if draw.inverse_temperature == 0. {
         return scores.iter().position(|&score| score == largest).unwrap_or(0) as u32;
     }
-    let mut least = (largest - NEGLIGIBLE_SCORE / draw.inverse_temperature).max(f32::MIN);
-    if (draw.top_k as usize) < scores.len()
-        && let Some(&last) = best_tokens(scores, draw.top_k as usize).last()
-    {
-        least = least.max(scores[last as usize]);
-    }
     let mut buffers = [(); 3].map(|()| Scratch::new(scores.len()));
-    let mut field = Field::new(scores, least, &mut buffers);
+    let top_k = if (draw.top_k as usize) < scores.len() { draw.top_k as usize } else { 0 };
+    let last_kept = best_tokens(scores, top_k).last().map(|&token| scores[token as usize]);
+    let mut field = Field::new(scores, last_kept, &mut buffers);
     write_weights(field.scores, largest, draw.inverse_temperature, field.weights);
-    let nucleus = draw.top_p().map(|top_p| top_p * sum(field.weights));
+    let nucleus = draw.top_p().map(|top_p| top_p * field.weight_of(|_, _| true));
+    let least = draw.min_p.max(exp(-NEGLIGIBLE_SCORE));
     for weight in field.weights.iter_mut() {
-        *weight = if *weight < draw.min_p { 0. } else { *weight };
+        *weight = if *weight < least { 0. } else { *weight };
     }
     // The winner of all is also the winner of the nucleus, if it is in it. If not, the nucleus is
     // among the tokens ahead of it, which have half of the weight on average. So nothing is sorted.
     loop {
-        let winner = field.race(draw);
-        let token = field.tokens[winner];
-        let Some(nucleus) = nucleus else { return token };
-        field = field.ahead_of(winner);
-        if sum(field.weights) < nucleus {
-            return token;
+        let place = field.race(draw);
+        let (winner, own) = (field.tokens[place], field.scores[place]);
+        let is_ahead = |token: u32, score: f32| (score > own) | (score == own) & (token > winner);
+        match nucleus {
+            Some(nucleus) if field.weight_of(is_ahead) >= nucleus => field = field.retain(is_ahead),
+            _ => return winner,
         }
     }
 }
 
-/// The tokens that may still be drawn, in the order of their ids.
+/// The tokens that may still be drawn.
 struct Field<'a> {
     tokens: &'a mut [u32],
     scores: &'a mut [f32],
@@ -113,15 +110,20 @@ struct Field<'a> {
 }
 
 impl<'a> Field<'a> {
-    /// Those with a score of `least` or more. The weights are not yet set.
+    /// Those with a score of `least` or more, or else all. The weights are not yet set.
     #[inline(always)]
-    fn new(all: &[f32], least: f32, [tokens, scores, weights]: &'a mut [Scratch; 3]) -> Self {
+    fn new(all: &[f32], least: Option<f32>, buffers: &'a mut [Scratch; 3]) -> Self {
+        let [tokens, scores, weights] = buffers;
         let field = Self { tokens: cast_slice_mut(tokens), scores, weights };
+        let Some(least) = least else {
+            field.tokens.iter_mut().enumerate().for_each(|(place, token)| *token = place as u32);
+            field.scores.copy_from_slice(all);
+            return field;
+        };
         let mut len = 0;
-        // Here and below, a branch for each token would often be mispredicted.
-        for (token, &score) in all.iter().enumerate() {
+        for (token, &score) in all.iter().enumerate().filter(|&(_, &score)| score >= least) {
             (field.tokens[len], field.scores[len]) = (token as u32, score);
-            len += usize::from(score >= least);
+            len += 1;
         }
         field.first(len)
     }
@@ -135,20 +137,30 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// Those that top-p takes before the one at `place`: the likelier, and its ties of higher ids.
     #[inline(always)]
-    fn ahead_of(self, place: usize) -> Self {
-        let (limit, mut len) = (self.scores[place], 0);
-        for (places, least) in [(0..place, limit.next_up()), (place + 1..self.tokens.len(), limit)]
-        {
-            for from in places {
-                let score = self.scores[from];
-                (self.tokens[len], self.scores[len]) = (self.tokens[from], score);
-                self.weights[len] = self.weights[from];
-                len += usize::from(score >= least);
-            }
+    fn retain(self, keeps: impl Fn(u32, f32) -> bool) -> Self {
+        let (Self { tokens, scores, weights }, mut len) = (self, 0);
+        // A branch for each token would often be mispredicted.
+        for place in 0..tokens.len() {
+            let (token, score) = (tokens[place], scores[place]);
+            (tokens[len], scores[len], weights[len]) = (token, score, weights[place]);
+            len += usize::from(keeps(token, score));
         }
-        self.first(len)
+        Self { tokens, scores, weights }.first(len)
+    }
+
+    #[inline(always)]
+    fn weight_of(&self, counts: impl Fn(u32, f32) -> bool) -> f64 {
+        let (mut total, mut counted) = (0., [0.; 64 * LANES]);
+        let parts = self.tokens.chunks(counted.len()).zip(self.scores.chunks(counted.len()));
+        for ((tokens, scores), weights) in parts.zip(self.weights.chunks(counted.len())) {
+            let part = tokens.iter().zip(scores).zip(weights);
+            for (counted, ((&token, &score), &weight)) in counted.iter_mut().zip(part) {
+                *counted = if counts(token, score) { weight } else { 0. };
+            }
+            total += sum(&counted[..weights.len()]);
+        }
+        total
     }
 
     /// The winner's place.
@@ -173,7 +185,8 @@ impl<'a> Field<'a> {
 #[inline(always)]
 fn write_weights(scores: &[f32], largest: f32, inverse_temperature: f32, weights: &mut [f32]) {
     for (weight, score) in weights.iter_mut().zip(scores) {
-        *weight = exp((score - largest) * inverse_temperature);
+        // Far smaller weights would be subnormal, which is slow on some cores.
+        *weight = exp(((score - largest) * inverse_temperature).max(-2. * NEGLIGIBLE_SCORE));
     }
 }
 

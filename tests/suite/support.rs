@@ -62,10 +62,11 @@ pub fn for_each_named_kernel(
 }
 
 /// Whether `auto` may round both operands to 8-bit integers, if it is allowed the error of FP8.
-pub fn may_multiply_in_i8(kernel: &str, tokens: usize, weights: usize) -> bool {
+pub fn may_multiply_in_i8(kernel: &str, tokens: usize, (rows, cols): (usize, usize)) -> bool {
     (kernel.starts_with("avx") || kernel == "neon-dotprod")
         && tokens > 8
-        && tokens * weights >= 1 << 22
+        && rows.min(cols) >= 128
+        && rows * cols >= 1 << 17
 }
 
 /// Runs a table of cases to its end, so that one run shows every failure.

@@ -34,13 +34,10 @@ impl Algorithm {
         rounding: &InputRounding,
         tokens: usize,
     ) -> Self {
-        // I8 has ten times the error of I16, and fewer products take too little time to be worth it.
-        const FEWEST_PRODUCTS_FOR_I8: usize = 1 << 22;
         // From here, faster products pay for turning weights into integers.
         const FEWEST_FOR_GEMM_I16: usize = 12;
 
-        let products = tokens.saturating_mul(layout.rows * layout.cols);
-        let uses_i8 = kernel.has_fast_i8 && products >= FEWEST_PRODUCTS_FOR_I8;
+        let uses_i8 = kernel.has_fast_i8 && is_large(layout);
         // Up to these counts, decoding again for every few tokens costs less than decoding into the cache.
         let [most_for_gemv, most_for_gemv_i8] = match uses_i8 {
             true if kernel.sums_bytes_in_i16() => [8, 20],
@@ -96,6 +93,12 @@ impl Algorithm {
     pub(super) fn tiles(self, tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
         split_evenly(tokens.clone(), if self.is_gemm() { TILE_TOKENS } else { 1 })
     }
+}
+
+/// Whether I8 is faster than I16, which hardly depends on the number of tokens. Its products are
+/// cheaper, but each token must be searched for outliers, and each K tile costs more to set up.
+fn is_large(layout: &Layout) -> bool {
+    layout.rows.min(layout.cols) >= 128 && layout.rows * layout.cols >= 1 << 17
 }
 
 fn allows_fp8(rounding: &InputRounding) -> bool {

@@ -21,6 +21,9 @@ use std::ops::Range;
 /// [`ColumnNorms::of_output`]: super::norms::ColumnNorms::of_output
 const FINE_ERROR: f32 = 2e-3;
 
+/// By chance, the error of a few hundred outputs can exceed its estimate by this factor.
+const ESTIMATE_MARGIN: f32 = 1.1;
+
 /// Consecutive tokens that are multiplied by the same matrix. A linear layer has one group.
 #[derive(Clone)]
 pub(in crate::cpu) struct Group {
@@ -175,8 +178,9 @@ impl PackedInput {
                         }
                     }
                     if let Some(bound) = algorithm.error_bound() {
-                        extras[lane].least_output =
-                            f64::from(error / bound) * f64::from(extras[lane].scale) * norms().unit;
+                        extras[lane].least_output = f64::from(error * ESTIMATE_MARGIN / bound)
+                            * f64::from(extras[lane].scale)
+                            * norms().unit;
                     }
                 }
             });

@@ -26,8 +26,8 @@ on_every_device!(
     w4a4_under_auto_is_as_close_as_fp8,
 );
 
-/// Enough for the CPU to multiply 70 tokens in 8-bit integers.
-const ROWS: usize = 256;
+/// Enough for the CPU to multiply 256 columns in 8-bit integers.
+const ROWS: usize = 512;
 
 /// One count for each algorithm of the CPU, and one for which a GPU rounds to FP8.
 const TOKEN_COUNTS: [usize; 5] = [1, 5, 9, 16, 70];
@@ -76,7 +76,7 @@ fn check_linear(matrix: &Matrix, x: &Tensor, device: &Device) -> Result<()> {
 fn cpu_bound(matrix: &Matrix, kernel: &str, tokens: usize) -> f64 {
     match matrix.input {
         Input::Unrounded => 5e-5,
-        _ if may_multiply_in_i8(kernel, tokens, ROWS * matrix.cols()) => 2e-2,
+        _ if may_multiply_in_i8(kernel, tokens, (ROWS, matrix.cols())) => 2e-2,
         _ => 1e-2,
     }
 }
@@ -190,7 +190,7 @@ fn small_rows_are_as_close_as_large_ones(device: &Device) -> Result<()> {
 
 /// Each expert has its outliers in other channels, both of its input and between its two products.
 fn auto_keeps_its_bound_in_experts(device: &Device) -> Result<()> {
-    const SIZE: usize = 256;
+    const SIZE: usize = 384;
     let channels =
         |outlier: usize| Vec::from_iter((0..SIZE).map(|c| [1., 1e4][usize::from(c == outlier)]));
     let mut cases = Cases::default();

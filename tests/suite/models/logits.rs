@@ -1,10 +1,14 @@
 use super::{Folder, for_each_folder};
-use crate::support::{for_each_kernel, for_each_named_kernel, relative_error, values};
+use crate::support::{
+    for_each_kernel, for_each_named_kernel, may_multiply_in_i8, randn, relative_error, values,
+};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::ActivationPolicy::{Auto, Checkpoint, Unquantized};
-use candle_fp8::models::Decoder;
-use candle_fp8::ops;
+use candle_fp8::models::{Decoder, DecoderConfig};
+use candle_fp8::{Format, QuantConfig, Recipe, ops};
+use candle_nn::VarBuilder;
+use std::collections::HashMap;
 
 pub(super) const F32_BOUND: f64 = 1e-4;
 pub(super) const HALF_BOUND: f64 = 0.04;
@@ -74,6 +78,75 @@ fn rounding_costs_no_more_than_the_scheme_does(device: &Device) -> Result<()> {
         })
     };
     for_each_named_kernel(device, |kernel| for_each_folder(|folder| check(kernel, folder)))
+}
+
+/// Only the dense MLP of this model is large enough for the CPU's 8-bit integers.
+#[test]
+fn products_in_8_bit_integers_keep_the_logits() -> Result<()> {
+    let folder = Folder::shipped("deepseek_v3-fp8-block")?;
+    for_each_named_kernel(&Device::Cpu, |kernel| {
+        let found = folder.one_pass(&folder.load(DType::F32, Auto, &Device::Cpu)?)?;
+        ensure_i8_error(kernel, &found, &folder.logits, HALF_BOUND)
+    })
+}
+
+/// Here every matrix is large enough. Each token goes to both experts, so no routing tie can flip.
+#[test]
+fn a_model_that_runs_wholly_in_8_bit_integers_stays_close() -> Result<()> {
+    let config = DecoderConfig::from_json(
+        r#"{"model_type": "mixtral", "vocab_size": 128, "hidden_size": 512, "intermediate_size": 256,
+            "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 8,
+            "num_local_experts": 2, "num_experts_per_tok": 2, "max_position_embeddings": 64}"#,
+    )?;
+    let mut shapes =
+        vec![("model.embed_tokens".to_string(), 128, 512), ("lm_head".into(), 128, 512)];
+    let mut norms = vec!["model.norm".to_string()];
+    for layer in ["model.layers.0", "model.layers.1"] {
+        norms.extend(["input", "post_attention"].map(|norm| format!("{layer}.{norm}_layernorm")));
+        shapes.extend(
+            ["q", "k", "v", "o"].map(|x| (format!("{layer}.self_attn.{x}_proj"), 512, 512)),
+        );
+        shapes.push((format!("{layer}.block_sparse_moe.gate"), 2, 512));
+        for expert in [0, 1].map(|expert| format!("{layer}.block_sparse_moe.experts.{expert}")) {
+            let matrices = [("w1", 256, 512), ("w2", 512, 256), ("w3", 256, 512)];
+            shapes.extend(
+                matrices.map(|(name, rows, cols)| (format!("{expert}.{name}"), rows, cols)),
+            );
+        }
+    }
+    let mut tensors = HashMap::new();
+    for (seed, (name, rows, cols)) in (0..).zip(shapes) {
+        tensors.insert(name + ".weight", (randn((rows, cols), seed)? / (cols as f64).sqrt())?);
+    }
+    for name in norms {
+        tensors.insert(name + ".weight", Tensor::ones(512, DType::F32, &Device::Cpu)?);
+    }
+    for format in [Format::FP8_BLOCK, Format::Nvfp4] {
+        let logits = |policy| -> Result<Tensor> {
+            let quant = QuantConfig::default().with_recipe_on_load(Some(Recipe::new(format)));
+            let vb = VarBuilder::from_tensors(tensors.clone(), DType::F32, &Device::Cpu);
+            let model = Decoder::load(&config, &quant.with_policy(policy), vb)?;
+            Ok(model.sequence()?.forward(&Vec::from_iter(0..40))?)
+        };
+        // `unrounded_activations_give_the_logits` holds this policy to transformers' logits.
+        let exact = logits(Unquantized)?;
+        // Eight products in turn, whose documented errors add in squares.
+        let bound = 8f64.sqrt() * 2e-2;
+        for_each_named_kernel(&Device::Cpu, |kernel| {
+            ensure_i8_error(kernel, &logits(Auto)?, &exact, bound)
+        })?;
+    }
+    Ok(())
+}
+
+/// The error is under `bound`, and shows that 8-bit integers were used if the kernel has them.
+fn ensure_i8_error(kernel: &str, found: &Tensor, expected: &Tensor, bound: f64) -> Result<()> {
+    let error = relative_error(&values(found)?, &values(expected)?);
+    println!("{kernel}, 8-bit integers: error {error:.2e}, bound {bound:.2e}");
+    // Every other algorithm for so many tokens is at least ten times as exact.
+    let uses_i8 = may_multiply_in_i8(kernel, found.dim(0)?, (512, 256));
+    ensure!(error < bound && (error > 5e-3) == uses_i8, "the error is {error:.2e}");
+    Ok(())
 }
 
 /// The logits of `tokens` when they arrive `step` at a time.

@@ -21,7 +21,7 @@ fn check(x: &Tensor, weight: &ScaledTensor) -> Result<()> {
     let expected = reference::matmul(&values(x)?, &reference::dequantize(weight)?, x.dim(1)?);
     for_each_named_kernel(&Device::Cpu, |kernel| {
         let rounded_bound = match x.dim(0)? {
-            tokens if may_multiply_in_i8(kernel, tokens, weight.dims().iter().product()) => 2e-2,
+            tokens if may_multiply_in_i8(kernel, tokens, (weight.dims()[0], x.dim(1)?)) => 2e-2,
             ..=12 => 1e-2,
             _ => 1e-3,
         };
@@ -43,7 +43,7 @@ fn they_are_finer_than_fp8() -> Result<()> {
             [13, 70, 128],
             [25, 33, 266],
             [400, 20, 50],
-            [70, 250, 266],
+            [70, 500, 266],
         ] {
             cases.check(format!("[{tokens}, {cols}] x {format} [{rows}, {cols}]"), || {
                 check(
@@ -73,7 +73,7 @@ fn no_sum_overflows_at_any_magnitude() -> Result<()> {
         ] {
             cases.check(format!("{tokens} tokens of {input:e} x {format} of {weight:e}"), || {
                 let weight =
-                    ops::quantize(&Tensor::full(weight, (256, 256), &Device::Cpu)?, format)?;
+                    ops::quantize(&Tensor::full(weight, (512, 256), &Device::Cpu)?, format)?;
                 check(&Tensor::full(input, (tokens, 256), &Device::Cpu)?, &weight)
             });
         }
@@ -84,7 +84,7 @@ fn no_sum_overflows_at_any_magnitude() -> Result<()> {
 /// Without VNNI, four products of bytes share an I16. Equal weights all become the largest byte.
 #[test]
 fn sums_in_i16_do_not_saturate() -> Result<()> {
-    let weight = ops::quantize(&Tensor::ones((256, 300), DType::F32, &Device::Cpu)?, GROUP_128)?;
+    let weight = ops::quantize(&Tensor::ones((512, 300), DType::F32, &Device::Cpu)?, GROUP_128)?;
     let magnitudes = uneven(&[70, 300], DType::F32, 3)?.abs()?;
     check(&magnitudes, &weight)?;
     check(&magnitudes.neg()?, &weight)
@@ -114,7 +114,7 @@ fn a_small_row_keeps_its_precision() -> Result<()> {
 
 #[test]
 fn bad_values_stay_in_their_token() -> Result<()> {
-    let weight = quantized(&[330, 200], Format::Nvfp4, 1, &Device::Cpu)?;
+    let weight = quantized(&[660, 200], Format::Nvfp4, 1, &Device::Cpu)?;
     for (tokens, bad) in [
         (2, f32::INFINITY),
         (2, f32::NAN),
@@ -130,10 +130,10 @@ fn bad_values_stay_in_their_token() -> Result<()> {
             let (found, expected) =
                 (forward(&spoiled, &weight, false)?, forward(&clean, &weight, false)?);
             ensure!(
-                !found[..330].iter().any(|value| value.is_finite()),
+                !found[..660].iter().any(|value| value.is_finite()),
                 "{bad} gave a finite output"
             );
-            ensure_same("outputs of other tokens", &found[330..], &expected[330..])
+            ensure_same("outputs of other tokens", &found[660..], &expected[660..])
         })?;
     }
     Ok(())

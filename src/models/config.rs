@@ -103,7 +103,6 @@ impl DecoderConfig {
     }
 
     pub(super) fn shard(&self) -> Shard {
-        let (MoeSplit::Width(shard) | MoeSplit::Experts(shard)) = self.split;
-        shard
+        self.split.shard()
     }
 }

@@ -17,6 +17,14 @@ pub enum MoeSplit {
     Experts(Shard),
 }
 
+impl MoeSplit {
+    /// The rank, and the number of ranks.
+    pub fn shard(self) -> Shard {
+        let (Self::Width(shard) | Self::Experts(shard)) = self;
+        shard
+    }
+}
+
 /// The sizes and rules of a MoE layer.
 ///
 /// [`Self::from_dir`] reads them from a model's `config.json`. For a family that it does not know,

@@ -96,7 +96,7 @@ impl<const FP8_ONLY: bool> SparseMoeLayer<FP8_ONLY> {
     }
 
     /// [`Self::weight_bytes`] without the experts that a token does not go to.
-    pub(crate) fn weight_bytes_per_token(&self) -> usize {
+    pub fn weight_bytes_per_token(&self) -> usize {
         self.weight_bytes() - self.0.experts.unused_bytes(self.0.router.routing.top_k)
     }
 }

@@ -56,11 +56,9 @@ impl Grouped {
             }
         };
         let own = |heads: usize, shard: Shard, read: Shard| {
-            if read == shard {
-                Ok(0..heads / shard.world())
-            } else {
-                shard.equal_part(heads, 1, "heads")
-            }
+            let count = heads / shard.world();
+            let first = if read == shard { 0 } else { shard.rank() * count };
+            first..first + count
         };
         Ok(Self {
             qkv,
@@ -68,7 +66,7 @@ impl Grouped {
             q_norm: norm("q_norm", heads)?,
             k_norm: norm("k_norm", kv_heads)?,
             projected: parts.map(|(_, size, shard)| size / width / shard.world()),
-            own: [own(heads, shard, q_read)?, own(kv_heads, kv_shard, k_read)?],
+            own: [own(heads, shard, q_read), own(kv_heads, kv_shard, k_read)],
             width,
         })
     }

@@ -19,7 +19,7 @@ on_every_device!(
     rounding_costs_no_more_than_the_scheme_does,
     decoding_agrees_with_one_pass,
     long_prompts_agree_however_they_are_cut,
-    latent_prompts_agree_without_expanding,
+    latent_prompts_agree_absorbed_and_expanded,
     a_quantized_head_is_smaller_and_close,
 );
 
@@ -184,14 +184,15 @@ fn long_prompts_agree_however_they_are_cut(device: &Device) -> Result<()> {
     })
 }
 
-/// This is how a step runs whose keys and values would take too much memory.
-fn latent_prompts_agree_without_expanding(device: &Device) -> Result<()> {
+fn latent_prompts_agree_absorbed_and_expanded(device: &Device) -> Result<()> {
     let folder = Folder::shipped("deepseek_v3-fp8-block")?;
     for (dtype, bound) in [(DType::F32, F32_BOUND), (DType::BF16, HALF_BOUND)] {
         let model = folder.load(dtype, Unquantized, device)?;
-        let found = ops::with_kernel("expand=0", || folder.one_pass(&model))?;
-        ensure!(values(&found)? != values(&folder.one_pass(&model)?)?, "the same path ran twice");
-        folder.compare(&format!("{dtype:?} absorbed"), &found, &folder.logits, bound)?;
+        let absorbed = ops::with_kernel("expand=0", || folder.one_pass(&model))?;
+        let expanded = ops::with_kernel("expand=1", || folder.one_pass(&model))?;
+        ensure!(values(&absorbed)? != values(&expanded)?, "the same path ran twice");
+        folder.compare(&format!("{dtype:?} absorbed"), &absorbed, &folder.logits, bound)?;
+        folder.compare(&format!("{dtype:?} expanded"), &expanded, &folder.logits, bound)?;
     }
     Ok(())
 }

@@ -1,4 +1,5 @@
 mod downloads;
+mod mock_hub;
 mod templates;
 mod text;
 

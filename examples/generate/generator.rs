@@ -1,109 +1,79 @@
-//! The sampling loop, and the KV cache that it keeps from one prompt to the next.
+//! The loop that draws tokens and shows their text.
 
-use super::Args;
-use super::common::{self, note};
+use super::common::note;
+use super::steps::Steps;
 use super::stop::StopFilter;
 use super::stream::TextStream;
-use anyhow::{Result, ensure};
-use candle_core::{Device, Tensor};
-use candle_fp8::models::{Decoder, Sequence};
-use candle_transformers::generation::{LogitsProcessor, Sampling};
-use candle_transformers::utils::apply_repeat_penalty;
-use clap::builder::NonEmptyStringValueParser;
+use super::{Args, ModelFiles, draft};
+use anyhow::Result;
+use candle_core::Device;
+use candle_fp8::Sampling;
+use candle_fp8::models::Decoder;
 use std::io::Write;
 use std::time::Instant;
-use tokenizers::Tokenizer;
-
-#[derive(clap::Args)]
-pub struct SamplingArgs {
-    /// 0 always takes the likeliest token
-    #[arg(long, default_value_t = 0.)]
-    temperature: f64,
-    /// Samples among this many of the likeliest tokens
-    #[arg(long)]
-    top_k: Option<usize>,
-    /// Samples among the likeliest tokens whose probabilities add up to this
-    #[arg(long)]
-    top_p: Option<f64>,
-    /// Weighs down the last 64 tokens; 1 leaves them alone
-    #[arg(long, default_value_t = 1.)]
-    repeat_penalty: f32,
-    /// Seeds the sampling
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-    /// Ends the text before this string. Can be repeated
-    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
-    stop: Vec<String>,
-}
-
-impl SamplingArgs {
-    pub fn sampler(&self) -> Result<LogitsProcessor> {
-        let Self { temperature, top_k, top_p, .. } = *self;
-        ensure!(temperature >= 0., "--temperature must be 0 or more");
-        ensure!(top_k != Some(0), "--top-k must be 1 or more");
-        ensure!(top_p.is_none_or(|p| p > 0. && p <= 1.), "--top-p must be above 0 and at most 1");
-        ensure!(self.repeat_penalty > 0., "--repeat-penalty must be above 0");
-        let sampling = match (top_k, top_p) {
-            (None, None) if temperature == 0. => Sampling::ArgMax,
-            _ if temperature == 0. => anyhow::bail!("--top-k and --top-p need a --temperature"),
-            (None, None) => Sampling::All { temperature },
-            (Some(k), None) => Sampling::TopK { k, temperature },
-            (None, Some(p)) => Sampling::TopP { p, temperature },
-            (Some(k), Some(p)) => Sampling::TopKThenTopP { k, p, temperature },
-        };
-        Ok(LogitsProcessor::from_sampling(self.seed, sampling))
-    }
-}
 
 pub struct Generator<'a> {
-    model: &'a Decoder,
-    tokenizer: &'a Tokenizer,
     args: &'a Args,
-    sampler: LogitsProcessor,
-    end_tokens: Vec<u32>,
-    sequence: Sequence<'a>,
-    /// The tokens that `sequence` holds.
-    cached: Vec<u32>,
+    files: &'a ModelFiles,
+    draft_tokens: usize,
+    pub steps: Steps,
+    /// The guesses for the last text.
+    pub drafts: Drafts,
+}
+
+#[derive(Default)]
+pub struct Drafts {
+    pub tokens: usize,
+    pub right: usize,
 }
 
 impl<'a> Generator<'a> {
     pub fn new(
-        model: &'a Decoder,
-        tokenizer: &'a Tokenizer,
+        model: &Decoder,
+        device: &Device,
+        files: &'a ModelFiles,
         args: &'a Args,
-        sampler: LogitsProcessor,
-        end_tokens: Vec<u32>,
     ) -> Result<Self> {
-        let sequence = model.sequence()?;
-        Ok(Self { model, tokenizer, args, sampler, end_tokens, sequence, cached: Vec::new() })
+        let draft_tokens = args.draft_tokens.unwrap_or(draft::usual_length(device));
+        Ok(Self { args, files, draft_tokens, steps: Steps::new(model)?, drafts: Drafts::default() })
     }
 
     /// Streams the text that follows `prompt`, after the prompt itself unless this is a chat, and
     /// returns the new text.
     pub fn complete(&mut self, prompt: &[u32], stdout: &mut impl Write) -> Result<String> {
-        let Args { chat, max_tokens, show_token_ids, ref sampling, .. } = *self.args;
+        let Args { chat, max_tokens, show_token_ids, .. } = *self.args;
+        let ModelFiles { config, tokenizer, sampler, end_tokens, .. } = self.files;
         if show_token_ids {
             note!("Token ids: {prompt:?}");
         }
-        let (start, reused) = (Instant::now(), self.rewind(prompt)?);
-        let mut logits = self.forward(&prompt[reused..])?;
+        // The last token runs in any case, since its logits are needed.
+        let (start, reused) = (Instant::now(), self.steps.rewind(&prompt[..prompt.len() - 1])?);
+        let sampling = sampler.after(prompt.len());
+        let mut tokens = [prompt, &self.steps.draw(prompt, 1, &sampling)?].concat();
         let prompt_rate = (prompt.len() - reused) as f64 / start.elapsed().as_secs_f64();
 
-        let mut stream = TextStream::new(self.tokenizer);
+        let mut stream = TextStream::new(tokenizer);
         if !chat {
             // The stream is given the prompt too, since a token's text can depend on those before it.
             stream.extend(prompt.iter().copied().filter(|&token| self.special(token).is_none()));
             show(stdout, &stream.flush()?)?;
         }
 
-        let (start, mut text) = (Instant::now(), StopFilter::new(&sampling.stop));
+        let (start, mut text) = (Instant::now(), StopFilter::new(&sampler.stops));
         let (max_tokens, mut generated) = (max_tokens.unwrap_or(if chat { 1024 } else { 100 }), 0);
+        // The last new token is never fed, so it may lie past the context.
+        let most = max_tokens.min(config.context() + 1 - prompt.len());
+        self.drafts = Drafts::default();
         let remark = loop {
             if generated == max_tokens {
-                break None;
+                break chat.then_some("The answer was cut at --max-tokens.");
+            } else if generated == most {
+                break Some("The model's context is full.");
+            } else if prompt.len() + generated == tokens.len() {
+                self.extend(&mut tokens, most - generated, &sampling)?;
             }
-            let token = self.sample(&logits)?;
-            if self.end_tokens.contains(&token) {
+            let token = tokens[prompt.len() + generated];
+            if end_tokens.contains(&token) {
                 break (generated == 0 && !chat)
                     .then_some("The model ended at once. An instruct model may need --chat.");
             }
@@ -118,15 +88,10 @@ impl<'a> Generator<'a> {
             }
             if text.has_stopped() {
                 break None;
-            } else if generated == max_tokens {
-                break chat.then_some("The answer was cut at --max-tokens.");
-            } else if self.cached.len() == self.model.config().context() {
-                break Some("The model's context is full.");
             }
-            logits = self.forward(&[token])?;
         };
         // The first new token comes from the prompt's pass.
-        let rate = (self.cached.len() - prompt.len()) as f64 / start.elapsed().as_secs_f64();
+        let rate = (tokens.len() - prompt.len() - 1) as f64 / start.elapsed().as_secs_f64();
         show(stdout, &text.push(&stream.flush()?))?;
         writeln!(stdout, "{}", text.held_back())?;
         let from_cache = if chat { format!(" ({reused} cached)") } else { String::new() };
@@ -134,40 +99,29 @@ impl<'a> Generator<'a> {
             "\nPrompt: {} tokens{from_cache}, {prompt_rate:.1} tokens/s. Generated: {generated} tokens, {rate:.1} tokens/s.",
             prompt.len()
         );
+        if let Drafts { tokens: tokens @ 1.., right } = self.drafts {
+            note!("Drafts: {right} of {tokens} tokens were right.");
+        }
         remark.inspect(|remark| note!("{remark}"));
         Ok(text.into_text())
     }
 
-    /// Leaves in the cache only what `prompt` begins with, and returns its length. A template may
-    /// rewrite earlier turns, and an answer's text may have other tokens than were sampled.
-    pub fn rewind(&mut self, prompt: &[u32]) -> Result<usize> {
-        let common = self.cached.iter().zip(prompt).take_while(|(old, new)| old == new).count();
-        // The last token runs in any case, since its logits are needed.
-        self.cached.truncate(common.min(prompt.len().saturating_sub(1)));
-        self.sequence.truncate(self.cached.len())?;
-        Ok(self.cached.len())
+    /// Adds from one to `most` tokens in one step. A draw depends only on the seed and on the tokens
+    /// before it, so each draw that follows right guesses is the one that a step of its own makes.
+    fn extend(&mut self, tokens: &mut Vec<u32>, most: usize, sampling: &Sampling) -> Result<()> {
+        let draft = draft::look_up(tokens, self.draft_tokens.min(most - 1));
+        let drawn = self.steps.draw(&[tokens, draft].concat(), 1 + draft.len(), sampling)?;
+        let right = draft.iter().zip(&drawn).take_while(|(guess, drawn)| guess == drawn).count();
+        self.drafts.tokens += draft.len();
+        self.drafts.right += right;
+        tokens.extend(&drawn[..=right]);
+        Ok(())
     }
 
     /// The text of a special token.
     fn special(&self, token: u32) -> Option<&'a str> {
-        let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().get(&token)?;
-        added.special.then_some(&added.content)
-    }
-
-    fn forward(&mut self, tokens: &[u32]) -> Result<Tensor> {
-        let logits = self.sequence.forward_last(tokens)?.to_device(&Device::Cpu)?;
-        self.cached.extend(tokens);
-        common::ensure_finite(&logits)?;
-        Ok(logits)
-    }
-
-    fn sample(&mut self, logits: &Tensor) -> Result<u32> {
-        let penalty = self.args.sampling.repeat_penalty;
-        if penalty == 1. {
-            return Ok(self.sampler.sample(logits)?);
-        }
-        let recent = &self.cached[self.cached.len().saturating_sub(64)..];
-        Ok(self.sampler.sample(&apply_repeat_penalty(logits, penalty, recent)?)?)
+        let added = self.files.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        added.get(&token).filter(|added| added.special).map(|added| &*added.content)
     }
 }
 

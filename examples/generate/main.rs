@@ -2,7 +2,10 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod draft;
 mod generator;
+mod sampling;
+mod steps;
 mod stop;
 mod stream;
 mod template;
@@ -15,7 +18,8 @@ use candle_fp8::Format;
 use candle_fp8::models::DecoderConfig;
 use clap::Parser;
 use common::{files, note, tokens};
-use generator::{Generator, SamplingArgs};
+use generator::Generator;
+use sampling::{Sampler, SamplingArgs};
 use std::io::{BufRead, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -45,6 +49,10 @@ struct Args {
     /// The most tokens to generate [default: 100, or 1024 for each answer of a chat]
     #[arg(long, short = 'n', visible_alias = "sample-len")]
     max_tokens: Option<usize>,
+    /// The most tokens that a step guesses from the text so far; 0 turns speculation off
+    /// [default: 3 on the CPU, 7 on a GPU]
+    #[arg(long, value_name = "N")]
+    draft_tokens: Option<usize>,
     /// Prints to stderr the token ids that the model continues
     #[arg(long)]
     show_token_ids: bool,
@@ -57,8 +65,7 @@ fn main() -> Result<()> {
 }
 
 fn run(args: &Args, stdin: &mut impl BufRead, stdout: &mut impl Write) -> Result<()> {
-    let (sampler, variables) = (args.sampling.sampler()?, args.template.variables()?);
-    let prompt = read_prompt(args, stdin)?;
+    let (variables, prompt) = (args.template.variables()?, read_prompt(args, stdin)?);
     let system = || Vec::from_iter(args.system.iter().map(|text| Message::new("system", text)));
     // Whatever is wrong with the small files or the prompt shows before the weights are touched.
     let (dir, (files, prompt)) = args.model.folder_with(common::GRANITE, |dir| {
@@ -71,8 +78,7 @@ fn run(args: &Args, stdin: &mut impl BufRead, stdout: &mut impl Write) -> Result
     let model = args.model.load(&dir, &files.config, Some(Format::FP8_BLOCK), &device)?;
     let (size, seconds) = (common::mebibytes(model.weight_bytes()), start.elapsed().as_secs_f64());
     note!("Loaded {size:.0} MiB of weights on {:?} in {seconds:.1} s", device.location());
-    let end_tokens = files.end_tokens.clone();
-    let mut generator = Generator::new(&model, &files.tokenizer, args, sampler, end_tokens)?;
+    let mut generator = Generator::new(&model, &device, &files, args)?;
     if let Some(prompt) = prompt {
         return generator.complete(&prompt, stdout).map(drop);
     }
@@ -98,6 +104,7 @@ struct ModelFiles {
     tokenizer: Tokenizer,
     /// Only for a chat.
     template: Option<ChatTemplate>,
+    sampler: Sampler,
     end_tokens: Vec<u32>,
 }
 
@@ -110,7 +117,8 @@ impl ModelFiles {
         end_tokens.extend(
             template.as_ref().and_then(|template| tokenizer.token_to_id(template.eos_token()?)),
         );
-        Ok(Self { config, tokenizer, template, end_tokens })
+        let sampler = Sampler::new(&args.sampling, dir)?;
+        Ok(Self { config, tokenizer, template, sampler, end_tokens })
     }
 
     /// The tokens for the model to continue. In a chat, `text` joins the `messages`.

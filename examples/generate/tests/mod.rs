@@ -1,11 +1,14 @@
 mod downloads;
 mod mock_hub;
+mod sampling;
+mod speculation;
 mod templates;
 mod text;
 
 use super::generator::Generator;
 use super::stop::StopFilter;
-use super::{Args, common, run};
+use super::template::Variables;
+use super::{Args, ModelFiles, common, run};
 use anyhow::{Context, Result, ensure};
 use candle_core::Device;
 use clap::Parser;
@@ -147,23 +150,23 @@ fn each_answer_continues_the_whole_conversation() -> Result<()> {
 #[test]
 fn the_cache_keeps_what_the_next_prompt_begins_with() -> Result<()> {
     let dir = model(json!({}))?;
-    let (args, tokenizer) = (parse(&dir, &["--chat"])?, common::tokenizer(dir.path())?);
-    let model = args.model.load(dir.path(), &args.model.config(dir.path())?, None, &Device::Cpu)?;
-    let new_generator =
-        || Generator::new(&model, &tokenizer, &args, args.sampling.sampler()?, Vec::new());
+    let args = parse(&dir, &["--chat"])?;
+    let files = ModelFiles::read(dir.path(), &args, &Variables::new())?;
+    let model = args.model.load(dir.path(), &files.config, None, &Device::Cpu)?;
+    let new_generator = || Generator::new(&model, &Device::Cpu, &files, &args);
     let mut generator = new_generator()?;
     let answer = generator.complete(&[1, 2, 3], &mut Vec::new())?;
-    let next = [&[1, 2, 3], &*common::encode(&tokenizer, &answer)?, &[4]].concat();
+    let next = [&[1, 2, 3], &*common::encode(&files.tokenizer, &answer)?, &[4]].concat();
     // The last token of the answer was never fed.
-    ensure!(generator.rewind(&next)? == 3 + 5);
+    ensure!(generator.steps.rewind(&next)? == 3 + 5);
     // A prompt that leaves the cached tokens gets the answer that it would get first.
     let (edited, fresh) = ([1, 2, 7, 8], &mut new_generator()?);
-    ensure!(generator.rewind(&edited)? == 2);
+    ensure!(generator.steps.rewind(&edited)? == 2);
     ensure!(
         generator.complete(&edited, &mut Vec::new())?
             == fresh.complete(&edited, &mut Vec::new())?
     );
-    ensure!(generator.rewind(&edited)? == 3);
-    ensure!(generator.rewind(&[9; 20])? == 0);
+    ensure!(generator.steps.rewind(&edited)? == 4);
+    ensure!(generator.steps.rewind(&[9; 20])? == 0);
     Ok(())
 }

@@ -39,14 +39,14 @@ fn main() -> Result<()> {
 }
 
 fn run(args: &Args, stdout: &mut impl Write) -> Result<()> {
-    let dir = common::hub::folder(&args.model)?;
+    let (dir, tokenizer) = common::hub::folder_with(&args.model, common::tokenizer)?;
     let device = if args.cpu { Device::Cpu } else { Device::cuda_if_available(0)? };
     let quant = QuantConfig::from_dir(&dir)?;
     let on_load: Option<Format> = args.quantize.0.filter(|_| !quant.is_quantized());
     let model =
         load(&dir, &quant.with_quantize_on_load(on_load), device.bf16_default_to_f32(), &device)?;
 
-    let (tokenizer, end_tokens) = (common::tokenizer(&dir)?, common::end_tokens(&dir)?);
+    let end_tokens = common::end_tokens(&dir)?;
     let mut tokens = common::encode(&tokenizer, &args.prompt)?;
     let room = tokens.len() + usize::from(args.max_tokens);
     let mut cache = KvCache::for_model(model, room, &device)?;

@@ -20,13 +20,8 @@ use std::path::{Path, PathBuf};
 /// How often one run takes up a download that broke off.
 const RESUMPTIONS: usize = 4;
 
-/// `model` if it is a folder, and otherwise the cached copy of the Hub's model of that id.
-pub fn folder(model: &str) -> Result<PathBuf> {
-    Ok(folder_with(model, |_| Ok(()))?.0)
-}
-
-/// The same, and what `read` makes of the folder. `read` is called before any weights are
-/// downloaded, so it refuses a model by failing.
+/// `model` if it is a folder, and otherwise the cached copy of the Hub's model of that id, with
+/// what `read` makes of it. If `read` fails, no weights are downloaded.
 pub fn folder_with<T>(model: &str, read: impl Fn(&Path) -> Result<T>) -> Result<(PathBuf, T)> {
     if Path::new(model).is_dir() {
         return Ok((model.into(), read(model.as_ref())?));

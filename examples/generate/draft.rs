@@ -7,7 +7,7 @@ const SHORTEST_MATCH: usize = 4;
 /// Longer repetitions are all taken as equally good, which bounds the search.
 const LONGEST_MATCH: usize = 32;
 
-/// The longest draft whose step runs the kernels of a single token, and so rounds as that does.
+/// The longest draft whose step takes the kernels for a few tokens, and so little more time than one.
 pub fn usual_length(device: &Device) -> usize {
     if device.is_cpu() { 3 } else { 7 }
 }

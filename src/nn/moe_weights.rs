@@ -54,7 +54,7 @@ impl RoutedWeights {
         let before = read_linear(reader, before, (*size, hidden), has_bias)?;
         let mut after = read_linear(reader, after, (hidden, *size), has_bias)?;
         // Every rank projects its own partial sum, and the total must hold the bias once.
-        let (MoeSplit::Width(shard) | MoeSplit::Experts(shard)) = config.split;
+        let shard = config.split.shard();
         after.bias = after.bias.filter(|_| shard.rank() == 0);
         Ok(Self { experts, first, latent: Some([before, after]) })
     }

@@ -34,16 +34,32 @@ fn a_draft_is_what_followed_the_longest_repetition() -> Result<()> {
     Ok(())
 }
 
-fn complete(dir: &Path, options: &str, prompt: &[u32]) -> Result<(String, Drafts)> {
-    let args = Args::try_parse_from(format!("generate --cpu -n 300 {options}").split_whitespace())?;
+fn complete(
+    dir: &Path,
+    options: &str,
+    prompt: &[u32],
+    device: &Device,
+) -> Result<(String, Drafts)> {
+    let args = Args::try_parse_from(format!("generate -n 300 {options}").split_whitespace())?;
     let files = ModelFiles::read(dir, &args, &Variables::new())?;
-    let model = args.model.load(dir, &files.config, None, &Device::Cpu)?;
-    let mut generator = Generator::new(&model, &Device::Cpu, &files, &args)?;
+    let model = args.model.load(dir, &files.config, None, device)?;
+    let mut generator = Generator::new(&model, device, &files, &args)?;
     Ok((generator.complete(prompt, &mut Vec::new())?, generator.drafts))
 }
 
 #[test]
 fn speculation_changes_no_token() -> Result<()> {
+    check_speculation(&[("auto", ""), ("unquantized", "--draft-tokens 7")], &Device::Cpu)
+}
+
+/// In F32, since a GPU adds in another order for several tokens, and BF16 can then break a near tie.
+#[cfg(feature = "cuda")]
+#[test]
+fn speculation_changes_no_token_on_cuda() -> Result<()> {
+    check_speculation(&[("unquantized --dtype f32", "")], &Device::new_cuda(0)?)
+}
+
+fn check_speculation(settings: &[(&str, &str)], device: &Device) -> Result<()> {
     let prompt = Vec::from_iter(b"abcde, abcdf, abcde, abcd".map(u32::from));
     for options in [
         "",
@@ -53,8 +69,9 @@ fn speculation_changes_no_token() -> Result<()> {
         let (mut right, mut wrong) = (0, 0);
         for name in ["qwen3-bf16", "mistral-bf16", "gpt_oss-mxfp4", "deepseek_v3-fp8-block"] {
             let dir = with_ascii_tokenizer(&format!("tests/data/{name}"), json!({}))?;
-            let run = |more: &str| complete(dir.path(), &format!("{options} {more}"), &prompt);
-            for (policy, length) in [("auto", ""), ("unquantized", "--draft-tokens 7")] {
+            let run =
+                |more: &str| complete(dir.path(), &format!("{options} {more}"), &prompt, device);
+            for (policy, length) in settings {
                 let (plain, none) = run(&format!("--activations {policy} --draft-tokens 0"))?;
                 let (text, drafts) = run(&format!("--activations {policy} {length}"))?;
                 ensure!(none.tokens == 0 && text == plain, "{name} {policy} {options}");

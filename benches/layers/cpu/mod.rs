@@ -65,7 +65,7 @@ fn fma_peak() -> Result<f64> {
 }
 
 struct Run<'a> {
-    args: &Args,
+    args: &'a Args,
     report: &'a mut Report,
     memory: limits::Memory,
     peak: f64,

@@ -1,10 +1,9 @@
-//! The least time that a case can take on an H100, at its measured bandwidth and tensor-core rates.
+//! The least time that a case can take at the GPU's measured bandwidth and Hopper's tensor-core rates.
 
 use crate::random_model::RandomModel;
 use candle_fp8::Format;
 use candle_fp8::models::Decoder;
 
-const BYTES_PER_S: f64 = 3.01e12;
 const FP8_FLOPS: f64 = 1526e12;
 const BF16_FLOPS: f64 = 801e12;
 
@@ -36,8 +35,8 @@ impl<'a> Floor<'a> {
             + 2. * (pairs * weights.size("num_attention_heads") * widths) as f64 / BF16_FLOPS
     }
 
-    /// Reading the weights, with `experts` distinct ones in each layer, and the sequences' caches.
-    pub fn step_seconds(&self, sequences: usize, length: usize, experts: Option<f64>) -> f64 {
+    /// The weights, with `experts` distinct ones in each layer, and the sequences' caches.
+    pub fn step_bytes(&self, sequences: usize, length: usize, experts: Option<f64>) -> f64 {
         let weights = self.weights;
         let (all, top_k) = (weights.experts() as f64, weights.size("num_experts_per_tok") as f64);
         let one_token = self.model.weight_bytes_per_token();
@@ -48,8 +47,7 @@ impl<'a> Floor<'a> {
             0 => 2 * weights.size("num_key_value_heads") * weights.head_width(),
             rank => rank + weights.size("qk_rope_head_dim"),
         };
-        ((one_token + sequences * self.keys_seen(length) * key_bytes) as f64 + further)
-            / BYTES_PER_S
+        (one_token + sequences * self.keys_seen(length) * key_bytes) as f64 + further
     }
 
     pub fn experts_under_uniform_routing(&self, tokens: usize) -> f64 {

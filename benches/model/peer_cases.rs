@@ -70,6 +70,7 @@ pub fn run(
     device: &Device,
 ) -> Result<[Map<String, Value>; 2]> {
     let (mut cases, mut loads) = (Map::new(), Map::new());
+    let bytes_per_s = crate::bandwidth(device)?;
     for (name, format, text) in MODELS {
         let is_wanted = |case: &str| filter.is_match(&format!("{name}/{case}")).unwrap_or(false);
         let prompts = PROMPTS.map(|tokens| (format!("prompt/{tokens}"), tokens));
@@ -93,7 +94,8 @@ pub fn run(
         loads.insert(name.into(), load);
 
         let room = LOADS.iter().map(|(_, load)| load.room()).max().unwrap_or(0);
-        let mut bench = Bench { weights: &weights, steps: Steps::new(model.cache(room)?), model };
+        let mut bench =
+            Bench { weights: &weights, steps: Steps::new(model.cache(room)?), model, bytes_per_s };
         for (case, tokens) in prompts {
             report(&case, bench.prompt(tokens)?);
         }
@@ -120,6 +122,7 @@ struct Bench<'a> {
     weights: &'a RandomModel,
     model: Decoder,
     steps: Steps,
+    bytes_per_s: f64,
 }
 
 impl Bench<'_> {
@@ -135,8 +138,8 @@ impl Bench<'_> {
         if load.tokens_in_a_step() == count {
             let experts = self.distinct_experts(&sequences, next)?;
             let floor = Floor::new(self.weights, &self.model);
-            let floor_seconds = floor.step_seconds(count, held + WARM_STEPS + STEPS / 2, experts);
-            result["share_of_floor"] = (floor_seconds / seconds).into();
+            let bytes = floor.step_bytes(count, held + WARM_STEPS + STEPS / 2, experts);
+            result["share_of_floor"] = (bytes / self.bytes_per_s / seconds).into();
             if let Some(experts) = experts {
                 let uniform = floor.experts_under_uniform_routing(count);
                 ensure!(

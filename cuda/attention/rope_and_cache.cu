@@ -26,7 +26,7 @@ class SourceHead {
   DEVICE SourceHead(const HeadCopy& copy, int token, int head)
       : copy_(copy), from_(source_of<T>(copy, token, head)) {
     if (!copy.norm) return;
-    factor_ = rms_factor(squares_of(1), copy.width, copy.eps,
+    factor_ = rms_factor(rcp_approx(copy.width), copy.eps,
                          [&](float scale) { return squares_of(scale); });
   }
 

@@ -3,18 +3,19 @@
 
 #include "common/ptx.cuh"
 
-// `squares` is the sum over `width` values. If it has overflowed or lost bits, this asks for
-// `squares_of(scale)`, the same sum for the values times a power of two. The factor may be near the
-// smallest F32, so multiply a value by it before the weight.
+// `squares_of(scale)` is the sum of squares of the values times `scale`. If that has overflowed or
+// lost bits, it is taken again under a power of two. One loop serves both tries, since a branch
+// over a second copy would cost every call a miss in the instruction cache.
+//
+// The factor may be near the smallest F32, so multiply a value by it before the weight.
 template <class SquaresOf>
-DEVICE float rms_factor(float squares, int width, float eps, SquaresOf squares_of) {
-  const float mean = squares / width + eps;
-  if (__builtin_expect(isinf(mean) || mean < 0x1p-100f, false)) {
-    const float scale = isinf(mean) ? 0x1p-80f : 0x1p88f;
-    return rsqrtf(squares_of(scale) / width + eps * scale * scale) * scale;
+DEVICE float rms_factor(float inverse_width, float eps, SquaresOf squares_of) {
+  float scale = 1, mean;
+#pragma unroll 1
+  while (true) {
+    mean = fmaf(squares_of(scale), inverse_width, eps * scale * scale);
+    if (scale != 1 || !(isinf(mean) || mean < 0x1p-100f)) break;
+    scale = isinf(mean) ? 0x1p-80f : 0x1p88f;
   }
-  // The test above stands in for the one that `rsqrtf` makes for subnormal numbers.
-  float factor;
-  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(factor) : "f"(mean));
-  return factor;
+  return rsqrtf(mean) * scale;
 }

@@ -34,29 +34,25 @@ __global__ void __launch_bounds__(kMostThreads) rms_norm(const __grid_constant__
   };
   Values values, weights;
   load_floats(weights, p.weight + own_col, p.cols - own_col);
+  // Columns are visited from the last, so that the first ones stay in registers for the second
+  // pass. Unlike a division, this loop stays in front of the wait.
+  int last_col = own_col;
+#pragma unroll 1
+  for (int end = stride; end < p.cols; end += stride) last_col += stride;
+  const float inverse_cols = __frcp_rn(p.cols);
   pdl_wait();
 
-  // Columns are visited from the last, so that the first ones stay in registers for the second
-  // pass.
-  float squares = 0;
+  const float factor = rms_factor(inverse_cols, p.eps, [&](float scale) {
+    if (scale != 1) __syncthreads();  // Other warps may still be reading the parts of the first sum.
+    float squares = 0;
 #pragma unroll 1
-  for (int col = own_col + (p.cols - 1) / stride * stride; col >= 0; col -= stride) {
-    load(col, values);
-    if (p.residual) store_floats(static_cast<T*>(p.sum) + first + col, values, p.cols - col);
+    for (int col = last_col; col >= 0; col -= stride) {
+      load(col, values);
+      if (p.residual) store_floats(static_cast<T*>(p.sum) + first + col, values, p.cols - col);
 #pragma unroll
-    for (float value : values) squares = fmaf(value, value, squares);
-  }
-  const float factor = rms_factor(block_sum(squares), p.cols, p.eps, [&](float scale) {
-    float scaled = 0;
-#pragma unroll 1
-    for (int col = own_col; col < p.cols; col += stride) {
-      Values again;
-      load(col, again);
-#pragma unroll
-      for (float value : again) scaled = fmaf(value * scale, value * scale, scaled);
+      for (float value : values) squares = fmaf(value * scale, value * scale, squares);
     }
-    __syncthreads();  // Other warps may still be reading the parts of the first sum.
-    return block_sum(scaled);
+    return block_sum(squares);
   });
 #pragma unroll 1
   for (int col = own_col; col < p.cols; col += stride) {

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the tables of docs/performance.md, and draws its chart.
+"""Prints a table of every layer case, and draws the chart of docs/performance.md.
 
 Usage: report.py OURS.json PEERS.json CHART.svg
 """

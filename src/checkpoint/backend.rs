@@ -1,7 +1,8 @@
 //! A `VarBuilder` backend that knows how each tensor is stored.
 
 use super::config::QuantConfig;
-use super::files::folder::{Folder, Header, check_dialect, list_files};
+use super::files::folder::{Folder, Header, check_dialect};
+use super::files::listing::list_files;
 use super::layer::dense::{layer_of, read_dense};
 use super::layer::names::{has_scale, names_a_scale};
 use super::layer::scales::exponents_as_numbers;
@@ -17,7 +18,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// A checkpoint folder, mapped into memory.
+/// A checkpoint, mapped into memory.
 ///
 /// Its [`VarBuilder`] gives this crate's layers the raw tensors, and only the share that they ask
 /// for. Anyone who asks for a quantized `weight` as BF16, F16 or F32 gets the scaled values, so a
@@ -61,14 +62,17 @@ impl Checkpoint {
         Ok(headers.into_iter().map(|(name, header)| (name, files[header.file].clone())).collect())
     }
 
-    /// Opens and checks the folder.
+    /// Opens and checks a folder, one safetensors file, or the files of an index.
+    ///
+    /// No config is needed. A file takes the one beside it only if it has transformers' or
+    /// diffusers' name for a model, such as `model.safetensors`.
     ///
     /// # Safety
     ///
     /// The files must not change while this value, or a `VarBuilder` made from it, is alive.
-    pub unsafe fn open(dir: impl AsRef<Path>) -> Result<Self> {
-        let quant = QuantConfig::from_dir(&dir)?;
-        require_weights(dir.as_ref(), &quant.folder.files)?;
+    pub unsafe fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let quant = QuantConfig::from_dir(&path)?;
+        require_weights(path.as_ref(), &quant.folder.files)?;
         let map = |path: &PathBuf| {
             // SAFETY: the caller promises that the file does not change.
             let mapped = std::fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });

@@ -2,8 +2,9 @@
 
 use super::dialect;
 use super::dialect::scheme::Scheme;
-use super::files::folder::{Folder, is_listed, refuse_adapter};
+use super::files::folder::Folder;
 use super::files::json::{Fields, with_defaults};
+use super::files::listing::{config_dir, is_listed};
 use super::files::text::read_json;
 use super::read_log::ReadLog;
 use crate::error::about;
@@ -54,11 +55,19 @@ pub struct QuantConfig {
 
 impl QuantConfig {
     /// Reads the scheme from `config.json`, `hf_quant_config.json` or `params.json`, and checks the
-    /// safetensors files against their headers.
-    pub fn from_dir(dir: impl AsRef<Path>) -> Result<Self> {
-        let dir = dir.as_ref();
-        let scheme = Arc::new(find_scheme(dir)?);
-        let folder = Arc::new(Folder::read(dir)?);
+    /// safetensors files against their headers. `path` is as for [`Checkpoint::open`](crate::Checkpoint::open).
+    pub fn from_dir(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let scheme = config_dir(path).map(find_scheme).transpose()?.flatten();
+        let folder = Arc::new(Folder::read(path)?);
+        if scheme.is_none() && folder.files.is_empty() {
+            bail!(
+                "{} has no config.json and no weights; expected one model, such as a diffusers \
+                 pipeline's `transformer` folder",
+                path.display()
+            )
+        }
+        let scheme = Arc::new(scheme.unwrap_or_default());
         Ok(Self { scheme, folder, ..Self::default() })
     }
 
@@ -147,7 +156,8 @@ impl QuantConfig {
     }
 }
 
-fn find_scheme(dir: &Path) -> Result<Scheme> {
+/// `None` if there is no config at all.
+fn find_scheme(dir: &Path) -> Result<Option<Scheme>> {
     type Locate = fn(&Value) -> Option<&Value>;
     let places: [(&str, Locate); 3] = [
         ("config.json", |config| {
@@ -176,15 +186,12 @@ fn find_scheme(dir: &Path) -> Result<Scheme> {
                 // DeepSeek-V4 has this key outside its quantization config.
                 let outside = json!({"expert_dtype": file["expert_dtype"]});
                 return dialect::parse(&with_defaults(config.clone(), outside))
+                    .map(Some)
                     .map_err(|error| about(path.display(), error));
             }
         }
     }
-    if !has_config {
-        refuse_adapter(dir)?;
-        bail!("{} is missing; expected a checkpoint folder", dir.join("config.json").display())
-    }
-    Ok(Scheme::default())
+    Ok(has_config.then(Scheme::default))
 }
 
 impl<'de> Deserialize<'de> for QuantConfig {

@@ -1,7 +1,7 @@
 //! The safetensors files of a folder, and their headers.
 
-use super::json::Fields;
-use super::text::{read_json, refuse_lfs_pointer};
+use super::listing::{Index, list_files};
+use super::text::refuse_lfs_pointer;
 use crate::checkpoint::audit::is_harmless;
 use crate::checkpoint::dialect::comfy;
 use crate::checkpoint::layer::names::names_an_input_scale;
@@ -12,11 +12,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-const SINGLE_FILE: &str = "model.safetensors";
-pub(crate) const INDEX: &str = "model.safetensors.index.json";
-const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 /// The limit of the safetensors format.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
@@ -42,13 +39,10 @@ pub(crate) struct Folder {
     pub leftovers: BTreeSet<String>,
 }
 
-/// `weight_map`: the name of each tensor's file.
-type Index = BTreeMap<String, String>;
-
 impl Folder {
     /// Checks each file against its header, without reading any tensor.
-    pub(crate) fn read(dir: &Path) -> Result<Self> {
-        let (files, index) = list_files(dir)?;
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let (files, index) = list_files(path)?;
         let mut copies = BTreeMap::<String, Vec<Header>>::new();
         for (file, path) in files.iter().enumerate() {
             let (start, metadata) =
@@ -63,26 +57,26 @@ impl Folder {
         }
         let mut folder = Self { files, ..Self::default() };
         for (name, copies) in copies {
-            match index.as_ref().map(|index| index.get(&name)) {
-                Some(None) => drop(folder.leftovers.insert(name)),
-                listed => folder.add(name, copies, listed.flatten().map(|file| dir.join(file)))?,
+            match index.as_ref().map(|index| (index, index.files.get(&name))) {
+                Some((_, None)) => drop(folder.leftovers.insert(name)),
+                Some((index, Some(file))) => folder.add(name, copies, Some((index, file)))?,
+                None => folder.add(name, copies, None)?,
             }
         }
-        folder.check_absent(index.iter().flatten())?;
+        index.iter().try_for_each(|index| folder.check_absent(index))?;
         Ok(folder)
     }
 
     /// An index may list a module that was taken out whole, such as a tied output layer: whoever
     /// needs that will say so. But a layer that has lost its bias would run without it.
-    fn check_absent<'a>(
-        &self,
-        listed: impl Iterator<Item = (&'a String, &'a String)>,
-    ) -> Result<()> {
-        for (name, file) in listed.filter(|(name, _)| !self.headers.contains_key(*name)) {
+    fn check_absent(&self, index: &Index) -> Result<()> {
+        for (name, file) in index.files.iter().filter(|(name, _)| !self.headers.contains_key(*name))
+        {
             let module = name.rfind('.').map(|dot| &name[..=dot]);
             let is_part = module.is_some_and(|module| self.names_from(module).next().is_some());
             if is_part && !is_harmless(name) && !names_an_input_scale(name) {
-                bail!("`{name}` is missing; expected it in {file}, as {INDEX} says")
+                let (file, index) = (file.display(), &index.name);
+                bail!("`{name}` is missing; expected it in {file}, as {index} says")
             }
         }
         Ok(())
@@ -93,7 +87,7 @@ impl Folder {
         &mut self,
         name: String,
         mut copies: Vec<Header>,
-        listed: Option<PathBuf>,
+        listed: Option<(&Index, &PathBuf)>,
     ) -> Result<()> {
         let path = |copy: &Header| self.files[copy.file].display();
         let position = match (listed, &copies[..]) {
@@ -102,11 +96,12 @@ impl Folder {
                 bail!("`{name}` is in both {first} and {second}; expected it in one, or an index")
             }
             (None, _) => 0,
-            (Some(listed), _) => {
-                let Some(position) = copies.iter().position(|copy| self.files[copy.file] == listed)
+            (Some((Index { name: index, .. }, listed)), _) => {
+                let Some(position) =
+                    copies.iter().position(|copy| self.files[copy.file] == *listed)
                 else {
                     let (found, listed) = (path(&copies[0]), listed.display());
-                    bail!("`{name}` is in {found}; expected it in {listed}, as {INDEX} says")
+                    bail!("`{name}` is in {found}; expected it in {listed}, as {index} says")
                 };
                 position
             }
@@ -158,101 +153,12 @@ impl Folder {
     }
 }
 
-/// Unlike `Path::exists`, this counts a broken link, so that reading it gives the error.
-pub(crate) fn is_listed(path: &Path) -> bool {
-    path.symlink_metadata().is_ok()
-}
-
-/// transformers applies a PEFT adapter that lies beside the weights, so they alone are another model.
-pub(crate) fn refuse_adapter(dir: &Path) -> Result<()> {
-    if let Some(path) = ADAPTER_FILES.iter().map(|name| dir.join(name)).find(|path| is_listed(path))
-    {
-        bail!(
-            "{}: PEFT adapters are not supported; merge it into the weights with PEFT's \
-             `merge_and_unload`, or move the `adapter_*` files away to run the model without it",
-            path.display()
-        )
-    }
-    Ok(())
-}
-
 /// Refuses files of a dialect that only their metadata gives away. Broken ones pass.
 pub(crate) fn check_dialect(files: &[PathBuf]) -> Result<()> {
     files.iter().try_for_each(|path| match read_metadata(path) {
         Ok((_, file)) => comfy::check_metadata(&file).map_err(|error| about(path.display(), error)),
         Err(_) => Ok(()),
     })
-}
-
-/// The files that hold the model's tensors, if there are any, and the index that applies.
-pub(crate) fn list_files(dir: &Path) -> Result<(Vec<PathBuf>, Option<Index>)> {
-    refuse_adapter(dir)?;
-    let path = dir.join(INDEX);
-    let mut index = is_listed(&path).then(|| read_index(&path)).transpose()?;
-    let mut names: BTreeSet<String> = index.iter().flat_map(Index::values).cloned().collect();
-    let single = dir.join(SINGLE_FILE);
-    if is_listed(&single) && !names.iter().any(|name| dir.join(name) == single) {
-        if let Some(shard) = names.iter().find(|name| is_listed(&dir.join(name))) {
-            bail!(
-                "{} has both {SINGLE_FILE} and {shard}, which {INDEX} lists; \
-                 expected one set of weights, so remove the outdated one",
-                dir.display()
-            )
-        }
-        // An index whose files are all gone is left over from an earlier save.
-        (names, index) = ([SINGLE_FILE.to_owned()].into(), None);
-    } else if index.is_none() {
-        names = listed_names(dir).map_err(|error| about(dir.display(), error))?;
-    }
-    let files: BTreeSet<PathBuf> = names.iter().map(|name| dir.join(name)).collect();
-    Ok((files.into_iter().collect(), index))
-}
-
-fn read_index(path: &Path) -> Result<Index> {
-    let json = read_json(path)?;
-    let read = || {
-        let is_inside = |name: &&str| {
-            Path::new(name)
-                .components()
-                .all(|c| matches!(c, Component::Normal(_) | Component::CurDir))
-        };
-        let mut index = Index::new();
-        for (tensor, file) in json.entries("weight_map")? {
-            let Some(name) = file.as_str().filter(is_inside) else {
-                bail!("`{tensor}` is in {file}; expected the name of a file in this folder")
-            };
-            index.insert(tensor.clone(), name.to_owned());
-        }
-        if index.is_empty() {
-            bail!("no file is listed; expected a `weight_map`")
-        }
-        Ok(index)
-    };
-    read().map_err(|error| about(path.display(), error))
-}
-
-fn listed_names(dir: &Path) -> Result<BTreeSet<String>> {
-    let mut names = BTreeSet::new();
-    for entry in std::fs::read_dir(dir)? {
-        let name = entry?.file_name().to_string_lossy().into_owned();
-        if name.ends_with(".safetensors") && !name.starts_with('.') {
-            names.insert(name);
-        }
-    }
-    // `model-00001-of-00003.safetensors` says which other files there must be.
-    let series = |name: &String| {
-        let (head, count) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
-        let (stem, number) = head.rsplit_once('-')?;
-        let width = number.len();
-        (1..=count.parse::<usize>().ok()?)
-            .map(|number| format!("{stem}-{number:0width$}-of-{count}.safetensors"))
-            .find(|sibling| !names.contains(sibling))
-    };
-    let counts_from_zero = names.iter().any(|name| name.contains("-00000-of-"));
-    if let Some(missing) = names.iter().filter(|_| !counts_from_zero).find_map(series) {
-        bail!("{missing} is missing; expected every file of the series")
-    }
-    Ok(names)
 }
 
 /// The header, and the offset at which the data starts.

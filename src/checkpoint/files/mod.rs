@@ -2,4 +2,5 @@
 
 pub(super) mod folder;
 pub(super) mod json;
+pub(super) mod listing;
 pub(super) mod text;

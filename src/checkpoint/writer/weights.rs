@@ -3,7 +3,7 @@
 use super::output::Output;
 use super::source::Item;
 use super::{WriteEvent, WriteReport, dialect, plan};
-use crate::checkpoint::files::folder::INDEX;
+use crate::checkpoint::files::listing::INDEX;
 use crate::error::about;
 use crate::format::{Format, Recipe, merged_layers};
 use crate::ops;

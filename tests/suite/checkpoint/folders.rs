@@ -150,7 +150,10 @@ fn a_broken_file_is_named() -> Result<()> {
         (&|dir| fs::write(dir.join(INDEX), pointer), &[INDEX, "Git LFS"]),
         (&|dir| fs::write(dir.join(INDEX), "{}"), &[INDEX, "weight_map"]),
         (&|dir| fs::write(dir.join("config.json"), "{\"a\": "), &["config.json", "invalid JSON"]),
-        (&|dir| fs::remove_file(dir.join("config.json")), &["config.json", "missing"]),
+        (
+            &|dir| fs::remove_file(dir.join("config.json")).and(fs::remove_file(dir.join(WEIGHTS))),
+            &["no config.json", "no weights"],
+        ),
     ];
     let mut cases = Cases::default();
     for (edit, words) in table {

@@ -7,6 +7,7 @@ pub mod fixture;
 mod folders;
 mod index;
 mod on_load;
+mod paths;
 mod refusals;
 mod spellings;
 mod tensors;

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 
 /// Last parts of names that inference may leave unread: the scales of a quantized KV cache or of
 /// attention, caches of RoPE, and what repeats a config or a shape.
-const HARMLESS: [&str; 20] = [
+const HARMLESS: [&str; 21] = [
     "k_scale",
     "v_scale",
     "kv_scale",
@@ -26,6 +26,7 @@ const HARMLESS: [&str; 20] = [
     "v_bias",
     "input_scale_ub",
     "weight_shape",
+    "scaled_fp8",
     "inv_freq",
     "cos_cached",
     "sin_cached",

@@ -1,13 +1,13 @@
 //! A `VarBuilder` backend that knows how each tensor is stored.
 
-use super::config::QuantConfig;
+use super::config::{QuantConfig, find_scheme};
 use super::files::folder::{Folder, Header, check_dialect};
 use super::files::listing::list_files;
 use super::layer::dense::{layer_of, read_dense};
 use super::layer::names::{has_scale, names_a_scale};
 use super::layer::scales::exponents_as_numbers;
 use super::tensors::submatrix::Request;
-use super::tensors::{Reader, candle_dtype};
+use super::tensors::{Reader, candle_dtype, from_stored_bytes};
 use crate::error::about;
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
 use candle_nn::var_builder::SimpleBackend;
@@ -48,9 +48,11 @@ impl Checkpoint {
         let (files, index) = list_files(dir)?;
         require_weights(dir, &files)?;
         // Whoever opens a missing or broken file reports it.
+        let scheme = find_scheme(dir).ok().flatten();
+        check_dialect(&files, scheme.is_some_and(|scheme| !scheme.rules.is_empty()))?;
         match index.and_then(|_| Folder::read(dir).ok()) {
             Some(folder) => folder.files_in_override_order(),
-            None => check_dialect(&files).map(|()| files),
+            None => Ok(files),
         }
     }
 
@@ -109,59 +111,32 @@ impl Backend {
     }
 
     fn answer(&self, header: &Header, request: Option<Request>) -> Result<Tensor> {
-        let dtype = match candle_dtype(header.dtype)? {
-            DType::F8E8M0 => DType::U8,
-            dtype => dtype,
-        };
+        candle_dtype(header.dtype)?;
+        let size = header.dtype.bitsize() / 8;
         let Some(bytes) =
             self.0.files.get(header.file).and_then(|file| file.get(header.bytes.clone()))
         else {
             bail!("the file has changed; expected it to stay as it was opened")
         };
-        let tensor = |bytes: &[u8], dims: &[usize]| {
-            Tensor::from_raw_buffer(bytes, dtype, dims, &Device::Cpu)
-        };
+        let tensor = |bytes: &[u8], dims: &[usize]| from_stored_bytes(bytes, header.dtype, dims);
         match request {
             None => tensor(bytes, &header.dims),
             Some(_) if bytes.is_empty() => {
                 bail!("the shape is {:?}; expected elements", header.dims)
             }
-            Some(Request::Header) => {
-                tensor(&bytes[..dtype.size_in_bytes()], &[])?.broadcast_as(&*header.dims)
-            }
             Some(Request::Submatrix(submatrix)) => {
-                match submatrix.of_bytes(bytes, dtype.size_in_bytes()).as_deref() {
+                match submatrix.of_bytes(bytes, size).as_deref() {
                     Some([run]) => tensor(run, &[submatrix.rows, submatrix.cols]),
                     Some(runs) => tensor(&runs.concat(), &[submatrix.rows, submatrix.cols]),
                     None => bail!("{submatrix:?} is outside the shape {:?}", header.dims),
                 }
             }
+            Some(_) => tensor(&bytes[..size], &[])?.broadcast_as(&*header.dims),
         }
     }
-}
 
-impl SimpleBackend for Backend {
-    fn get(
-        &self,
-        shape: Shape,
-        name: &str,
-        _: Init,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Tensor> {
-        let tensor = self.get_unchecked(name, dtype, device)?;
-        if tensor.shape() != &shape {
-            bail!("{name}: the shape is {:?}; expected {:?}", tensor.dims(), shape.dims())
-        }
-        Ok(tensor)
-    }
-
-    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        if let Some((tensor, request)) = Request::parse(name)
-            && let Some(header) = self.0.quant.folder.headers.get(tensor)
-        {
-            return self.answer(header, Some(request));
-        }
+    /// A tensor on the CPU. Only the shape that is `wanted` tells a weight from ComfyUI's padding.
+    fn read(&self, name: &str, wanted: Option<&[usize]>, dtype: DType) -> Result<Tensor> {
         let header =
             self.header(name).ok_or_else(|| Error::CannotFindTensor { path: name.into() }.bt())?;
         let stored = candle_dtype(header.dtype).map_err(|error| about(name, error))?;
@@ -174,26 +149,64 @@ impl SimpleBackend for Backend {
             // A stack of experts may be a bare parameter, whose name does not end in `weight`.
             DType::F8E4M3 => !names_a_scale(name),
             DType::U8 => layer_of(name) != name,
-            _ => false,
+            _ => header.dtype == Dtype::F8_E5M2,
         };
         let tensor = if wants_values && (is_codes || has_scale(&reader, layer_of(name))) {
             let mut dims = header.dims.clone();
             if let (DType::U8, Some(cols)) = (stored, dims.last_mut()) {
                 *cols = cols.saturating_mul(2);
             }
-            read_dense(&reader, name, &dims, dtype)?
+            let may_be_padded = self.0.quant.folder.comfy.is_declared;
+            let wanted = wanted.filter(|wanted| may_be_padded && wanted.len() == dims.len());
+            read_dense(&reader, name, wanted.unwrap_or(&dims), dtype)?
         } else if wants_values && stored == DType::F8E8M0 {
             let powers = exponents_as_numbers(&self.answer(header, None)?)?;
             Tensor::from_vec(powers, &*header.dims, &Device::Cpu)?.to_dtype(dtype)?
         } else {
             self.answer(header, None)?.to_dtype(dtype)?
         };
+        Ok(tensor)
+    }
+}
+
+impl SimpleBackend for Backend {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        _: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let tensor = self.read(name, Some(shape.dims()), dtype)?;
+        if tensor.shape() != &shape {
+            bail!("{name}: the shape is {:?}; expected {:?}", tensor.dims(), shape.dims())
+        }
         tensor.to_device(device)
     }
 
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        let Some((tensor, request)) = Request::parse(name).filter(|_| self.contains_tensor(name))
+        else {
+            return self.read(name, None, dtype)?.to_device(device);
+        };
+        let folder = &self.0.quant.folder;
+        match request {
+            Request::Description => {
+                Tensor::new(folder.comfy.by_weight[tensor].to_string().as_bytes(), &Device::Cpu)
+            }
+            request => self.answer(&folder.headers[tensor], Some(request)),
+        }
+    }
+
     fn contains_tensor(&self, name: &str) -> bool {
+        let Folder { headers, comfy, .. } = &*self.0.quant.folder;
         match Request::parse(name) {
-            Some((tensor, _)) => self.0.quant.folder.headers.contains_key(tensor),
+            Some((tensor, Request::Description)) => comfy.by_weight.contains_key(tensor),
+            Some((tensor, Request::E5m2)) => {
+                headers.get(tensor).is_some_and(|header| header.dtype == Dtype::F8_E5M2)
+            }
+            Some((tensor, _)) => headers.contains_key(tensor),
             None => self.header(name).is_some(),
         }
     }

@@ -58,7 +58,7 @@ impl QuantConfig {
     /// safetensors files against their headers. `path` is as for [`Checkpoint::open`](crate::Checkpoint::open).
     pub fn from_dir(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let scheme = config_dir(path).map(find_scheme).transpose()?.flatten();
+        let scheme = find_scheme(path)?;
         let folder = Arc::new(Folder::read(path)?);
         if scheme.is_none() && folder.files.is_empty() {
             bail!(
@@ -106,9 +106,14 @@ impl QuantConfig {
         Self { allows_large_scales: allowed, ..self }
     }
 
-    /// Whether the checkpoint declares a quantization scheme.
+    /// Whether the checkpoint declares a quantization scheme, in its config or as ComfyUI does.
     pub fn is_quantized(&self) -> bool {
-        !self.scheme.rules.is_empty()
+        !self.scheme.rules.is_empty() || self.folder.comfy.is_declared
+    }
+
+    /// Whether FP8 tensors were simply cast. Anywhere else, one without a scale has lost it.
+    pub(super) fn is_cast(&self) -> bool {
+        self.folder.is_unscaled && !self.is_quantized()
     }
 
     /// The activation policy.
@@ -157,7 +162,8 @@ impl QuantConfig {
 }
 
 /// `None` if there is no config at all.
-fn find_scheme(dir: &Path) -> Result<Option<Scheme>> {
+pub(super) fn find_scheme(checkpoint: &Path) -> Result<Option<Scheme>> {
+    let Some(dir) = config_dir(checkpoint) else { return Ok(None) };
     type Locate = fn(&Value) -> Option<&Value>;
     let places: [(&str, Locate); 3] = [
         ("config.json", |config| {

@@ -3,8 +3,9 @@
 use super::listing::{Index, list_files};
 use super::text::refuse_lfs_pointer;
 use crate::checkpoint::audit::is_harmless;
-use crate::checkpoint::dialect::comfy;
-use crate::checkpoint::layer::names::names_an_input_scale;
+use crate::checkpoint::dialect::comfy::blocks::check_for_stock_builder;
+use crate::checkpoint::dialect::comfy::headers::{Descriptions, described_layers};
+use crate::checkpoint::layer::names::{holds_a_scale, names_an_input_scale};
 use crate::error::about;
 use candle_core::{Result, bail};
 use safetensors::tensor::{Dtype, Metadata};
@@ -37,6 +38,9 @@ pub(crate) struct Folder {
     pub headers: BTreeMap<String, Header>,
     /// Tensors in `files` that the index leaves out. A stock `VarBuilder` would serve them.
     pub leftovers: BTreeSet<String>,
+    pub comfy: Descriptions,
+    /// The headers have been read, and no weight has a scale.
+    pub is_unscaled: bool,
 }
 
 impl Folder {
@@ -44,10 +48,12 @@ impl Folder {
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let (files, index) = list_files(path)?;
         let mut copies = BTreeMap::<String, Vec<Header>>::new();
+        let mut described = BTreeMap::new();
         for (file, path) in files.iter().enumerate() {
             let (start, metadata) =
                 read_metadata(path).map_err(|error| about(path.display(), error))?;
-            comfy::check_metadata(&metadata).map_err(|error| about(path.display(), error))?;
+            described
+                .extend(described_layers(&metadata).map_err(|error| about(path.display(), error))?);
             for (name, info) in metadata.tensors() {
                 let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
                 let (dtype, dims) = (info.dtype, info.shape.clone());
@@ -64,6 +70,8 @@ impl Folder {
             }
         }
         index.iter().try_for_each(|index| folder.check_absent(index))?;
+        folder.comfy = Descriptions::new(described, &folder.headers);
+        folder.is_unscaled = !holds_a_scale(&folder.headers);
         Ok(folder)
     }
 
@@ -153,10 +161,12 @@ impl Folder {
     }
 }
 
-/// Refuses files of a dialect that only their metadata gives away. Broken ones pass.
-pub(crate) fn check_dialect(files: &[PathBuf]) -> Result<()> {
+/// Refuses files that would be misread by someone who does not see their metadata. Broken ones pass.
+pub(crate) fn check_dialect(files: &[PathBuf], has_scheme: bool) -> Result<()> {
     files.iter().try_for_each(|path| match read_metadata(path) {
-        Ok((_, file)) => comfy::check_metadata(&file).map_err(|error| about(path.display(), error)),
+        Ok((_, file)) => {
+            check_for_stock_builder(&file, has_scheme).map_err(|error| about(path.display(), error))
+        }
         Err(_) => Ok(()),
     })
 }

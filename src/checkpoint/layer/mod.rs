@@ -1,6 +1,7 @@
 //! One stored layer, or a stack of them, from which a rank reads its share.
 
 pub(super) mod dense;
+mod e5m2;
 pub(super) mod embedding;
 pub(super) mod names;
 mod on_load;
@@ -19,6 +20,7 @@ use crate::tensor::Operand;
 use crate::weight::{InputScheme, Weight};
 use candle_core::{DType, Result, Tensor, bail};
 use candle_nn::VarBuilder;
+use e5m2::scaled_e5m2;
 use names::LayerNames;
 use quantized::Quantized;
 use scales::TensorScales;
@@ -65,7 +67,7 @@ impl<'a> FoundLayer<'a> {
         let names = LayerNames::find(reader, name)?;
         let elements = shape.matrices.unwrap_or(1).saturating_mul(shape.rows * shape.cols);
         let role = match (&names.scale, names.is_packed()) {
-            (None, false) => Role::Values,
+            (None, false) => Role::UnscaledWeight,
             (_, is_packed) => Role::Codes { elements, is_packed },
         };
         let mut values = reader.open(&names.weight, role)?;
@@ -81,11 +83,26 @@ impl<'a> FoundLayer<'a> {
         shape: WeightShape,
     ) -> Result<StoredLayer<'a>> {
         let Self { name, names, values } = self;
+        let mut reader = reader.clone();
+        if values.is_e5m2 {
+            // It is rounded already.
+            reader.quant.on_load = None;
+        }
         let (values, input) = match &names.scale {
+            Some(scale) if values.is_e5m2 => {
+                let scale = reader.open(scale, Role::Scales)?;
+                (
+                    Values::Plain(scaled_e5m2(&reader, &names, (&values, &scale), shape)?),
+                    Input::Unrounded,
+                )
+            }
             Some(scale) => {
                 let tensors = (values, reader.open(scale, Role::Scales)?);
-                let (weight, input) = Quantized::resolve(reader, &name, &names, tensors, shape)?;
+                let (weight, input) = Quantized::resolve(&reader, &name, &names, tensors, shape)?;
                 (Values::Quantized(weight.into()), input)
+            }
+            None if values.dtype == DType::F8E4M3 && reader.quant.is_cast() => {
+                (Values::Quantized(Quantized::from_cast(values, shape)?.into()), Input::Unrounded)
             }
             None if matches!(values.dtype, DType::F8E4M3 | DType::U8) => bail!(
                 "{}: the weight is quantized ({:?}) and has no scale; expected `weight_scale` or `weight_scale_inv`",
@@ -109,7 +126,7 @@ impl<'a> FoundLayer<'a> {
             bias.require_dims(&Vec::from_iter(shape.matrices.into_iter().chain([shape.rows])))?;
             bias.require_float()?;
         }
-        Ok(StoredLayer { reader: reader.clone(), name, shape, values, input, input_scale, bias })
+        Ok(StoredLayer { reader, name, shape, values, input, input_scale, bias })
     }
 }
 

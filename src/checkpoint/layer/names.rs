@@ -2,31 +2,35 @@
 
 use crate::checkpoint::audit::is_harmless;
 use crate::checkpoint::config::QuantConfig;
-use crate::checkpoint::dialect::comfy;
+use crate::checkpoint::dialect::comfy::Description;
+use crate::checkpoint::files::folder::Header;
 use crate::checkpoint::tensors::{Reader, Role};
 use candle_core::{DType, Result, bail};
 use candle_nn::VarBuilder;
+use std::collections::BTreeMap;
 
 // Quark may keep scales in a `_quantizer` module, and numbers NVFP4's two stages there.
 
 /// `weight_scale_inv` multiplies like the others, in spite of its name.
-const SCALES: [&str; 7] = [
+const SCALES: [&str; 8] = [
     "weight_scale",
     "weight_scale_inv",
     "scale",
     "scale_inv",
     "qscale_weight",
+    "scale_weight",
     "weight_quantizer.scale",
     "weight_quantizer.0.scale",
 ];
 const GLOBAL_SCALES: [&str; 3] =
     ["weight_scale_2", "weight_global_scale", "weight_quantizer.1.scale"];
-const INPUT_SCALES: [&str; 8] = [
+const INPUT_SCALES: [&str; 9] = [
     "input_scale",
     "input_global_scale",
     "activation_scale",
     "act_scale",
     "qscale_act",
+    "scale_input",
     "input_scale_2",
     "input_quantizer.scale",
     "input_quantizer.1.scale",
@@ -58,6 +62,7 @@ pub(crate) struct LayerNames {
     pub global_scale: Option<String>,
     pub input_scale: Option<String>,
     pub bias: Option<String>,
+    pub comfy: Option<Description>,
 }
 
 /// compressed-tensors stores the reciprocals of its global scales.
@@ -71,6 +76,22 @@ pub(crate) fn names_an_input_scale(tensor: &str) -> bool {
 
 pub(crate) fn names_a_scale(tensor: &str) -> bool {
     tensor.rsplit('.').next().is_some_and(|last| last.contains("scale"))
+}
+
+/// Whether any tensor is a quantizer's scale. Models have parameters such as `norm.scale` and
+/// `logit_scale` too, so a name like these counts only if it belongs to a matrix of bytes.
+pub(crate) fn holds_a_scale(headers: &BTreeMap<String, Header>) -> bool {
+    let is_codes = |name: &str| {
+        headers.get(name).is_some_and(|header| header.dtype.bitsize() == 8 && header.dims.len() > 1)
+    };
+    let known = [&SCALES[..], &GLOBAL_SCALES, &INPUT_SCALES].concat();
+    headers.keys().filter(|name| names_a_scale(name)).any(|name| {
+        let module = name.rfind('.').map_or("", |dot| &name[..=dot]);
+        let parameter = name.rfind("_scale").map(|end| &name[..end]);
+        known.iter().any(|&suffix| suffix != "scale" && name.ends_with(suffix))
+            || is_codes(&format!("{module}weight"))
+            || parameter.is_some_and(is_codes)
+    })
 }
 
 /// A layer is a module, with `LAYER.weight` and `LAYER.weight_scale`, or a bare parameter, with
@@ -146,7 +167,7 @@ impl LayerNames {
         if let Some((second, _)) = locate_all(reader, layer).nth(1) {
             bail!("both {weight} and {second} are stored; expected one of them")
         }
-        comfy::check_marker(reader, &start)?;
+        let comfy = Description::find(reader, &weight, &start)?;
         refuse_zero_points(reader, &start)?;
         refuse_unknown_scales(reader, &start, scales)?;
         let one_of = |suffixes: &[&str]| {
@@ -164,6 +185,7 @@ impl LayerNames {
             global_scale: one_of(&GLOBAL_SCALES)?,
             input_scale: one_of(&INPUT_SCALES)?,
             bias: one_of(&["bias"])?,
+            comfy,
         })
     }
 

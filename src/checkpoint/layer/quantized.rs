@@ -6,7 +6,7 @@ use super::scales::{
     TensorScales, expected_dims, fits, refuse_reciprocals, slice_grid, split_double_blocks,
 };
 use super::shape::WeightShape;
-use crate::checkpoint::dialect::comfy;
+use crate::checkpoint::dialect::comfy::blocks;
 use crate::checkpoint::dialect::scheme::{Input, Rule, Scheme};
 use crate::checkpoint::tensors::{Reader, Role, Stored, infer_dtype};
 use crate::error::about;
@@ -37,7 +37,7 @@ impl<'a> Quantized<'a> {
         reader: &Reader<'a>,
         layer: &str,
         names: &LayerNames,
-        (codes, mut scales): (Stored<'a>, Stored<'a>),
+        (mut codes, mut scales): (Stored<'a>, Stored<'a>),
         shape: WeightShape,
     ) -> Result<(Self, Input)> {
         let element = match codes.dtype {
@@ -49,13 +49,21 @@ impl<'a> Quantized<'a> {
                 codes.name
             ),
         };
-        shape.require_fit(&codes)?;
         if let (Some(global), Some(Element::E4M3)) = (&names.global_scale, element) {
             bail!("{global}: the weight is FP8; expected a global scale only with NVFP4")
         }
-        comfy::refuse_lookalike(reader, names, (&codes, &scales), shape)?;
-        let rule = choose_rule(reader, layer, names, &scales, element, shape)?;
-        let Rule { weights: format, input, .. } = rule;
+        let rule;
+        if let Some(format) = names.comfy.and_then(|description| description.blocks) {
+            (rule, codes, scales) = blocks::decode(format, names, (&codes, &scales), shape)?;
+        } else {
+            shape.require_fit(&codes)?;
+            blocks::refuse_lookalike(reader, names, (&codes, &scales), shape)?;
+            rule = choose_rule(reader, layer, names, &scales, element, shape)?;
+        }
+        let Rule { weights: format, mut input, .. } = rule;
+        if let Some(description) = names.comfy {
+            input = description.input(reader, names, input)?;
+        }
         if rule.has_double_blocks {
             scales = split_double_blocks(&scales, shape)?;
         }
@@ -81,6 +89,13 @@ impl<'a> Quantized<'a> {
         let global_scale = names.global_scale.as_ref().map(|name| reader.open(name, Role::Scales));
         let weight = Self::new(format, shape, codes, scales, global_scale.transpose()?)?;
         Ok((weight, input))
+    }
+
+    /// E4M3 values that were simply cast, under a scale of 1.
+    pub(crate) fn from_cast(codes: Stored<'a>, shape: WeightShape) -> Result<Self> {
+        shape.require_fit(&codes)?;
+        let one = Stored::loaded(&codes.name, Tensor::new(1f32, &Device::Cpu)?)?;
+        Self::new(Format::Fp8Tensor, shape, codes, one, None)
     }
 
     /// A matrix that was quantized on load.

@@ -34,7 +34,10 @@ pub(crate) struct Reader<'a> {
 /// What a tensor should be, which decides how to read it when its stored dtype is unknown.
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
+    /// FP8 that was simply cast is widened.
     Values,
+    /// The weight of a layer that has no scale. E4M3 stays as it is.
+    UnscaledWeight,
     /// The codes of a weight of so many elements.
     Codes {
         elements: usize,
@@ -77,6 +80,18 @@ impl<'a> Reader<'a> {
     /// Whether `name` is in the crate's own backend, under that very name.
     fn is_mapped(&self, name: &str) -> bool {
         self.root.contains_tensor(&Request::Header.name(name))
+    }
+
+    /// The JSON that the headers hold for this weight of ComfyUI's. The backend is asked first,
+    /// since a `VarBuilder` may rename.
+    pub(crate) fn description(&self, weight: &str) -> Result<Option<Vec<u8>>> {
+        if !self.is_mapped(weight) {
+            let json = self.quant.folder.comfy.by_weight.get(weight);
+            return Ok(json.map(|json| json.to_string().into_bytes()));
+        }
+        let name = Request::Description.name(weight);
+        let read = || self.root.get_unchecked_dtype(&name, DType::U8)?.to_vec1();
+        self.root.contains_tensor(&name).then(read).transpose()
     }
 
     /// [`Self::contains`], except where the crate's backend only serves `weight_packed` as `weight`.
@@ -123,6 +138,20 @@ impl<'a> Reader<'a> {
     }
 
     fn open_existing(&self, name: &str, role: Role) -> Result<Stored<'a>> {
+        let stored = self.open_as_stored(name, role)?;
+        match (role, self.quant.is_cast()) {
+            (Role::Values, true) if stored.dtype == DType::F8E4M3 => {
+                Stored::loaded(name, stored.whole()?.to_dtype(DType::F16)?)
+            }
+            (Role::Values | Role::UnscaledWeight, false) if stored.is_e5m2 => bail!(
+                "the dtype is E5M2 and there is no scale; expected one, unless the headers show \
+                 a checkpoint with no scheme and no scales"
+            ),
+            _ => Ok(stored),
+        }
+    }
+
+    fn open_as_stored(&self, name: &str, role: Role) -> Result<Stored<'a>> {
         let get =
             |name: &str, dtype| self.root.get_unchecked_dtype(name, dtype)?.to_device(&Device::Cpu);
         let header = self.quant.folder.headers.get(name);
@@ -141,27 +170,37 @@ impl<'a> Reader<'a> {
             let header = get(&Request::Header.name(name), DType::U8)?;
             let (dims, dtype) = (header.dims().to_vec(), header.dtype());
             let data = Data::Mapped(self.root.clone());
-            return Ok(Stored { name: name.into(), dims, dtype, is_inferred: false, data });
+            let is_e5m2 = self.root.contains_tensor(&Request::E5m2.name(name));
+            return Ok(Stored {
+                name: name.into(),
+                dims,
+                dtype,
+                is_inferred: false,
+                is_e5m2,
+                data,
+            });
         }
         let known = header.map(|header| candle_dtype(header.dtype)).transpose()?;
-        // A stock `VarBuilder` serves whichever copy is in its last file.
-        if let (Some(header), Some(dtype)) = (header, known)
-            && !header.stale_copies.is_empty()
-        {
+        // A stock `VarBuilder` cannot read E5M2, and serves whichever copy is in its last file.
+        let is_e5m2 = header.is_some_and(|header| header.dtype == Dtype::F8_E5M2);
+        if let Some(header) = header.filter(|header| is_e5m2 || !header.stale_copies.is_empty()) {
             let bytes = self.quant.folder.read_bytes(header)?;
-            return Stored::loaded(
-                name,
-                Tensor::from_raw_buffer(&bytes, dtype, &header.dims, &Device::Cpu)?,
-            );
+            let tensor = from_stored_bytes(&bytes, header.dtype, &header.dims)?;
+            return Ok(Stored { is_e5m2, ..Stored::loaded(name, tensor)? });
         }
         let explain = |error: Error| match error {
             Error::UnsupportedSafeTensorDtype(Dtype::I8) => Error::msg(NEEDS_OWN_BACKEND),
+            Error::UnsupportedSafeTensorDtype(Dtype::F8_E5M2) => Error::msg(
+                "a stock VarBuilder cannot read E5M2; expected `Checkpoint` or `QuantConfig::from_dir`",
+            ),
             error => error,
         };
         let get = |dtype| get(name, dtype).map_err(explain);
         let tensor = match (known, role) {
             (Some(dtype), _) => get(dtype)?,
-            (None, Role::Values) => infer_dtype::values(&get, self.quant.is_quantized())?,
+            (None, Role::Values | Role::UnscaledWeight) => {
+                infer_dtype::values(&get, self.quant.is_quantized())?
+            }
             (None, Role::Codes { elements, is_packed }) => {
                 infer_dtype::codes(&get, elements, is_packed, self.quant.scheme.is_uncompressed)?
             }
@@ -173,16 +212,32 @@ impl<'a> Reader<'a> {
 }
 
 /// Refuses the dtypes that candle cannot read, by name. I8 holds packed FP4, so it counts as U8.
+/// E5M2 is read as F16.
 pub(crate) fn candle_dtype(dtype: Dtype) -> Result<DType> {
     match DType::try_from(dtype) {
         _ if dtype == Dtype::I8 => Ok(DType::U8),
+        _ if dtype == Dtype::F8_E5M2 => Ok(DType::F16),
         Ok(DType::F4 | DType::F6E2M3 | DType::F6E3M2) | Err(_) => {
             bail!(
-                "the dtype {dtype:?} is not supported; expected E4M3, FP4 packed in U8, BF16, F16 or F32"
+                "the dtype {dtype:?} is not supported; expected E4M3, E5M2, FP4 packed in U8, BF16, F16 or F32"
             )
         }
         supported => supported,
     }
+}
+
+/// Stored bytes as a tensor of [`candle_dtype`], or of U8 for E8M0.
+pub(crate) fn from_stored_bytes(bytes: &[u8], dtype: Dtype, dims: &[usize]) -> Result<Tensor> {
+    let dtype = match dtype {
+        Dtype::F8_E5M2 => {
+            // E5M2 is the high byte of an F16.
+            let widened = bytes.iter().map(|&byte| half::f16::from_bits(u16::from(byte) << 8));
+            return Tensor::from_vec(widened.collect(), dims, &Device::Cpu);
+        }
+        Dtype::F8_E8M0 => DType::U8,
+        dtype => candle_dtype(dtype)?,
+    };
+    Tensor::from_raw_buffer(bytes, dtype, dims, &Device::Cpu)
 }
 
 /// A tensor whose dtype and shape are known, and whose data may still be on disk. E8M0 counts as U8.
@@ -193,6 +248,8 @@ pub(crate) struct Stored<'a> {
     pub dtype: DType,
     /// The values are exact, but the checkpoint may hold them in a narrower dtype than F32.
     pub is_inferred: bool,
+    /// It is read as F16.
+    pub is_e5m2: bool,
     data: Data<'a>,
 }
 
@@ -212,7 +269,14 @@ impl Stored<'_> {
             _ => tensor.detach().contiguous()?,
         };
         let (dims, dtype) = (tensor.dims().to_vec(), tensor.dtype());
-        Ok(Self { name: name.into(), dims, dtype, is_inferred: false, data: Data::Loaded(tensor) })
+        Ok(Self {
+            name: name.into(),
+            dims,
+            dtype,
+            is_inferred: false,
+            is_e5m2: false,
+            data: Data::Loaded(tensor),
+        })
     }
 
     pub(crate) fn is_mapped(&self) -> bool {

@@ -2,7 +2,9 @@
 //!
 //! A `VarBuilder` hides its backend and casts whatever it hands out, so the two talk through tensor
 //! names: `NAME#header` gives one element, broadcast to the stored dtype and shape, and
-//! `NAME#offset,stride,rows,cols` gives that submatrix as it is stored. No other backend has such names.
+//! `NAME#offset,stride,rows,cols` gives that submatrix as it is stored. `NAME#e5m2` exists if the
+//! tensor is E5M2, and `NAME#description` is what the headers say of a weight of ComfyUI's. No other
+//! backend has such names.
 
 use candle_core::{Result, Tensor};
 use std::ops::Range;
@@ -57,6 +59,8 @@ impl Submatrix {
 
 pub(crate) enum Request {
     Header,
+    E5m2,
+    Description,
     Submatrix(Submatrix),
 }
 
@@ -64,6 +68,8 @@ impl Request {
     pub(crate) fn name(&self, tensor: &str) -> String {
         match self {
             Self::Header => format!("{tensor}#header"),
+            Self::E5m2 => format!("{tensor}#e5m2"),
+            Self::Description => format!("{tensor}#description"),
             Self::Submatrix(Submatrix { offset, stride, rows, cols }) => {
                 format!("{tensor}#{offset},{stride},{rows},{cols}")
             }
@@ -72,8 +78,11 @@ impl Request {
 
     pub(crate) fn parse(name: &str) -> Option<(&str, Self)> {
         let (tensor, request) = name.rsplit_once('#')?;
-        if request == "header" {
-            return Some((tensor, Self::Header));
+        match request {
+            "header" => return Some((tensor, Self::Header)),
+            "e5m2" => return Some((tensor, Self::E5m2)),
+            "description" => return Some((tensor, Self::Description)),
+            _ => {}
         }
         let numbers: Vec<usize> =
             request.split(',').map(|number| number.parse().ok()).collect::<Option<_>>()?;

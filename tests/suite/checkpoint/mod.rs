@@ -9,6 +9,7 @@ mod index;
 mod on_load;
 mod paths;
 mod refusals;
+mod single_files;
 mod spellings;
 mod tensors;
 mod unused;

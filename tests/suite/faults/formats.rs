@@ -63,7 +63,9 @@ fn raw_fp8_never_passes_for_a_plain_tensor(device: &Device) -> Result<()> {
         fixture.for_each_way(POLICY, device, |quant, vb| {
             ensure_close(&quant.get_plain(shape, "weight", &vb.pp(LAYER))?, &expected, 4e-3)
         })?;
-        fixture.without("scale_inv").for_each_way(POLICY, device, |quant, vb| {
+        // With no scheme and no scale at all, the weights would count as cast.
+        let fixture = fixture.without("scale_inv").with_layer("other", &matrix, Names::DeepSeek)?;
+        fixture.for_each_way(POLICY, device, |quant, vb| {
             ensure_refused(
                 quant.get_plain(shape, "weight", &vb.pp(LAYER)),
                 &["proj.weight", "no scale"],

@@ -93,6 +93,23 @@ impl GatedMlp {
         Self::new(&weights, activation, quant.policy, vb.device())
     }
 
+    /// [`Self::load_shard`] with other `names` for gate, up and down, such as T5's
+    /// `["wi_0", "wi_1", "wo"]`. Where the first two are the same, that tensor holds the gate and
+    /// then up. Other modules under `vb` are left to the caller.
+    pub fn load_named(
+        hidden_size: usize,
+        width: usize,
+        activation: impl Into<MlpActivation>,
+        names: [&str; 3],
+        shard: Shard,
+        quant: &QuantConfig,
+        vb: VarBuilder,
+    ) -> Result<Self> {
+        let shape = WeightShape::matrix(width, hidden_size);
+        let weights = Reader::new(quant, &vb).read_named_mlp(names, shape, shard)?;
+        Self::new(&weights, activation, quant.policy, vb.device())
+    }
+
     pub(super) fn forward_as(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let _entered = self.span.enter();
         let named = |error| about(&self.name, error);

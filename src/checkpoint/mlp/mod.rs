@@ -192,6 +192,21 @@ impl Reader<'_> {
         Ok(weights)
     }
 
+    /// [`Self::read_whole_mlp`] with these names for gate, up and down.
+    pub(crate) fn read_named_mlp(
+        &self,
+        names: [&str; 3],
+        shape: WeightShape,
+        shard: Shard,
+    ) -> Result<MlpWeights> {
+        let (names, layout) =
+            (names.map(|name| self.path(name)), MlpLayout::gated(shape.rows, shape.cols));
+        let weights = StoredMlp::open(self, &names, layout, None)?.read(0, shard)?;
+        // The projections may lie among a layer's other modules, which are not the MLP's to judge.
+        names.iter().try_for_each(|name| self.audit(name, Loaded::Linear))?;
+        Ok(weights)
+    }
+
     /// A share of the width of the MLP `module`.
     pub(crate) fn read_mlp(
         &self,

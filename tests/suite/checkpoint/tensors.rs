@@ -4,11 +4,12 @@ use super::fixture::{
     COLS, Fixture, LAYER, Names, ROWS, WAYS, fp8_block_config, fp8_static_config, groups_config,
     modelopt_config,
 };
-use crate::layers::model::{BLOCK, MXFP8, Matrix, NVFP4, STATIC, Scheme, weights_only};
-use crate::support::{Cases, ensure_close, randn};
+use crate::layers::model::{BLOCK, Expert, MXFP8, Matrix, NVFP4, STATIC, Scheme, weights_only};
+use crate::support::{Cases, ensure_close, ensure_refused, randn};
 use anyhow::{Result, bail, ensure};
 use candle_core::{DType, Device, Tensor};
-use candle_fp8::{ActivationPolicy, Fp8Linear, Operand, Weight};
+use candle_fp8::{ActivationPolicy, Fp8Linear, GatedMlp, Operand, Shard, Weight};
+use candle_nn::Activation;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -119,4 +120,27 @@ fn a_stored_bias_is_loaded_at_full_precision() -> Result<()> {
             ensure_close(&y, &bias.pad_with_zeros(0, 8, 0)?, 1e-7)
         },
     )
+}
+
+#[test]
+fn an_mlp_loads_under_the_names_that_it_is_given() -> Result<()> {
+    let (device, policy, gelu) = (&Device::Cpu, ActivationPolicy::Unquantized, Activation::NewGelu);
+    let (weights, x) = (Expert::random(MXFP8, 32, 64, 0)?, randn((3, 32), 0)?);
+    let expected = x.apply(&GatedMlp::new(&weights.weights(), gelu, policy, device)?)?;
+    let fixture = Fixture::new(json!(null))
+        .with_mlp("ff", &weights, Names::ModelOpt)?
+        .with("ff.norm.weight", &randn(32, 1)?)
+        .renamed("gate_proj", "wi_0")
+        .renamed("up_proj", "wi_1")
+        .renamed("down_proj", "wo");
+    let load = |fixture: &Fixture, shard| -> Result<_> {
+        let dir = fixture.write()?;
+        let (quant, vb) = WAYS[0].open(dir.path(), DType::F32, device)?;
+        let (names, quant) = (["wi_0", "wi_1", "wo"], quant.with_policy(policy));
+        Ok(GatedMlp::load_named(32, 64, gelu, names, shard, &quant, vb.pp("ff")))
+    };
+    let share = |rank| anyhow::Ok(x.apply(&load(&fixture, Shard::new(rank, 2)?)??)?);
+    ensure_close(&(share(0)? + share(1)?)?, &expected, 1e-5)?;
+    let unused = fixture.clone().with("ff.wo.offset", &x);
+    ensure_refused(load(&unused, Shard::WHOLE)?, &["ff.wo.offset"])
 }

@@ -1,3 +1,4 @@
+mod architectures;
 mod folders;
 mod layers;
 

@@ -118,6 +118,9 @@ impl CheckpointWriter {
     ) -> Result<WriteReport> {
         let (dir, format) = (source.as_ref(), self.recipe.format);
         Output::check(&self.out)?;
+        if dir.is_file() {
+            bail!("{} is a file; expected a folder with a config.json", dir.display())
+        }
         let quant = QuantConfig::from_dir(dir)?;
         if quant.is_quantized() {
             bail!("{} is already quantized", dir.display())
@@ -131,6 +134,10 @@ impl CheckpointWriter {
 
         let others = OtherFiles::find(dir, &quant.folder.files)?;
         let mut warnings = readers::warnings(&items, format);
+        if config.get("_diffusers_version").is_some() {
+            warnings
+                .push("the copy has transformers' file names and dialect, not diffusers'".into());
+        }
         if !others.unused_weights.is_empty() {
             let files = others.unused_weights.join(", ");
             warnings

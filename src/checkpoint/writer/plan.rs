@@ -12,13 +12,26 @@ use std::ops::Range;
 const FILE_BYTES: usize = 2 << 30;
 
 /// Layers that stay plain for their name, or for that of a module above them.
-const PLAIN: [&str; 4] = [
+const PLAIN: [&str; 5] = [
     r"router|(^|\.)gate\.|(^|[._])(gate|gating)$",
     r"embed|(^|[._])head$",
-    r"vision|visual|audio|projector",
+    // Tables that are looked up or added, and norms with a row for each head.
+    r"(^|[._])(emb|pos|positions?|positional|table|codebook|wte|wpe|bias|norm)(\.\d+)?$",
+    r"[._](rel|relative|pos|pe|emb)_(q|k|v|query|key|value)$",
     // Servers hold this input of a prediction layer as a plain matrix.
     r"\.eh_proj$",
 ];
+
+/// The parts of a language model that read other media. They stay plain, unless they are all there is.
+const TOWERS: &str = "vision|visual|audio|projector";
+
+/// Outside `layers.`, a matrix counts as a linear layer only in a numbered block, and only if it has
+/// a bias or one of these names. An embedding has the same shape and the same `weight`.
+const NUMBERED_BLOCK: &str = r"(^|\.)\d+\.";
+const LINEAR: &str = concat!(
+    r"[._](q|k|v|o|kv|qkv|query|key|value|out|wi|wo|w[123qkv]|dense|proj|fc|lin|linear|mlp|ffn?)",
+    r"_?\d*(\.\d+)?$"
+);
 
 /// With the layers that servers merge, the usual projections, which are quantized whatever their shape.
 const PROJECTIONS: &str =
@@ -39,17 +52,34 @@ pub fn choose(items: &mut [Item], skip: &[Regex]) -> Result<()> {
     }
     let compile = |pattern: &str| Regex::new(pattern).map_err(Error::wrap);
     let (plain, projections) = (compile(&PLAIN.join("|"))?, compile(PROJECTIONS)?);
-    let expert_counts = expert_counts(items);
-    for item in items.iter_mut() {
-        let (Some(layer), &[.., outputs, inputs]) = (item.layer(), &*item.dims) else { continue };
+    let (towers, block, linear) = (compile(TOWERS)?, compile(NUMBERED_BLOCK)?, compile(LINEAR)?);
+    let (expert_counts, biases) = (expert_counts(items), bias_sizes(items));
+    let is_candidate = |item: &Item| {
+        let (Some(layer), &[.., outputs, inputs]) = (item.layer(), &*item.dims) else {
+            return false;
+        };
+        let is_linear = layer.contains("layers.")
+            || matches(&block, item) && (biases.contains_key(layer) || matches(&linear, item));
         // Families name their routers and gates freely. These decide much, and weigh little.
         let is_projection = matches(&projections, item) || !merged_layers(layer).is_empty();
         let is_gate =
             !is_projection && (outputs * GATE_ASPECT <= inputs || expert_counts.contains(&outputs));
-        let is_plain = is_gate || skip.iter().chain([&plain]).any(|pattern| matches(pattern, item));
-        item.quantize = !is_plain && layer.contains("layers.");
-        if item.quantize && !matches!(item.dtype, DType::BF16 | DType::F16 | DType::F32) {
+        is_linear && !is_gate && !matches(&plain, item)
+    };
+    let has_body = items.iter().any(|item| is_candidate(item) && !matches(&towers, item));
+    for item in items.iter_mut() {
+        let is_skipped = skip.iter().any(|pattern| matches(pattern, item));
+        item.quantize = is_candidate(item) && !is_skipped && !(has_body && matches(&towers, item));
+        let Some(layer) = item.quantized_layer() else { continue };
+        if !matches!(item.dtype, DType::BF16 | DType::F16 | DType::F32) {
             bail!("{} is {:?}; expected BF16, F16 or F32", item.name, item.dtype)
+        }
+        if let Some(size) = biases.get(layer).filter(|&&size| size != item.dims[0]) {
+            bail!(
+                "{layer} has the shape {:?} and a bias of {size}, like GPT-2's transposed layers; \
+                 expected [outputs, inputs]",
+                item.dims
+            )
         }
     }
     if !items.iter().any(|item| item.quantize) {
@@ -70,6 +100,14 @@ pub fn check_columns(item: &Item, format: Format) -> Result<()> {
         )
     }
     Ok(())
+}
+
+/// By the name of the layer.
+fn bias_sizes(items: &[Item]) -> HashMap<String, usize> {
+    let size = |item: &Item| {
+        Some((item.name.strip_suffix(".bias")?.to_owned(), item.dims.iter().product()))
+    };
+    items.iter().filter_map(size).collect()
 }
 
 /// The numbers of experts that the model's blocks have.

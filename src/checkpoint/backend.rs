@@ -47,7 +47,7 @@ impl Checkpoint {
         let dir = dir.as_ref();
         let (files, index) = list_files(dir)?;
         require_weights(dir, &files)?;
-        // Whoever opens a missing or broken file reports it.
+        // Whoever opens a missing or broken file or config reports it.
         let scheme = find_scheme(dir).ok().flatten();
         check_dialect(&files, scheme.is_some_and(|scheme| !scheme.rules.is_empty()))?;
         match index.and_then(|_| Folder::read(dir).ok()) {

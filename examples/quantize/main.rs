@@ -1,4 +1,4 @@
-//! Writes a quantized copy of a Hugging Face checkpoint.
+//! Writes a quantized copy of a Hugging Face checkpoint, or of a single file.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -10,20 +10,21 @@ use candle_fp8::{CheckpointWriter, Format, QuantConfig, WriteEvent};
 use clap::Parser;
 use common::note;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Writes a quantized copy of a BF16, F16 or F32 model. Routers, norms, embeddings, vision towers
 /// and the output layer stay as they are
 #[derive(Parser)]
 struct Args {
-    /// A checkpoint folder, or a model id on the Hugging Face Hub
+    /// A checkpoint folder, a safetensors file, or a model id on the Hugging Face Hub
     #[arg(long)]
     model: String,
-    /// fp8-block, in DeepSeek's dialect, or fp8-tensor, fp8-channel, mxfp8, nvfp4 or mxfp4, in compressed-tensors'
+    /// fp8-block, in DeepSeek's dialect, or fp8-tensor, fp8-channel, mxfp8, nvfp4 or mxfp4, in compressed-tensors'.
+    /// For a file: fp8-tensor, mxfp8 or nvfp4, in ComfyUI's
     #[arg(long)]
     format: Format,
-    /// A new or empty folder
-    #[arg(long, value_name = "DIR")]
+    /// A new or empty folder. For a file, also a new name that ends in .safetensors
+    #[arg(long, value_name = "PATH")]
     out: PathBuf,
     /// Keeps the layers whose names contain a match, such as 'layers\.0\.|self_attn'. Can be repeated
     #[arg(long, value_name = "REGEX")]
@@ -45,13 +46,17 @@ fn run(args: &Args, stdout: &mut impl Write, mut warn: impl FnMut(String)) -> Re
     let writer = CheckpointWriter::new(&args.out, recipe)?.with_error_measured(args.report_error);
     let writer = args.skip.iter().try_fold(writer, |writer, regex| writer.with_skipped(regex))?;
     // The writer would refuse it too, but only after its weights are downloaded.
-    let (dir, ()) = common::hub::folder_with(&args.model, |dir| {
+    let refuse_quantized = |dir: &Path| {
         ensure!(!QuantConfig::from_dir(dir)?.is_quantized(), "{} is already quantized", args.model);
         Ok(())
-    })?;
+    };
+    let source = match Path::new(&args.model) {
+        file if file.is_file() => file.into(),
+        _ => common::hub::folder_with(&args.model, refuse_quantized)?.0,
+    };
 
     let bar = common::progress_bar(0, "Quantizing {wide_bar} {bytes}/{total_bytes}")?;
-    let report = writer.write(dir, |event| match event {
+    let report = writer.write(source, |event| match event {
         WriteEvent::Warning(warning) => bar.suspend(|| warn(warning.into())),
         WriteEvent::Progress { done, total } => {
             bar.set_length(total as u64);

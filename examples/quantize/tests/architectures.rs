@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 /// The same values on every run, within `size` of zero.
-fn noise(dims: &[usize], size: f64) -> Result<Tensor> {
+pub fn noise(dims: &[usize], size: f64) -> Result<Tensor> {
     let indices = Tensor::arange(0f64, dims.iter().product::<usize>() as f64, &Device::Cpu)?;
     Ok((indices.sqr()?.sin()? * size)?.to_dtype(DType::F32)?.reshape(dims)?)
 }

@@ -1,6 +1,7 @@
 mod architectures;
 mod folders;
 mod layers;
+mod single_files;
 
 use super::{Args, common, run};
 use anyhow::{Context, Result, ensure};

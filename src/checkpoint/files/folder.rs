@@ -172,7 +172,7 @@ pub(crate) fn check_dialect(files: &[PathBuf], has_scheme: bool) -> Result<()> {
 }
 
 /// The header, and the offset at which the data starts.
-fn read_metadata(path: &Path) -> Result<(usize, Metadata)> {
+pub(crate) fn read_metadata(path: &Path) -> Result<(usize, Metadata)> {
     let mut file = File::open(path)?;
     let size = file.metadata()?.len();
     let mut start = Vec::new();

@@ -1,8 +1,9 @@
 //! Writes a quantized copy of a checkpoint.
 //!
 //! `source` lists the tensors, `plan` picks the layers and the files, `weights` quantizes them,
-//! `dialect` spells them, and `output` puts the folder in place.
+//! `dialect` spells them, and `output` puts the folder in place. `comfy` writes a single file.
 
+mod comfy;
 mod dialect;
 mod other_files;
 mod output;
@@ -13,6 +14,7 @@ mod weights;
 
 use super::QuantConfig;
 use super::backend::require_weights;
+use super::files::listing::is_listed;
 use super::files::text::read_json;
 use crate::error::about;
 use crate::format::{Format, Recipe};
@@ -21,12 +23,13 @@ use candle_core::{Result, Tensor, bail};
 use fancy_regex::Regex;
 use other_files::OtherFiles;
 use output::Output;
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::path::{Path, PathBuf};
 
-/// Writes a quantized copy of a BF16, F16 or F32 checkpoint folder, on the CPU.
+/// Writes a quantized copy of a BF16, F16 or F32 checkpoint, on the CPU.
 ///
-/// `fp8-block` is written in DeepSeek's dialect, and the other formats in compressed-tensors'.
+/// In a folder, `fp8-block` is written in DeepSeek's dialect, and the other formats in
+/// compressed-tensors'. A single file is written in ComfyUI's, as `fp8-tensor`, `mxfp8` or `nvfp4`.
 /// Routers, norms, embeddings, vision towers and the output layer stay as they are.
 ///
 /// ```
@@ -111,6 +114,9 @@ impl CheckpointWriter {
 
     /// Copies the folder `source`, with its tokenizer and other files. The output gets a whole
     /// checkpoint or nothing.
+    ///
+    /// If `source` is a file, its copy is the output itself if that is named `*.safetensors`, and
+    /// otherwise a file of the same name in the output folder.
     pub fn write(
         &self,
         source: impl AsRef<Path>,
@@ -118,15 +124,16 @@ impl CheckpointWriter {
     ) -> Result<WriteReport> {
         let (dir, format) = (source.as_ref(), self.recipe.format);
         Output::check(&self.out)?;
-        if dir.is_file() {
-            bail!("{} is a file; expected a folder with a config.json", dir.display())
-        }
         let quant = QuantConfig::from_dir(dir)?;
         if quant.is_quantized() {
             bail!("{} is already quantized", dir.display())
         }
         require_weights(dir, &quant.folder.files)?;
-        let mut config = read_json(&dir.join("config.json"))?;
+        if dir.is_file() {
+            return self.write_file((dir, &quant.folder), notify);
+        }
+        let config = dir.join("config.json");
+        let mut config = if is_listed(&config) { read_json(&config)? } else { json!({}) };
         let mut items = source::items(&quant.folder, &config)?;
         plan::choose(&mut items, &self.skipped)?;
         items.iter().try_for_each(|item| plan::check_columns(item, format))?;
@@ -148,7 +155,7 @@ impl CheckpointWriter {
         let items = source::restack(&quant.folder, &items, &plan::plain_blocks(&items))?;
         let output = Output::create(&self.out)?;
         others.to_copy.iter().try_for_each(|file| output.copy(dir, file))?;
-        let report = weights::write(&items, self.recipe, self.measures_error, &output, notify)?;
+        let report = weights::write(&items, self, dialect::tensors, &output, notify)?;
         output.finish(&config)?;
         Ok(report)
     }

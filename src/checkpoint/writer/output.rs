@@ -3,9 +3,13 @@
 use crate::error::about;
 use candle_core::{Error, Result, Tensor, bail};
 use fancy_regex::Regex;
+use memmap2::Mmap;
+use safetensors::{SafeTensors, View};
 use serde_json::Value;
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
@@ -55,20 +59,13 @@ impl Output {
         let (from, to) = (source.join(file), self.staging.path().join(file));
         let copy = || {
             to.parent().map_or(Ok(()), fs::create_dir_all)?;
-            std::io::copy(&mut File::open(&from)?, &mut File::create(&to)?)
+            io::copy(&mut File::open(&from)?, &mut File::create(&to)?)
         };
         copy().map(drop).map_err(|error| about(format!("cannot copy {}", from.display()), error))
     }
 
     pub fn write_tensors(&self, file: &str, tensors: Vec<(String, Tensor)>) -> Result<()> {
-        let path = self.staging.path().join(file);
-        let metadata = HashMap::from([("format".into(), "pt".into())]);
-        // safetensors would leave the file readable by its owner alone.
-        let usual_permissions = File::create(&path)?.metadata()?.permissions();
-        safetensors::serialize_to_file(tensors, Some(metadata), &path)
-            .map_err(|error| about(file, error))?;
-        fs::set_permissions(&path, usual_permissions)?;
-        Ok(File::options().write(true).open(&path)?.sync_all()?)
+        save(&self.staging.path().join(file), tensors, [("format".into(), "pt".into())].into())
     }
 
     pub fn write_json(&self, file: &str, value: &Value) -> Result<()> {
@@ -79,9 +76,32 @@ impl Output {
         fs::write(self.staging.path().join(file), text).map_err(|error| about(file, error))
     }
 
-    /// Adds the config, and moves all into place. If that fails, the finished work is kept.
+    /// Adds the config, and moves all into place.
     pub fn finish(self, config: &Value) -> Result<()> {
         self.write_json(CONFIG, config)?;
+        self.move_into_place()
+    }
+
+    /// Joins the safetensors files `parts` into the one file `name`, and moves only that into place.
+    pub fn finish_as_one(
+        self,
+        parts: &[String],
+        name: &OsStr,
+        metadata: HashMap<String, String>,
+    ) -> Result<()> {
+        let whole = Self::create(&self.dir)?;
+        // SAFETY: the parts are complete, and lie in a folder of this run's own.
+        let map = |part| unsafe { Mmap::map(&File::open(self.staging.path().join(part))?) };
+        let (parts, mut tensors) = (parts.iter().map(map).collect::<io::Result<Vec<_>>>()?, vec![]);
+        for part in &parts {
+            tensors.extend(SafeTensors::deserialize(part)?.tensors());
+        }
+        save(&whole.staging.path().join(name), tensors, metadata)?;
+        whole.move_into_place()
+    }
+
+    /// If this fails, the finished work is kept.
+    fn move_into_place(self) -> Result<()> {
         let staging = self.staging.keep();
         let moved = if self.exists {
             move_files(&staging, &self.dir)
@@ -93,6 +113,19 @@ impl Output {
             about(format!("cannot fill {dir}; the files are in {staging}"), error)
         })
     }
+}
+
+fn save(
+    path: &Path,
+    tensors: Vec<(String, impl View)>,
+    metadata: HashMap<String, String>,
+) -> Result<()> {
+    // safetensors would leave the file readable by its owner alone.
+    let usual_permissions = File::create(path)?.metadata()?.permissions();
+    safetensors::serialize_to_file(tensors, Some(metadata), path)
+        .map_err(|error| about(path.display(), error))?;
+    fs::set_permissions(path, usual_permissions)?;
+    Ok(File::options().write(true).open(path)?.sync_all()?)
 }
 
 /// The config goes last, so that nothing loads from the folder before it is whole.

@@ -128,12 +128,15 @@ impl<'a> Item<'a> {
     }
 }
 
+/// The tensors as they are stored.
+pub fn whole_items(folder: &Folder) -> Result<Vec<Item<'_>>> {
+    folder.headers.iter().map(|(name, header)| Item::whole(folder, name, header)).collect()
+}
+
 /// Everything to write, in the order of its names.
 pub fn items<'a>(folder: &'a Folder, config: &Value) -> Result<Vec<Item<'a>>> {
-    let mut tensors = BTreeMap::new();
-    for (name, header) in &folder.headers {
-        tensors.insert(name.clone(), Item::whole(folder, name, header)?);
-    }
+    let mut tensors: BTreeMap<_, _> =
+        folder.headers.keys().cloned().zip(whole_items(folder)?).collect();
     let is_gpt_oss =
         [config, &config["text_config"]].iter().any(|keys| keys["model_type"] == "gpt_oss");
     let mut items = Vec::new();

@@ -2,7 +2,7 @@
 
 use super::output::Output;
 use super::source::Item;
-use super::{WriteEvent, WriteReport, dialect, plan};
+use super::{CheckpointWriter, WriteEvent, WriteReport, plan};
 use crate::checkpoint::files::listing::INDEX;
 use crate::error::about;
 use crate::format::{Format, Recipe, merged_layers};
@@ -12,10 +12,13 @@ use candle_core::{DType, Result, Tensor, bail};
 use serde_json::{Map, json};
 use std::collections::HashMap;
 
+/// The tensors that a dialect has for the quantized layer of a name.
+type Dialect = fn(&str, &ScaledTensor) -> Result<Vec<(String, Tensor)>>;
+
 pub fn write(
     items: &[Item],
-    recipe: Recipe,
-    measures_error: bool,
+    &CheckpointWriter { recipe, measures_error, .. }: &CheckpointWriter,
+    dialect: Dialect,
     output: &Output,
     mut notify: impl FnMut(WriteEvent),
 ) -> Result<WriteReport> {
@@ -32,7 +35,7 @@ pub fn write(
                 Some(layer) => {
                     let quantized = quantize(layer, &weight, &layers, recipe)?;
                     squares.iter_mut().try_for_each(|squares| squares.add(&weight, &quantized))?;
-                    tensors.extend(dialect::tensors(layer, &quantized)?);
+                    tensors.extend(dialect(layer, &quantized)?);
                 }
                 None => {
                     require_numbers(&item.name, &weight)?;

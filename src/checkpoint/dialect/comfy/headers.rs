@@ -10,7 +10,7 @@ use safetensors::tensor::Metadata;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
-const METADATA_KEY: &str = "_quantization_metadata";
+pub(crate) const METADATA_KEY: &str = "_quantization_metadata";
 /// Marks the older files. With two elements, it asks for full precision under its prefix.
 const OLD_MARKER: &str = "scaled_fp8";
 

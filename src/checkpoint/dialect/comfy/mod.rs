@@ -13,7 +13,7 @@ use crate::format::Format;
 use candle_core::{DType, Result, bail};
 use serde_json::Value;
 
-const MARKER: &str = "comfy_quant";
+pub(crate) const MARKER: &str = "comfy_quant";
 const FULL_PRECISION: &str = "full_precision_matrix_mult";
 /// The names of the scales in the older files, which `scaled_fp8` marks.
 const OLD_SCALE: &str = "scale_weight";

@@ -48,7 +48,7 @@ pub use nn::{
 };
 pub use ops::attention::SequenceId;
 pub use shard::Shard;
-pub use step::{CacheError, Capacity, Input, KvCache, Model, Recurrent, State, Step};
+pub use step::{CacheError, Capacity, Input, KvCache, Model, State, Step};
 pub use tensor::{Operand, ScaledTensor};
 pub use weight::{ActivationPolicy, MlpWeights, Weight};
 

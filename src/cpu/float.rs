@@ -48,6 +48,11 @@ pub(super) fn exp(x: f32) -> f32 {
     series * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23)
 }
 
+#[inline(always)]
+pub(super) fn sigmoid(x: f32) -> f32 {
+    1. / (1. + exp(-x))
+}
+
 #[cfg(test)]
 mod tests {
     use super::exp;

@@ -99,7 +99,18 @@ impl<'a> Matrices<'a> {
     /// Fills `out` with floats from the start of a row on. It is faster than [`Self::read_row`] for F16.
     #[inline(always)]
     pub(super) fn read_floats(&self, simd: impl Simd, row: usize, out: &mut [f32]) {
-        let range = row * self.cols..row * self.cols + out.len();
+        self.read_floats_at(simd, (row, 0), out);
+    }
+
+    /// The same from any column on.
+    #[inline(always)]
+    pub(super) fn read_floats_at(
+        &self,
+        simd: impl Simd,
+        (row, col): (usize, usize),
+        out: &mut [f32],
+    ) {
+        let range = row * self.cols + col..row * self.cols + col + out.len();
         match self.values {
             Values::F32(values) => out.copy_from_slice(&values[range]),
             Values::F16(values) => widen_f16(simd, &values[range], out),
@@ -243,5 +254,12 @@ pub(crate) fn narrow<T: Float>(values: &[f32]) -> Vec<T> {
     threads::for_each(chunks, values.len(), |(out, values)| {
         with_simd!(kernel, |_| T::round_all(values, out))
     });
+    out
+}
+
+/// All of a stack of floats.
+pub(crate) fn widen(x: &Matrices) -> Vec<f32> {
+    let mut out = vec![0.; x.total_rows() * x.cols];
+    with_simd!(Kernel::current(), |simd| x.read_floats(simd, 0, &mut out));
     out
 }

@@ -1,8 +1,8 @@
 //! The CPU kernels: slices in, slices out. Callers have checked every size.
 //!
 //! Imports run one way: the layers (`linear`, `mlp`) use `matmul`, which uses `quantize` and
-//! `matrices`. The ops between layers (`attention`, `head_matmul`, `norm`, `rope`) use `rows` and
-//! `matrices`. All use `kernel`, `simd`, `threads` and `scratch`.
+//! `matrices`. The ops between layers (`attention`, `gate`, `head_matmul`, `norm`, `recurrent`,
+//! `rope`) use `rows` and `matrices`. All use `kernel`, `simd`, `threads` and `scratch`.
 //! `docs/cpu.md` explains the design.
 
 #[macro_use]
@@ -12,6 +12,7 @@ mod activation;
 mod attention;
 mod batch;
 mod float;
+mod gate;
 mod head_matmul;
 mod linear;
 mod matmul;
@@ -19,6 +20,7 @@ mod matrices;
 mod mlp;
 mod norm;
 mod quantize;
+mod recurrent;
 mod rope;
 mod route;
 mod rows;
@@ -28,13 +30,15 @@ mod simd;
 mod threads;
 
 pub(crate) use attention::Attention;
+pub(crate) use gate::{GatedNorm, sigmoid_gate};
 pub(crate) use head_matmul::head_matmul;
 pub(crate) use kernel::kernel_names;
 pub(crate) use linear::Linear;
-pub(crate) use matrices::{Matrices, Scaled, Values, dequantize, narrow};
+pub(crate) use matrices::{Matrices, Scaled, Values, dequantize, narrow, widen};
 pub(crate) use mlp::{Mlp, SharedExpert, masked_matmul};
 pub(crate) use norm::Norm;
 pub(crate) use quantize::{Quantizer, largest_magnitude_of};
+pub(crate) use recurrent::{Conv, Scan, Span};
 pub(crate) use rope::{FloatsMut, HeadCopy, Turns};
 pub(crate) use route::{Routes, route};
 pub(crate) use sample::sample;

@@ -14,12 +14,14 @@ pub(crate) struct Turns {
     table: Scratch,
     pairs: usize,
     interleaved: bool,
+    /// Each token's factor for its queries, if they grow.
+    pub growth: Option<Vec<f32>>,
 }
 
 impl Turns {
     pub(crate) fn new(rotation: &Rotation, entries: &[BatchEntry]) -> Self {
         const CYCLES_AN_ANGLE: usize = 40;
-        let Rotation { frequencies, amplitude, interleaved } = rotation;
+        let Rotation { frequencies, amplitude, interleaved, growth } = rotation;
         let pairs = frequencies.len();
         let angles = entries.iter().map(|entry| entry.tokens).sum::<usize>() * pairs;
         let mut table = Scratch::new(2 * angles);
@@ -31,7 +33,9 @@ impl Turns {
                 (row[pair], row[pairs + pair]) = (cos * amplitude, sin * amplitude);
             }
         });
-        Self { table, pairs, interleaved: *interleaved }
+        let positions = entries.iter().flat_map(BatchEntry::positions);
+        let growth = growth.map(|growth| positions.map(|position| growth.at(position)).collect());
+        Self { table, pairs, interleaved: *interleaved, growth }
     }
 
     #[inline(always)]
@@ -65,6 +69,8 @@ pub(crate) enum FloatsMut<'a> {
 pub(crate) struct HeadCopy<'a> {
     pub norm: Option<Norm<'a>>,
     pub turns: Option<&'a Turns>,
+    /// One for each token.
+    pub factors: Option<&'a [f32]>,
     /// If given, the output is a pool of these sequences' pages. Otherwise it has a row for each token.
     pub cache_of: Option<&'a [BatchEntry]>,
     pub out_width: usize,
@@ -111,6 +117,9 @@ impl HeadCopy<'_> {
                     }
                     if let Some(turns) = self.turns {
                         turns.rotate(token, values);
+                    }
+                    if let Some(factors) = self.factors {
+                        values.iter_mut().for_each(|value| *value *= factors[token]);
                     }
                     let start = (head * block_tokens + offset) * self.out_width + self.first_col;
                     T::round_all(values, &mut block[start..][..values.len()]);

@@ -1,4 +1,4 @@
-//! Sizes past which a call is refused before it allocates. All lie well above real models.
+//! Sizes past which a call is refused before it allocates. All lie at or above real models'.
 
 /// Experts that a router chooses from.
 pub(crate) const MAX_EXPERTS: usize = 2048;
@@ -16,3 +16,7 @@ pub(crate) const MAX_LAYERS: usize = 1 << 12;
 pub(crate) const MAX_HEADS: usize = 1 << 12;
 /// Channels of one head. Latent attention may have two parts of this width.
 pub(crate) const MAX_HEAD_WIDTH: usize = 1 << 12;
+/// Channels of a scan's keys. A GPU keeps a column of the state in the registers of eight lanes.
+pub(crate) const MAX_SCAN_KEY_WIDTH: usize = 256;
+/// Tokens that a short convolution spans.
+pub(crate) const MAX_CONV_TAPS: usize = 8;

@@ -12,6 +12,7 @@ mod routing;
 mod sampling;
 mod scale;
 mod scale_search;
+mod scan;
 mod swizzle;
 
 pub use activation::MlpActivation;
@@ -22,12 +23,14 @@ pub use paging::{BatchEntry, KvShape, LatentSizes};
 pub(crate) use paging::{PAGE_TOKENS, first_visible_page, is_decoding};
 pub(crate) use recipe::magnitude_bits;
 pub use recipe::{Recipe, ScaleRounding};
-pub(crate) use rope::Rotation;
+pub(crate) use rope::{QueryGrowth, Rotation};
 pub(crate) use routing::Dispatch;
 pub use routing::{Routing, Scoring};
 pub(crate) use sampling::{Choice, Draw, Logprob, MAX_LIKELIEST, NEGLIGIBLE_SCORE, NO_TOKEN};
 pub use sampling::{Sampled, Sampling};
 pub(crate) use scale::{BlockScale, GlobalScale};
+pub use scan::ScanHeads;
+pub(crate) use scan::{L2_NORM_EPS, ScanRule, ZERO_STATE};
 pub use swizzle::ScaleLayout;
 pub(crate) use swizzle::{swizzled_index, swizzled_shape};
 

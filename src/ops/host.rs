@@ -4,8 +4,11 @@ use crate::cpu::{self, Matrices, Values};
 use crate::tensor::{Operand, WeightStack};
 use bytemuck::{Pod, cast_slice};
 use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, DType, Device, Layout, Result, Storage, StorageRef, Tensor, bail};
+use candle_core::{
+    CpuStorage, DType, Device, InplaceOp1, Layout, Result, Storage, StorageRef, Tensor, bail,
+};
 use float8::F8E4M3;
+use std::cell::RefCell;
 
 /// Keeps a tensor's elements borrowed.
 pub(super) struct Locked<'a>(Lock<'a>, &'a Layout);
@@ -129,6 +132,33 @@ pub(crate) fn with_bytes<T>(tensor: &Tensor, read: impl FnOnce(&[u8]) -> T) -> R
 /// The elements of an optional F32 tensor.
 pub(super) fn floats(tensor: Option<&Tensor>) -> Result<Option<Vec<f32>>> {
     tensor.map(|tensor| tensor.flatten_all()?.to_vec1()).transpose()
+}
+
+/// The elements of a contiguous float tensor.
+pub(super) fn widened(tensor: &Tensor) -> Result<Vec<f32>> {
+    Ok(cpu::widen(&Locked::new(tensor).matrices()?))
+}
+
+/// Lends all of an F32 tensor's storage for writing, which candle does only for an op.
+pub(super) fn with_f32_mut(
+    tensor: &Tensor,
+    body: impl Fn(&mut [f32]) -> Vec<f32>,
+) -> Result<Vec<f32>> {
+    struct Lend<Body>(Body, RefCell<Vec<f32>>);
+
+    impl<Body: Fn(&mut [f32]) -> Vec<f32>> InplaceOp1 for Lend<Body> {
+        fn name(&self) -> &'static str {
+            "candle-fp8 state"
+        }
+
+        fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
+            let CpuStorage::F32(all) = storage else { bail!("a state is not F32") };
+            self.1.replace(self.0(all));
+            Ok(())
+        }
+    }
+    let op = Lend(body, RefCell::default());
+    tensor.inplace_op1(&op).map(|()| op.1.take())
 }
 
 /// The bits of a U32 or I32 tensor.

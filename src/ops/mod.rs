@@ -1,4 +1,4 @@
-//! Quantizing, products, routing, norms and attention as candle custom ops, on the CPU and on CUDA.
+//! Quantizing, products, routing, norms, attention and scans as candle custom ops, on the CPU and on CUDA.
 //!
 //! Inputs are F32, F16 or BF16, with any leading axes and any strides. No op has a gradient:
 //! asking for one is an error.
@@ -10,6 +10,7 @@ pub(crate) mod attention;
 pub(crate) mod check;
 mod convert;
 mod dequantize;
+mod gate;
 mod graph;
 mod head_matmul;
 mod host;
@@ -20,6 +21,7 @@ mod norm;
 mod overlap;
 mod projection;
 mod quantize;
+mod recurrent;
 mod route;
 mod sample;
 mod stream_order;
@@ -27,13 +29,14 @@ mod swizzle;
 mod tokens;
 mod zeros;
 
-pub use crate::format::BatchEntry;
+pub use crate::format::{BatchEntry, ScanHeads};
 pub use attention::{Attention, Batch, KvPages, Qkv, Rope, rope_and_cache};
 pub(crate) use attention::{
     Claim, Entries, Lease, Ledger, MOST_ABSORBED_PROMPT_TOKENS, Owner, TableLayout, plan_expansion,
 };
 pub use convert::{from_fnuz, requantize_to_max_scale, to_fnuz};
 pub use dequantize::dequantize;
+pub use gate::GatedNorm;
 pub use graph::Graph;
 pub(crate) use graph::{GraphMemory, Recording, has_graphs};
 pub use head_matmul::head_matmul;
@@ -47,6 +50,8 @@ pub(crate) use projection::Projection;
 pub use projection::scaled_matmul;
 pub(crate) use quantize::{largest_magnitude, quantize_for_magnitude};
 pub use quantize::{masked_quantize, masked_silu_mul_quantize, quantize, quantize_with_scale};
+pub use recurrent::{Recurrent, Scan, ScanInput, ShortConv};
+pub(crate) use recurrent::{Spans, StatePool, Written};
 pub use route::route;
 pub use sample::sample;
 pub(crate) use sample::{read_sampled, sample_rows, write_draws};

@@ -82,7 +82,7 @@ impl KvCache {
     ) -> Result<Self> {
         check::supported(device)?;
         let store = Store::new(states, capacity, device)?;
-        let runner = model.map(|model| Runner::new(model, device)).transpose()?;
+        let runner = model.map(|model| Runner::new(model, &store.layers)).transpose()?;
         Ok(Self { order: StreamOrder::new(device)?, runner, store })
     }
 
@@ -165,9 +165,10 @@ impl KvCache {
 
     /// Cuts `sequence` back to its first `tokens` tokens.
     ///
-    /// Recurrent layers can return only to the end of an earlier step. A full cache takes back such
-    /// states, and the pages that a window has passed, the oldest first. A cut that needs what is
-    /// gone is [`CacheError::NotHeld`].
+    /// Recurrent layers can return to the end of an earlier step. Those of this crate's ops can also
+    /// return to each result of a step of up to 8 tokens, if the cache had room for those states.
+    /// A full cache takes back such states, and the pages that a window has passed, the oldest
+    /// first. A cut that needs what is gone is [`CacheError::NotHeld`].
     pub fn truncate(&mut self, sequence: SequenceId, tokens: usize) -> Result<()> {
         self.store.truncate(sequence, tokens)
     }

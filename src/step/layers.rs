@@ -4,12 +4,9 @@ use super::state::{Capacity, Kind, State};
 use crate::error::about;
 use crate::format::PAGE_TOKENS;
 use crate::format::limits::MAX_LAYERS;
-use crate::ops::{KvPages, Owner, zeros};
-use candle_core::{DType, Device, Result, Shape, Tensor, bail};
+use crate::ops::{KvPages, Owner, StatePool};
+use candle_core::{DType, Device, Result, Shape, bail};
 use std::sync::atomic::{AtomicU64, Ordering};
-
-/// Far more than fit any memory at a real size.
-const MAX_RECURRENT_STATES: usize = 1 << 20;
 
 #[derive(Debug)]
 pub(super) struct Layers {
@@ -34,32 +31,6 @@ pub(super) enum Place {
 pub(super) struct PageTable {
     pub id: u64,
     pub window: usize,
-}
-
-/// One tensor of a recurrent state, for every slot.
-#[derive(Debug)]
-pub(super) struct StatePool {
-    /// `[1 + slots, elements]`. The first row stays zero, for empty sequences to start from.
-    pub rows: Tensor,
-    pub shape: Shape,
-}
-
-impl StatePool {
-    fn new(shape: &Shape, slots: usize, dtype: DType, device: &Device) -> Result<Self> {
-        if !(2..=MAX_RECURRENT_STATES).contains(&slots) {
-            bail!("the cache has {slots} recurrent states; expected 2 to {MAX_RECURRENT_STATES}")
-        }
-        if shape.dims().contains(&0) {
-            bail!("a recurrent state has shape {:?}; expected no size of zero", shape.dims())
-        }
-        let dims = [&[1 + slots], shape.dims()].concat();
-        let rows = zeros("a recurrent state", &dims, dtype, device)?.reshape((1 + slots, ()))?;
-        Ok(Self { rows, shape: shape.clone() })
-    }
-
-    pub fn row_of(slot: Option<u32>) -> u32 {
-        slot.map_or(0, |slot| slot + 1)
-    }
 }
 
 pub(super) fn check_layer_count(layers: usize) -> Result<()> {

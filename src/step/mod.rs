@@ -20,5 +20,5 @@ mod transaction;
 pub use cache::KvCache;
 pub use error::CacheError;
 pub use input::Input;
-pub use model::{Model, Recurrent, Step};
+pub use model::{Model, Step};
 pub use state::{Capacity, State};

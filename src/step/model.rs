@@ -1,8 +1,8 @@
 //! What a model implements, and what it is given in each step.
 
-use super::layers::{Layers, Place, StatePool};
+use super::layers::{Layers, Place};
 use super::state::State;
-use crate::ops::{self, Batch, KvPages};
+use crate::ops::{self, Batch, KvPages, Recurrent, Spans, Written};
 use candle_core::{Result, Tensor, bail};
 use std::cell::Cell;
 use std::fmt;
@@ -106,11 +106,10 @@ pub struct Step<'a> {
     /// `None` if the results are of all rows.
     pub(super) result_rows: Option<&'a Tensor>,
     pub(super) has_selected: Cell<bool>,
-    pub(super) lengths: &'a [usize],
-    /// The rows of the recurrent pools that each sequence starts from, and that it ends in.
-    pub(super) state_rows: &'a [Tensor; 2],
+    /// `None` if there are no recurrent layers.
+    pub(super) spans: Option<&'a Spans>,
     /// For each recurrent layer.
-    pub(super) has_written: Vec<Cell<bool>>,
+    pub(super) written: Vec<Cell<Written>>,
     pub(super) sum: Option<Sum<'a>>,
 }
 
@@ -130,8 +129,11 @@ impl Step<'_> {
 
     /// The recurrent state of a layer, by its index in [`Model::states`].
     pub fn recurrent(&self, layer: usize) -> Result<Recurrent<'_>> {
-        match self.layers.places.get(layer) {
-            Some(&Place::Recurrent(index)) => Ok(Recurrent { step: self, layer, index }),
+        match self.layers.places.get(layer).zip(self.spans) {
+            Some((&Place::Recurrent(index), spans)) => {
+                let (pools, written) = (&self.layers.recurrent[index], &self.written[index]);
+                Ok(Recurrent { layer, pools, spans, written })
+            }
             _ => bail!("layer {layer} is not recurrent; expected `State::recurrent` at that index"),
         }
     }
@@ -168,9 +170,10 @@ impl Step<'_> {
     /// The slot for a new state holds another sequence's until it is written.
     pub(super) fn check_states_written(&self) -> Result<()> {
         for (layer, place) in self.layers.places.iter().enumerate() {
-            if matches!(*place, Place::Recurrent(index) if !self.has_written[index].get()) {
+            if matches!(*place, Place::Recurrent(index) if self.written[index].get() == Written::Nothing)
+            {
                 bail!(
-                    "layer {layer} did not write its state; expected a call of `Recurrent::write`"
+                    "layer {layer} did not write its state; expected an op that takes it, or `Recurrent::write`"
                 )
             }
         }
@@ -181,57 +184,5 @@ impl Step<'_> {
 impl fmt::Debug for Step<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Step").field("rows", &self.batch.tokens()).finish_non_exhaustive()
-    }
-}
-
-/// One layer's recurrent state in a [`Step`]. Its tensors are those of [`State::recurrent`], with
-/// a first axis for the step's sequences.
-#[derive(Clone, Copy, Debug)]
-pub struct Recurrent<'a> {
-    step: &'a Step<'a>,
-    layer: usize,
-    index: usize,
-}
-
-impl Recurrent<'_> {
-    /// How many of the step's rows each sequence has. They lie one after the other.
-    pub fn lengths(&self) -> &[usize] {
-        self.step.lengths
-    }
-
-    /// The state before the step's tokens.
-    pub fn read(&self) -> Result<Vec<Tensor>> {
-        if self.step.has_written[self.index].get() {
-            bail!("layer {} read its state after it wrote it; expected the reverse", self.layer)
-        }
-        let [before, _] = self.step.state_rows;
-        let read = |pool: &StatePool| pool.rows.index_select(before, 0)?.reshape(self.dims(pool));
-        self.pools().iter().map(read).collect()
-    }
-
-    /// Sets the state after the step's tokens.
-    pub fn write(&self, state: &[Tensor]) -> Result<()> {
-        let found: Vec<_> = state.iter().map(|part| (part.dims().to_vec(), part.dtype())).collect();
-        let expected: Vec<_> =
-            self.pools().iter().map(|pool| (self.dims(pool), pool.rows.dtype())).collect();
-        if found != expected {
-            bail!("layer {} wrote a state of {found:?}; expected {expected:?}", self.layer)
-        }
-        let [_, after] = self.step.state_rows;
-        for (pool, part) in self.pools().iter().zip(state) {
-            let part = part.contiguous()?.reshape((self.lengths().len(), ()))?;
-            let rows = after.unsqueeze(1)?.broadcast_as(part.shape())?.contiguous()?;
-            pool.rows.scatter_set(&rows, &part, 0)?;
-        }
-        self.step.has_written[self.index].set(true);
-        Ok(())
-    }
-
-    fn pools(&self) -> &[StatePool] {
-        &self.step.layers.recurrent[self.index]
-    }
-
-    fn dims(&self, pool: &StatePool) -> Vec<usize> {
-        [&[self.lengths().len()], pool.shape.dims()].concat()
     }
 }

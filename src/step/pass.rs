@@ -1,15 +1,15 @@
 //! One pass of some tokens through the model, as the few small arrays that the device gets.
 
 use super::input::{Input, NO_ID, Tokens};
-use super::layers::StatePool;
 use super::model::Model;
 use super::output::Output;
+use super::record::Record;
 use super::store::Store;
 use super::transaction::Transaction;
 use crate::Sampling;
-use crate::format::is_decoding;
+use crate::format::{ZERO_STATE, is_decoding};
 use crate::ops::attention::SequenceId;
-use crate::ops::{self, KvPages, MOST_ABSORBED_PROMPT_TOKENS, TableLayout};
+use crate::ops::{self, KvPages, MOST_ABSORBED_PROMPT_TOKENS, Spans, StatePool, TableLayout};
 use candle_core::{Result, Tensor};
 use std::ops::Range;
 
@@ -36,7 +36,9 @@ pub(super) struct PassShape {
     /// `None` if every row gives a result.
     pub result_rows: Option<usize>,
     /// Of each sequence, if the model has recurrent layers.
-    pub lengths: Vec<usize>,
+    lengths: Vec<usize>,
+    /// Whether a sequence goes on in the recurrent state that an earlier pass of the step wrote.
+    is_in_place: bool,
     pub output: Output,
     pub is_embedded: bool,
 }
@@ -57,7 +59,7 @@ pub(super) struct Arrays {
     pub ids: Tensor,
     pub positions: Tensor,
     pub result_rows: Option<Tensor>,
-    pub state_rows: [Tensor; 2],
+    pub spans: Option<Spans>,
 }
 
 impl PassShape {
@@ -67,12 +69,21 @@ impl PassShape {
             end += len;
             words.narrow(0, end - len, len)
         };
-        Ok(Arrays {
-            ids: next(self.rows)?,
-            positions: next(self.rows)?,
-            result_rows: self.result_rows.map(&mut next).transpose()?,
-            state_rows: [next(self.lengths.len())?, next(self.lengths.len())?],
-        })
+        let (ids, positions) = (next(self.rows)?, next(self.rows)?);
+        let (result_rows, count) =
+            (self.result_rows.map(&mut next).transpose()?, self.lengths.len());
+        let spans = match count {
+            0 => None,
+            _ => Some(Spans {
+                lengths: self.lengths.clone(),
+                starts: next(count + 1)?,
+                before: next(count)?,
+                after: next(count)?,
+                saves: next(self.rows)?,
+                is_in_place: self.is_in_place,
+            }),
+        };
+        Ok(Arrays { ids, positions, result_rows, spans })
     }
 
     pub fn output_rows(&self) -> usize {
@@ -117,6 +128,32 @@ fn padded(pieces: &[Piece]) -> Vec<Piece> {
     all
 }
 
+/// Appends the arrays of [`Spans`].
+fn write_spans(sequences: &[(&Record, Range<usize>)], words: &mut Vec<u32>) {
+    let row = |record: &Record, tokens| StatePool::row_of(record.slot_at(tokens));
+    // All passes of a long step write the slot of its end, and the later ones go on from there.
+    let after = |record: &Record| row(record, record.ids.len());
+    let before = |record: &Record| {
+        if record.done > record.committed { after(record) } else { row(record, record.done) }
+    };
+    let mut end = 0;
+    words.extend((!sequences.is_empty()).then_some(0));
+    for (_, positions) in sequences {
+        end += positions.len() as u32;
+        words.push(end);
+    }
+    words.extend(sequences.iter().map(|(record, _)| before(record)));
+    words.extend(sequences.iter().map(|(record, _)| after(record)));
+    for (record, positions) in sequences {
+        let first = words.len();
+        words.resize(first + positions.len() - 1, ZERO_STATE);
+        words.push(after(record));
+        for draft in record.drafts() {
+            words[first + draft.tokens - 1 - positions.start] = StatePool::row_of(Some(draft.slot));
+        }
+    }
+}
+
 impl Pass {
     /// `pieces` have their pages.
     pub fn new(
@@ -156,18 +193,10 @@ impl Pass {
         result_rows.resize(if is_every_row { 0 } else { count }, last_row.copied().unwrap_or(0));
         words.extend(result_rows);
 
-        let recurrent = if is_recurrent { &pieces[..] } else { &[] };
-        let records = recurrent.iter().map(|piece| record(piece.input));
-        let after = records.clone().map(|record| record.slot_at(record.ids.len()));
-        // The later passes of a long step go on in the slot that the first one wrote.
-        let before = records.map(|record| {
-            record.slot_at(if record.done > record.committed {
-                record.ids.len()
-            } else {
-                record.done
-            })
-        });
-        words.extend(before.chain(after).map(StatePool::row_of));
+        let recurrent = pieces.iter().filter(|_| is_recurrent);
+        let recurrent: Vec<_> =
+            recurrent.map(|of| (record(of.input), of.positions.clone())).collect();
+        write_spans(&recurrent, &mut words);
 
         let mut tables = transaction.entries(&counts);
         for table in &mut tables {
@@ -184,7 +213,8 @@ impl Pass {
             decoding_rows: rows.iter().filter(|(piece, _)| decodes(piece.input)).count(),
             prompt_tiles: layout.tiles(),
             result_rows: (!is_every_row).then_some(count),
-            lengths: recurrent.iter().map(|piece| piece.positions.len()).collect(),
+            lengths: recurrent.iter().map(|(_, positions)| positions.len()).collect(),
+            is_in_place: recurrent.iter().any(|(record, _)| record.done > record.committed),
             output,
             is_embedded: pieces
                 .iter()

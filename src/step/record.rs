@@ -120,6 +120,21 @@ impl Record {
         }
     }
 
+    /// The snapshots in the middle of the running step.
+    pub fn drafts(&self) -> &[Snapshot] {
+        &self.snapshots[self.draft_range()]
+    }
+
+    /// Lets go of those, and returns them.
+    pub fn take_drafts(&mut self) -> Vec<Snapshot> {
+        self.snapshots.drain(self.draft_range()).collect()
+    }
+
+    fn draft_range(&self) -> Range<usize> {
+        let up_to = |tokens| self.snapshots.partition_point(|kept| kept.tokens <= tokens);
+        up_to(self.committed)..up_to(self.ids.len() - 1)
+    }
+
     /// The slot of the recurrent states after `tokens`. An empty sequence has none.
     pub fn slot_at(&self, tokens: usize) -> Option<u32> {
         self.snapshots.iter().rfind(|kept| kept.tokens == tokens).map(|kept| kept.slot)

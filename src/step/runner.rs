@@ -7,13 +7,15 @@ use super::output::Output;
 use super::pass::{self, Arrays, Pass, PassShape, Piece};
 use super::store::Store;
 use super::transaction::{Passes, Transaction};
+use crate::format::is_decoding;
 use crate::format::limits::MAX_TOKENS;
 use crate::ops::attention::SequenceId;
-use crate::ops::{self, Batch, GraphMemory, Recording, TableLayout};
+use crate::ops::{self, Batch, GraphMemory, Recording, TableLayout, Written};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// A longer step takes several passes, which bounds its scratch memory.
@@ -28,6 +30,8 @@ pub(super) struct Runner {
     /// Where all graphs read their words and their draws.
     staging: [Tensor; 2],
     passes: u64,
+    /// Whether there are recurrent layers, and all have so far saved every state that was asked for.
+    saves_drafts: bool,
     pub replays: u64,
     pub model: Arc<dyn Model>,
 }
@@ -42,10 +46,19 @@ struct ShapeGraph {
 }
 
 impl Runner {
-    pub fn new(model: Arc<dyn Model>, device: &Device) -> Result<Self> {
+    pub fn new(model: Arc<dyn Model>, layers: &Layers) -> Result<Self> {
+        let (device, saves_drafts) = (&layers.device, !layers.recurrent.is_empty());
         let (graphs, memory) = Default::default();
         let staging = || Tensor::zeros(1 << 14, DType::U32, device);
-        Ok(Self { graphs, memory, staging: [staging()?, staging()?], passes: 0, replays: 0, model })
+        Ok(Self {
+            graphs,
+            memory,
+            staging: [staging()?, staging()?],
+            passes: 0,
+            saves_drafts,
+            replays: 0,
+            model,
+        })
     }
 
     /// For when the memory that they refer to moves.
@@ -116,8 +129,15 @@ impl Runner {
             let is_whole = |piece: &Piece| piece.positions.len() == inputs[piece.input].len();
             let is_only_pass = pieces.len() == inputs.len() && pieces.iter().all(is_whole);
             let kind = (output, may_replay && is_only_pass);
+            let has_drafts = self.saves_drafts && is_only_pass;
+            if has_drafts {
+                transaction.keep_drafts(&drafts(inputs, &pieces))?;
+            }
             let (pass, layout) = Pass::new(&transaction, inputs, &pieces, kind)?;
             let rows = self.run(transaction.store, inputs, &pass, layout, sum)?;
+            if has_drafts && !self.saves_drafts {
+                transaction.drop_drafts()?;
+            }
             outputs.push(rows.narrow(0, 0, pass.results.len())?);
             results.extend(pass.results);
             for piece in pieces {
@@ -173,10 +193,11 @@ impl Runner {
 
         let batch = Batch::in_tensor(layout, shape.rows, &words, pass.suits_graph);
         let arrays = shape.arrays(&words)?;
-        let model = &*self.model;
+        let (model, saves_drafts) = (&*self.model, Cell::from_mut(&mut self.saves_drafts));
         let compute = || {
             let x = embeddings.clone().map_or_else(|| model.embed(&arrays.ids), Ok)?;
-            let hidden = forward(model, (layers, &batch, sum), shape, &arrays, &x)?;
+            let (hidden, wrote_all) = forward(model, (layers, &batch, sum), shape, &arrays, &x)?;
+            saves_drafts.set(saves_drafts.get() && wrote_all);
             check_pages_written(store, inputs, &pass.pieces)?;
             shape.output.compute(model, &hidden, &draws)
         };
@@ -239,14 +260,25 @@ fn next_pieces(
     granted.map(piece).collect()
 }
 
-/// The hidden states of the rows whose results are wanted.
+/// The lengths within a step to which a caller may cut back: those after a short input's results.
+fn drafts(inputs: &[Input], pieces: &[Piece]) -> Vec<(SequenceId, Range<usize>)> {
+    let short = pieces.iter().filter(|piece| is_decoding(piece.positions.len()));
+    let lengths = |piece: &Piece| {
+        let (input, end) = (&inputs[piece.input], piece.positions.end);
+        (input.results > 1).then(|| (input.sequence, end + 1 - input.results..end))
+    };
+    short.filter_map(lengths).collect()
+}
+
+/// The hidden states of the rows whose results are wanted, and whether the recurrent layers wrote
+/// all states that the pass saves.
 fn forward(
     model: &dyn Model,
     (layers, batch, sum): (&Layers, &Batch, Option<Sum>),
     shape: &PassShape,
     arrays: &Arrays,
     x: &Tensor,
-) -> Result<Tensor> {
+) -> Result<(Tensor, bool)> {
     let step = Step {
         layers,
         batch,
@@ -254,9 +286,8 @@ fn forward(
         positions: &arrays.positions,
         result_rows: arrays.result_rows.as_ref(),
         has_selected: Cell::new(false),
-        lengths: &shape.lengths,
-        state_rows: &arrays.state_rows,
-        has_written: vec![Cell::new(false); layers.recurrent.len()],
+        spans: arrays.spans.as_ref(),
+        written: vec![Cell::new(Written::Nothing); layers.recurrent.len()],
         sum,
     };
     let hidden = model.forward(&step, x)?;
@@ -269,7 +300,7 @@ fn forward(
             shape.output_rows()
         )
     }
-    Ok(hidden)
+    Ok((hidden, step.written.iter().all(|layer| layer.get() == Written::AllStates)))
 }
 
 fn check_pages_written(store: &Store, inputs: &[Input], pieces: &[Piece]) -> Result<()> {

@@ -9,6 +9,7 @@ use crate::ops::attention::SequenceId;
 use crate::ops::{Claim, Entries, Lease};
 use candle_core::{Error, Result, bail};
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 /// How many passes a step may take.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -127,6 +128,33 @@ impl<'a> Transaction<'a> {
             }
         }
         Ok(transaction)
+    }
+
+    /// Takes slots for the recurrent states after each of a sequence's `lengths`, which lie within
+    /// the step. If they run out, the later lengths get none.
+    pub fn keep_drafts(&mut self, drafts: &[(SequenceId, Range<usize>)]) -> Result<()> {
+        let store = &mut *self.store;
+        let index = store.layers.tables.len();
+        store.reclaim(index, drafts.iter().map(|(_, lengths)| lengths.len()).sum());
+        for (sequence, lengths) in drafts {
+            let record = store.sequences.get_mut(sequence).ok_or_else(miscounted)?;
+            let slots = std::iter::from_fn(|| store.pools[index].take());
+            let last = record.snapshots.len() - 1;
+            let new = lengths.clone().zip(slots).map(|(tokens, slot)| Snapshot { tokens, slot });
+            record.snapshots.splice(last..last, new);
+        }
+        Ok(())
+    }
+
+    /// For when a layer did not write those states.
+    pub fn drop_drafts(&mut self) -> Result<()> {
+        let index = self.store.layers.tables.len();
+        for &sequence in &self.sequences {
+            for draft in self.store.record_mut(sequence)?.take_drafts() {
+                self.store.pools[index].release(draft.slot);
+            }
+        }
+        Ok(())
     }
 
     /// Takes pages for the next pass, and lowers each count to the tokens that got some.

@@ -14,6 +14,7 @@ mod layers;
 mod models;
 mod mutation;
 mod ops;
+mod recurrent;
 mod reference;
 mod shards;
 mod step;

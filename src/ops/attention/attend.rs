@@ -6,6 +6,7 @@ use super::{Batch, KvPages};
 use crate::cpu;
 use crate::format::limits::MAX_HEADS;
 use crate::ops::check;
+use crate::ops::gate::sigmoid_gate;
 use crate::ops::host::{self, Locked};
 use candle_core::{CpuStorage, CustomOp1, Layout, Result, Shape, Tensor, bail};
 use std::sync::Arc;
@@ -86,6 +87,18 @@ impl Attention {
             .try_for_each(|sinks| check::vector("the sinks", sinks, heads, device).map(drop))?;
         let (attention, pages, table) = (self.clone(), pages.clone(), table.clone());
         q.apply_op1(Attend { attention, q: q.clone(), pages, table, heads })
+    }
+
+    /// [`Self::forward`] times the sigmoid of `gate`, which has the output's shape, as in Qwen3.5.
+    pub fn forward_gated(
+        &self,
+        q: &Tensor,
+        gate: &Tensor,
+        pages: &KvPages,
+        batch: &Batch,
+    ) -> Result<Tensor> {
+        let out = self.forward(q, pages, batch)?;
+        sigmoid_gate(&out, gate)
     }
 
     pub(super) fn table_in<'a>(&self, pages: &KvPages, batch: &'a Batch) -> Result<&'a Arc<Table>> {

@@ -52,7 +52,9 @@ impl Attention {
 
         let shape = KvShape::new(heads, plain_width + rope_width, value_width);
         let pool = KvPages::new(shape, expansion.pages, cached.dtype(), &table.device)?;
-        Writer::to_cache(k_parts, Some(&v), None, &pool, &expansion.whole)?.run((0, 0))?;
+        let mut writer = Writer::new(None, &pool, &expansion.whole);
+        writer.add_to_cache(k_parts, Some(Part::new("v", &v, None, false)))?;
+        writer.run((0, 0))?;
         self.forward(q, &pool, &Batch::of_table(expansion.new.clone()))
     }
 }

@@ -1,7 +1,7 @@
 //! Rotary position embeddings.
 
-use crate::format::Rotation;
 use crate::format::limits::MAX_HEAD_WIDTH;
+use crate::format::{QueryGrowth, Rotation};
 use crate::ops::check;
 use candle_core::{Device, Result, Tensor, bail};
 use std::sync::Arc;
@@ -28,8 +28,12 @@ impl Rope {
                 MAX_HEAD_WIDTH / 2
             )
         }
-        let rotation =
-            Rotation { frequencies: frequencies.into(), amplitude: 1., interleaved: false };
+        let rotation = Rotation {
+            frequencies: frequencies.into(),
+            amplitude: 1.,
+            interleaved: false,
+            growth: None,
+        };
         let frequencies =
             check::constant_vector("the frequencies", &Tensor::new(frequencies, device)?)?;
         Ok(Self { rotation: Arc::new(rotation), frequencies })
@@ -44,6 +48,14 @@ impl Rope {
     /// Multiplies the rotated channels, as YaRN's attention factor does.
     pub fn with_amplitude(mut self, amplitude: f32) -> Self {
         Arc::make_mut(&mut self.rotation).amplitude = amplitude;
+        self
+    }
+
+    /// Multiplies all channels of the queries by `1 + beta * ln(1 + floor(position / period))`, as
+    /// Ministral 3 and Mistral 4 do. A period of 0 turns that off.
+    pub fn with_query_growth(mut self, beta: f32, period: usize) -> Self {
+        Arc::make_mut(&mut self.rotation).growth =
+            (period > 0).then_some(QueryGrowth { beta, period });
         self
     }
 

@@ -16,9 +16,10 @@ use candle_core::{CpuStorage, InplaceOp2, Layout, Result, Tensor, bail};
 #[derive(Clone, Copy, Debug)]
 pub struct Qkv<'a> {
     q: &'a Tensor,
-    k: &'a Tensor,
+    k: Option<&'a Tensor>,
     v: Option<&'a Tensor>,
     norms: [Option<&'a RmsNorm>; 2],
+    value_norm: Option<&'a RmsNorm>,
     rope_parts: Option<[&'a Tensor; 2]>,
 }
 
@@ -30,12 +31,22 @@ impl<'a> Qkv<'a> {
 
     /// For a latent cache. `latent` is `[tokens, 1, rank]`.
     pub fn latent(q: &'a Tensor, latent: &'a Tensor) -> Self {
-        Self { q, k: latent, v: None, norms: [None; 2], rope_parts: None }
+        Self { k: Some(latent), ..Self::queries(q) }
+    }
+
+    /// For a layer that reads another layer's pages. Nothing is written to them.
+    pub fn queries(q: &'a Tensor) -> Self {
+        Self { q, k: None, v: None, norms: [None; 2], value_norm: None, rope_parts: None }
     }
 
     /// Normalizes each head of the queries, and of the keys or the latent, before RoPE.
     pub fn with_norms(self, q: Option<&'a RmsNorm>, k: Option<&'a RmsNorm>) -> Self {
         Self { norms: [q, k], ..self }
+    }
+
+    /// Normalizes each head of the values, as Gemma 4 does.
+    pub fn with_value_norm(self, value_norm: Option<&'a RmsNorm>) -> Self {
+        Self { value_norm, ..self }
     }
 
     /// Rotates these in place of the queries and keys, and appends them to each head, as MLA does.
@@ -50,13 +61,16 @@ impl<'a> Qkv<'a> {
 ///
 /// All arithmetic is F32, and each result is rounded once.
 pub fn rope_and_cache(qkv: Qkv, rope: &Rope, pages: &KvPages, batch: &Batch) -> Result<Tensor> {
-    let Qkv { q, k, v, norms: [q_norm, k_norm], rope_parts } = qkv;
+    let Qkv { q, k, v, norms: [q_norm, k_norm], value_norm, rope_parts } = qkv;
+    if (k.is_none() && k_norm.is_some()) || (v.is_none() && value_norm.is_some()) {
+        bail!("there is a norm for keys or values that were not given; expected `Qkv::new`")
+    }
     let parts = |names: [&'static str; 2], x, norm, side: usize| {
         let rotated = rope_parts.map(|parts| Part::new(names[1], parts[side], None, true));
         [Part::new(names[0], x, norm, rope_parts.is_none())].into_iter().chain(rotated).collect()
     };
     let q_parts: Vec<Part> = parts(["q", "the rotated part of q"], q, q_norm, 0);
-    let k_parts = parts(["k", "the rotated part of k"], k, k_norm, 1);
+    let k_parts = k.map(|k| parts(["k", "the rotated part of k"], k, k_norm, 1));
     let q_width = q_parts.iter().map(|part| part.width()).sum();
     let heads = q.dims().get(1).copied().unwrap_or(0);
     if !(1..=MAX_HEADS).contains(&heads) || q_width > 2 * MAX_HEAD_WIDTH {
@@ -67,12 +81,15 @@ pub fn rope_and_cache(qkv: Qkv, rope: &Rope, pages: &KvPages, batch: &Batch) -> 
             2 * MAX_HEAD_WIDTH
         )
     }
-    let table = pages.table_in(batch, Access::Write)?;
+    let table = pages.table_in(batch, if k.is_some() { Access::Write } else { Access::Read })?;
     check::on_device("RoPE", &rope.frequencies, &table.device)?;
-    let mut writer = Writer::to_cache(k_parts, v, Some(rope), pages, table)?;
+    let mut writer = Writer::new(Some(rope), pages, table);
+    if let Some(k_parts) = k_parts {
+        writer.add_to_cache(k_parts, v.map(|v| Part::new("v", v, value_norm, false)))?;
+    }
     writer.add(q_parts, None, (heads, q_width))?;
     let q = writer.run((heads, q_width))?;
-    if let Some(owner) = pages.owner {
+    if let Some(owner) = pages.owner.filter(|_| k.is_some()) {
         table.claims().iter().for_each(|claim| claim.note_written(owner.layer));
     }
     Ok(q)
@@ -117,27 +134,27 @@ pub(super) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub(super) fn to_cache(
+    pub(super) fn new(rope: Option<&'a Rope>, pages: &'a KvPages, table: &'a Table) -> Self {
+        Self { copies: Vec::new(), rope, pages, table }
+    }
+
+    pub(super) fn add_to_cache(
+        &mut self,
         k_parts: Vec<Part<'a>>,
-        v: Option<&Tensor>,
-        rope: Option<&'a Rope>,
-        pages: &'a KvPages,
-        table: &'a Table,
-    ) -> Result<Self> {
-        let (mut writer, shape) = (Self { copies: Vec::new(), rope, pages, table }, pages.shape);
-        writer.add(k_parts, Some(&pages.keys), (shape.kv_heads, shape.key_width))?;
-        match (v, &pages.values) {
+        v: Option<Part<'a>>,
+    ) -> Result<()> {
+        let KvPages { keys, values, shape, .. } = self.pages;
+        self.add(k_parts, Some(keys), (shape.kv_heads, shape.key_width))?;
+        match (v, values) {
             (Some(v), Some(pool)) => {
-                let parts = vec![Part::new("v", v, None, false)];
-                writer.add(parts, Some(pool), (shape.kv_heads, shape.value_width))?
+                self.add(vec![v], Some(pool), (shape.kv_heads, shape.value_width))
             }
-            (None, None) => {}
+            (None, None) => Ok(()),
             (Some(_), None) => {
                 bail!("the KV cache is latent, but got values; expected `Qkv::latent`")
             }
             (None, Some(_)) => bail!("the KV cache has values, but got none; expected `Qkv::new`"),
         }
-        Ok(writer)
     }
 
     /// Checks `parts`, which lie side by side in `heads` heads of `width`.
@@ -235,6 +252,10 @@ impl InplaceOp2 for CopyOnCpu<'_> {
         let copy = cpu::HeadCopy {
             norm: norm.transpose()?,
             turns: self.turns.filter(|_| part.rotates),
+            factors: self
+                .turns
+                .filter(|_| pool.is_none())
+                .and_then(|turns| turns.growth.as_deref()),
             cache_of: pool.map(|_| &self.table.entries[..]),
             out_width: out_layout.dims()[out_layout.dims().len() - 1],
             first_col: *first_col,

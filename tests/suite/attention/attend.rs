@@ -17,6 +17,7 @@ on_every_device!(
     many_sequences_of_uneven_lengths,
     a_nan_stays_in_its_sequence,
     expanded_and_absorbed_latents_agree,
+    the_gate_multiplies_by_its_sigmoid,
     bad_arguments_are_refused,
 );
 
@@ -163,6 +164,8 @@ fn every_kernel(device: &Device) -> Result<()> {
         grouped(2, 1, 64, 64),
         grouped(2, 1, 128, 128),
         grouped(2, 2, 192, 128),
+        grouped(2, 1, 256, 256),
+        grouped(2, 1, 512, 512),
         latent(2, 512, 64),
     ];
     for heads in shapes.into_iter().chain([grouped(2, 1, 10, 7)]) {
@@ -181,6 +184,9 @@ fn mixed_steps_of_any_shape(device: &Device) -> Result<()> {
         grouped(3, 3, 192, 128),
         grouped(6, 2, 80, 40),
         grouped(4, 2, 256, 256),
+        grouped(2, 2, 136, 200),
+        grouped(3, 1, 512, 512),
+        grouped(2, 1, 264, 392),
         grouped(9, 3, 10, 7),
         grouped(2, 1, 300, 300),
         latent(18, 512, 64),
@@ -202,12 +208,16 @@ fn mixed_steps_of_any_shape(device: &Device) -> Result<()> {
     cases.finish()
 }
 
-/// An H100 cuts these heads' keys into 33, 66 and 132 splits, of tiles of 64, 64 and 32 keys.
+/// An H100 cuts these heads' keys into 33 to 264 splits, of tiles of 16 to 64 keys.
 fn lengths_around_pages_and_splits(device: &Device) -> Result<()> {
     let mut cases = Cases::default();
-    for (heads, dtype) in
-        [(grouped(8, 8, 64, 64), BF16), (grouped(8, 4, 128, 128), F16), (latent(2, 512, 64), F16)]
-    {
+    for (heads, dtype) in [
+        (grouped(8, 8, 64, 64), BF16),
+        (grouped(8, 4, 128, 128), F16),
+        (grouped(2, 2, 256, 256), BF16),
+        (grouped(1, 1, 512, 512), F16),
+        (latent(2, 512, 64), F16),
+    ] {
         let edges = [32, 64, 96, 128, 192, 33 * 64, 66 * 64];
         for length in edges.into_iter().flat_map(|edge| [edge - 1, edge, edge + 1]) {
             cases.check(format!("{heads:?}, {length} keys"), || {
@@ -222,10 +232,11 @@ fn lengths_around_pages_and_splits(device: &Device) -> Result<()> {
 }
 
 fn the_longest_sequences(device: &Device) -> Result<()> {
-    let shapes = [grouped(2, 1, 64, 64), grouped(2, 1, 128, 128), latent(2, 512, 64)];
-    for heads in &shapes[..if device.is_cpu() { 1 } else { 3 }] {
+    let shapes = [64, 128, 256, 512].map(|width| grouped(2, 1, width, width));
+    let shapes = shapes.into_iter().chain([latent(2, 512, 64)]);
+    for heads in shapes.take(if device.is_cpu() { 1 } else { usize::MAX }) {
         for (past, new) in [(131_070, 1), (131_071, 1), (131_072 - 12, 12)] {
-            let step = Step::new(*heads, &[(past, new)], BF16, device)?;
+            let step = Step::new(heads, &[(past, new)], BF16, device)?;
             step.check(None, false, 12).with_context(|| format!("{heads:?} after {past}"))?;
             if new > 1 {
                 step.check(Some(4097), true, 12)?;
@@ -247,7 +258,8 @@ fn many_sequences_of_uneven_lengths(device: &Device) -> Result<()> {
 }
 
 fn a_nan_stays_in_its_sequence(device: &Device) -> Result<()> {
-    for heads in [grouped(4, 2, 128, 128), grouped(4, 2, 10, 7), latent(4, 512, 64)] {
+    let shapes = [128, 256, 512].map(|width| grouped(4, 2, width, width));
+    for heads in shapes.into_iter().chain([grouped(4, 2, 10, 7), latent(4, 512, 64)]) {
         let step =
             Step::new(heads, &[(70, 20), (300, 1), (5, 40), (200, 1), (9, 30)], BF16, device)?;
         let run = |q: &Tensor| Attention::new(step.scale()).forward(q, &step.pages, &step.batch);
@@ -291,6 +303,31 @@ fn expanded_and_absorbed_latents_agree(device: &Device) -> Result<()> {
         let absorbed = Tensor::cat(&[absorbed, q.narrow(2, plain, rope)?], 2)?;
         let mixed = attention.forward(&absorbed, &step.pages, &step.batch)?;
         ensure_close(&expanded, &ops::head_matmul(&mixed, &up.narrow(1, plain, plain)?)?, error)?;
+    }
+    Ok(())
+}
+
+/// The gate lies beside each head's query, as in Qwen3.5.
+fn the_gate_multiplies_by_its_sigmoid(device: &Device) -> Result<()> {
+    for (dtype, width) in [(BF16, 256), (F16, 64), (F32, 7)] {
+        let step = Step::new(grouped(4, 2, width, width), &[(70, 20), (3, 1)], dtype, device)?;
+        let gate = random((21, 4, 2 * width), 6, dtype, device)?.0.narrow(2, width, width)?;
+        let (attention, Step { q, pages, batch, .. }) = (Attention::new(step.scale()), &step);
+        let plain = values(&attention.forward(q, pages, batch)?)?;
+        let expected: Vec<_> = plain
+            .iter()
+            .zip(values(&gate)?)
+            .map(|(out, gate)| out / (1. + (-gate).exp()))
+            .collect();
+        ensure_within(
+            &values(&attention.forward_gated(q, &gate, pages, batch)?)?,
+            &expected,
+            bound(dtype),
+        )?;
+        ensure_refused(
+            attention.forward_gated(q, &gate.narrow(1, 0, 2)?, pages, batch),
+            &["the gate has shape"],
+        )?;
     }
     Ok(())
 }

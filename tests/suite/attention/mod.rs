@@ -21,7 +21,7 @@ fn random(
 }
 
 /// The documented error of one op.
-fn bound(dtype: DType) -> f64 {
+pub fn bound(dtype: DType) -> f64 {
     match dtype {
         DType::BF16 => 5e-3,
         DType::F16 => 1e-3,

@@ -8,6 +8,7 @@ use candle_fp8::ops::{Batch, BatchEntry, KvPages, Qkv, RmsNorm, Rope, rope_and_c
 on_every_device!(
     heads_are_normed_rotated_and_cached,
     latents_get_their_rotated_parts,
+    values_are_normed_and_queries_grow,
     bad_arguments_are_refused
 );
 
@@ -150,6 +151,34 @@ fn latents_get_their_rotated_parts(device: &Device) -> Result<()> {
             let (latent, rope) = k_values[token * k_width..][..k_width].split_at(rank);
             [rms_norm(latent, &weight_values, EPS), twin.rotated(rope, places[token].0)].concat()
         })?;
+    }
+    Ok(())
+}
+
+/// The values come from the keys' projection, and a second layer's queries leave the pages alone.
+fn values_are_normed_and_queries_grow(device: &Device) -> Result<()> {
+    let (batch, places) = batch(device)?;
+    for (dtype, width, pairs) in [(DType::BF16, 512, 64), (DType::F32, 7, 2)] {
+        let (twin, rope) = Twin::new(pairs, false, device)?;
+        let rope = rope.with_query_growth(0.5, 64);
+        let (qk, all) = random((11, 3, width), 1, dtype, device)?;
+        let (weight, weight_values) = random(width, 2, dtype, device)?;
+        let (norm, q, k) = (RmsNorm::new(&weight, EPS)?, qk.narrow(1, 0, 2)?, qk.narrow(1, 2, 1)?);
+        let pages = KvPages::new(KvShape::new(1, width, width), POOL_PAGES, dtype, device)?;
+        let stored = |token: usize, head: usize| &all[(token * 3 + head) * width..][..width];
+        let rotated = |token: usize, head| twin.rotated(stored(token, head), places[token].0);
+        for input in [Qkv::new(&q, &k, &k).with_value_norm(Some(&norm)), Qkv::queries(&q)] {
+            ensure_queries(&rope_and_cache(input, &rope, &pages, &batch)?, |token, head| {
+                let factor = 1. + 0.5 * ((places[token].0 / 64) as f64).ln_1p();
+                rotated(token, head).iter().map(|value| value * factor).collect()
+            })?;
+            ensure_cached(pages.keys(), &places, |token, _| rotated(token, 2))?;
+            ensure_cached(pages.values().context("no values")?, &places, |token, _| {
+                rms_norm(stored(token, 2), &weight_values, EPS)
+            })?;
+        }
+        let stray = Qkv::queries(&q).with_value_norm(Some(&norm));
+        ensure_refused(rope_and_cache(stray, &rope, &pages, &batch), &["norm", "not given"])?;
     }
     Ok(())
 }

@@ -56,6 +56,9 @@ struct RopeAndCache {
   // The channels of a pair are neighbours; otherwise they are `pairs` apart.
   int32_t interleaved;
   float amplitude;
+  // Queries are multiplied by `1 + growth * ln(1 + position / growth_period)`, unless that is 0.
+  int32_t growth_period;
+  float growth;
 };
 
 // Consecutive tokens of one sequence.

@@ -1,9 +1,11 @@
 // Generated from src/cuda/abi by scripts/generate-abi. Do not edit.
 #include "abi/attention.h"
 #include "abi/common.h"
+#include "abi/gate.h"
 #include "abi/gemm.h"
 #include "abi/moe.h"
 #include "abi/quantize.h"
+#include "abi/recurrent.h"
 #include "abi/sample.h"
 #include "abi/step.h"
 #include "abi/weights.h"
@@ -29,7 +31,7 @@ OFFSET(Query, token, 0);
 OFFSET(Query, position, 4);
 OFFSET(Query, slot, 8);
 OFFSET(Query, first_page, 12);
-SIZE(RopeAndCache, 400);
+SIZE(RopeAndCache, 408);
 OFFSET(RopeAndCache, copies, 0);
 OFFSET(RopeAndCache, queries, 360);
 OFFSET(RopeAndCache, frequencies, 368);
@@ -39,6 +41,8 @@ OFFSET(RopeAndCache, query_count, 384);
 OFFSET(RopeAndCache, pairs, 388);
 OFFSET(RopeAndCache, interleaved, 392);
 OFFSET(RopeAndCache, amplitude, 396);
+OFFSET(RopeAndCache, growth_period, 400);
+OFFSET(RopeAndCache, growth, 404);
 SIZE(QueryTile, 8);
 OFFSET(QueryTile, first_query, 0);
 OFFSET(QueryTile, queries, 4);
@@ -118,6 +122,29 @@ OFFSET(InputRows, rows, 64);
 OFFSET(InputRows, row_weights, 112);
 OFFSET(InputRows, activation, 120);
 OFFSET(InputRows, interleaved, 140);
+SIZE(Strided, 16);
+OFFSET(Strided, data, 0);
+OFFSET(Strided, stride, 8);
+SIZE(GatedNorm, 64);
+OFFSET(GatedNorm, x, 0);
+OFFSET(GatedNorm, gate, 8);
+OFFSET(GatedNorm, weight, 24);
+OFFSET(GatedNorm, out, 32);
+OFFSET(GatedNorm, dtype, 40);
+OFFSET(GatedNorm, rows, 44);
+OFFSET(GatedNorm, groups, 48);
+OFFSET(GatedNorm, width, 52);
+OFFSET(GatedNorm, gates_first, 56);
+OFFSET(GatedNorm, eps, 60);
+SIZE(SigmoidGate, 56);
+OFFSET(SigmoidGate, x, 0);
+OFFSET(SigmoidGate, gate, 8);
+OFFSET(SigmoidGate, gate_head_stride, 24);
+OFFSET(SigmoidGate, out, 32);
+OFFSET(SigmoidGate, dtype, 40);
+OFFSET(SigmoidGate, tokens, 44);
+OFFSET(SigmoidGate, heads, 48);
+OFFSET(SigmoidGate, width, 52);
 SIZE(Tokens, 48);
 OFFSET(Tokens, data, 0);
 OFFSET(Tokens, source_row, 8);
@@ -288,6 +315,43 @@ OFFSET(Swizzle, matrices, 16);
 OFFSET(Swizzle, rows, 24);
 OFFSET(Swizzle, cols, 32);
 OFFSET(Swizzle, inverse, 40);
+SIZE(Spans, 32);
+OFFSET(Spans, starts, 0);
+OFFSET(Spans, before, 8);
+OFFSET(Spans, saves, 16);
+OFFSET(Spans, count, 24);
+OFFSET(Spans, rows, 28);
+SIZE(Conv, 96);
+OFFSET(Conv, spans, 0);
+OFFSET(Conv, x, 32);
+OFFSET(Conv, weight, 48);
+OFFSET(Conv, bias, 56);
+OFFSET(Conv, pool, 64);
+OFFSET(Conv, out, 72);
+OFFSET(Conv, channels, 80);
+OFFSET(Conv, dtype, 88);
+OFFSET(Conv, taps, 92);
+SIZE(Scan, 272);
+OFFSET(Scan, input, 0);
+OFFSET(Scan, norm, 96);
+OFFSET(Scan, steps, 160);
+OFFSET(Scan, betas, 176);
+OFFSET(Scan, constants, 192);
+OFFSET(Scan, pool, 200);
+OFFSET(Scan, out, 208);
+OFFSET(Scan, chunks, 216);
+OFFSET(Scan, key_heads, 224);
+OFFSET(Scan, value_heads, 228);
+OFFSET(Scan, key_width, 232);
+OFFSET(Scan, value_width, 236);
+OFFSET(Scan, q_col, 240);
+OFFSET(Scan, k_col, 244);
+OFFSET(Scan, v_col, 248);
+OFFSET(Scan, least_step, 252);
+OFFSET(Scan, most_step, 256);
+OFFSET(Scan, l2_norm_eps, 260);
+OFFSET(Scan, most_serial_tokens, 264);
+OFFSET(Scan, is_vectorized, 268);
 SIZE(ChunkSummary, 40);
 OFFSET(ChunkSummary, best_score, 0);
 OFFSET(ChunkSummary, winner, 8);

@@ -23,8 +23,8 @@ struct Shared {
   static constexpr bool kLatent = kIsLatent;
   static constexpr int kStages = kKeyWidth == 64 ? 4 : 2;
 
-  // A latent query would not fit a warp's registers, so two warps halve its channels.
-  static constexpr int kParts = kLatent ? 2 : 1;
+  // A wider query would not fit a warp's registers, so two warps halve its channels.
+  static constexpr int kParts = kKeyWidth > 256 ? 2 : 1;
   using QueryFragments = uint32_t[kKeyWidth / 16 / kParts][4];
 
   KvTile<T, kKeys, kKeyWidth> tiles[kStages][kLatent ? 1 : 2];
@@ -199,6 +199,7 @@ extern "C" cudaError_t fp8_attend_decode(const Attend* p, const Queue* queue) {
     if (!p->values) return launch_decode<Shared<T, 32, 576, 512, true>>(*p, *queue);
     if (width <= 64) return launch_decode<Shared<T, 64, 64, 64, false>>(*p, *queue);
     if (width <= 128) return launch_decode<Shared<T, 64, 128, 128, false>>(*p, *queue);
-    return launch_decode<Shared<T, 32, 256, 256, false>>(*p, *queue);
+    if (width <= 256) return launch_decode<Shared<T, 32, 256, 256, false>>(*p, *queue);
+    return launch_decode<Shared<T, 16, 512, 512, false>>(*p, *queue);
   });
 }

@@ -1,7 +1,8 @@
 // Flash attention for prompts on any chip, with `mma.sync`.
 //
-// Each of eight warps keeps 16 queries in registers. The block copies one page of keys and values
-// while it multiplies the one before.
+// Each of eight warps keeps 16 queries in registers. The block copies one tile of keys and values
+// while it multiplies the one before. Where a head's sums would not fit beside its query, several
+// blocks divide the values' channels, and each works out all scores.
 #include "attention/kv_tile.cuh"
 #include "attention/query_tile.cuh"
 #include "common/launch.cuh"
@@ -10,27 +11,34 @@ namespace {
 
 constexpr int kThreads = kQueryTileTokens / 16 * 32;
 
-template <class T, int kKeyWidth, int kValueWidth>
+template <class Number, int kKeyCount, int kKeyChannels, int kValueChannels>
 struct Stage {
-  KvTile<T, kPageTokens, kKeyWidth> keys;
-  KvTile<T, kPageTokens, kValueWidth> values;
+  using T = Number;
+  static constexpr int kKeys = kKeyCount, kKeyWidth = kKeyChannels, kValueWidth = kValueChannels;
+
+  KvTile<T, kKeys, kKeyWidth> keys;
+  KvTile<T, kKeys, kValueWidth> values;
 };
 
-template <class T, int kKeyWidth, int kValueWidth>
+template <class Stage>
 __global__ void __launch_bounds__(kThreads) flash_mma(const __grid_constant__ Attend p) {
+  using T = typename Stage::T;
+  constexpr int kKeys = Stage::kKeys, kKeyWidth = Stage::kKeyWidth;
   extern __shared__ __align__(128) uint8_t memory[];
-  auto* stages = reinterpret_cast<Stage<T, kKeyWidth, kValueWidth>*>(memory);
+  auto* stages = reinterpret_cast<Stage*>(memory);
   const FlashWork work(p, blockIdx.x);
-  const int begin = first_visible(work.position, p.window) / kPageTokens;
-  const int end = ceil_div(work.keys(), kPageTokens);
-  const auto load = [&](int page) {
-    const int64_t row = cache_row(p, __ldg(p.pages + work.first_page + page), work.kv_head, 0);
-    const int rows = work.keys() - page * kPageTokens;
-    auto& stage = stages[page % 2];
+  const int first_col = kKeyWidth > 256 ? blockIdx.y * Stage::kValueWidth : 0;
+  const int begin = first_visible(work.position, p.window) / kKeys;
+  const int end = ceil_div(work.keys(), kKeys);
+  const auto load = [&](int tile) {
+    const unsigned key = tile * kKeys;
+    const int page = __ldg(p.pages + work.first_page + key / kPageTokens), rows = work.keys() - key;
+    const int64_t row = cache_row(p, page, work.kv_head, key);
+    const T* values = static_cast<const T*>(p.values) + row * p.value_width + first_col;
+    auto& stage = stages[tile % 2];
     stage.keys.template load<kThreads>(static_cast<const T*>(p.keys) + row * p.key_width, rows,
                                        p.key_width);
-    stage.values.template load<kThreads>(static_cast<const T*>(p.values) + row * p.value_width,
-                                         rows, p.value_width);
+    stage.values.template load<kThreads>(values, rows, p.value_width - first_col, p.value_width);
     cp_async_commit();
   };
   const auto q_row = [&](int row) -> const uint32_t* {
@@ -48,29 +56,28 @@ __global__ void __launch_bounds__(kThreads) flash_mma(const __grid_constant__ At
   }
 
   OnlineSoftmax softmax(p.scale);
-  float sums[kValueWidth / 2] = {};
+  float sums[Stage::kValueWidth / 2] = {};
 #pragma unroll 1
-  for (int page = begin; page < end; ++page) {
+  for (int tile = begin; tile < end; ++tile) {
     cp_async_wait<0>();
     __syncthreads();
-    if (page + 1 < end) load(page + 1);
-    float scores[kPageTokens / 2] = {};
-    stages[page % 2].keys.score(scores, q, 0);
-    work.mask(scores, page * kPageTokens, p.window);
+    if (tile + 1 < end) load(tile + 1);
+    float scores[kKeys / 2] = {};
+    stages[tile % 2].keys.score(scores, q, 0);
+    work.mask(scores, tile * kKeys, p.window);
     softmax.exponentiate(scores);
     softmax.rescale(sums);
-    uint32_t weights[kPageTokens / 16][4];
+    uint32_t weights[kKeys / 16][4];
     to_fragments<T>(scores, weights);
-    stages[page % 2].values.mix(sums, weights, 0);
+    stages[tile % 2].values.mix(sums, weights, 0);
   }
-  work.store<T>(p, softmax, sums, p.value_width);
+  work.store<T>(p, softmax, sums, first_col, p.value_width);
 }
 
-template <class T, int kKeyWidth, int kValueWidth>
+template <class Stage>
 cudaError_t launch_flash(const Attend& p, const Queue& queue) {
-  const LaunchShape shape{unsigned(p.tile_count * p.heads), kThreads,
-                          2 * sizeof(Stage<T, kKeyWidth, kValueWidth>)};
-  return launch<flash_mma<T, kKeyWidth, kValueWidth>>(shape, queue, p);
+  const dim3 blocks(p.tile_count * p.heads, ceil_div(p.value_width, Stage::kValueWidth));
+  return launch<flash_mma<Stage>>({blocks, kThreads, 2 * sizeof(Stage)}, queue, p);
 }
 
 }  // namespace
@@ -79,8 +86,13 @@ cudaError_t launch_flash(const Attend& p, const Queue& queue) {
 extern "C" cudaError_t fp8_attend_flash_mma(const Attend* p, const Queue* queue) {
   return with_half_type(p->dtype, [&](auto tag) {
     using T = decltype(tag);
-    if (p->key_width <= 64 && p->value_width <= 64) return launch_flash<T, 64, 64>(*p, *queue);
-    if (p->key_width <= 128) return launch_flash<T, 128, 128>(*p, *queue);
-    return launch_flash<T, 192, 128>(*p, *queue);
+    const auto fits = [&](int keys, int values) {
+      return p->key_width <= keys && p->value_width <= values;
+    };
+    if (fits(64, 64)) return launch_flash<Stage<T, 64, 64, 64>>(*p, *queue);
+    if (fits(128, 128)) return launch_flash<Stage<T, 64, 128, 128>>(*p, *queue);
+    if (fits(192, 128)) return launch_flash<Stage<T, 64, 192, 128>>(*p, *queue);
+    if (fits(256, 256)) return launch_flash<Stage<T, 32, 256, 256>>(*p, *queue);
+    return launch_flash<Stage<T, 32, 512, 128>>(*p, *queue);
   });
 }

@@ -17,6 +17,13 @@ struct alignas(128) KvTile {
   // weight of zero would not cancel a NaN that lies in the unused end of a page.
   template <int kThreads>
   DEVICE void load(const T* from, int rows, int width) {
+    load<kThreads>(from, rows, width, width);
+  }
+
+  // The same for rows that lie `stride` apart.
+  template <int kThreads>
+  DEVICE void load(const T* from, int rows, int width, int stride) {
+    static_assert(kKeys * 8 % kThreads == 0);
     const int first = threadIdx.x / 8, chunk = threadIdx.x % 8;
 #pragma unroll
     for (int i = 0; i < kKeys * 8 / kThreads; ++i) {
@@ -24,7 +31,7 @@ struct alignas(128) KvTile {
 #pragma unroll
       for (int panel = 0; panel < kWidth / 64; ++panel) {
         cp_async_16(panels[panel] + swizzled(first, chunk) + i * kThreads * 16,
-                    from + (row * width + 8 * chunk) + 64 * panel,
+                    from + (row * stride + 8 * chunk) + 64 * panel,
                     row < rows && 64 * panel + 8 * chunk < width);
       }
     }

@@ -29,15 +29,17 @@ struct FlashWork {
     }
   }
 
+  // The sums are the channels from `first_col` on, of a head of `width`.
   template <class T, int kCount>
   DEVICE void store(const Attend& p, const OnlineSoftmax& softmax, const float (&sums)[kCount],
-                    int width) const {
+                    int first_col, int width) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float total = softmax.total(row) + sink_weight(p, head, softmax.peak(row));
       if (own_query(row) >= queries) continue;
       const int64_t index = int64_t{token + own_query(row)} * p.heads + head;
-      store_row(static_cast<T*>(p.out) + index * width, sums, row, rcp_approx(total), width);
+      store_row(static_cast<T*>(p.out) + index * width + first_col, sums, row, rcp_approx(total),
+                width - first_col);
     }
   }
 };

@@ -93,7 +93,8 @@ DEVICE const HeadCopy& find_copy(const RopeAndCache& p, int& head) {
 }
 
 template <class T, int kEach>
-DEVICE void copy_head(const RopeAndCache& p, const Query& query, const float2* turns, int head) {
+DEVICE void copy_head(const RopeAndCache& p, const Query& query, const float2* turns, float growth,
+                      int head) {
   const HeadCopy& copy = find_copy(p, head);
   if (copy.to_cache && query.slot < 0) return;
   const int64_t page = query.slot / kPageTokens;
@@ -106,6 +107,8 @@ DEVICE void copy_head(const RopeAndCache& p, const Query& query, const float2* t
     float values[kEach];
     source.load(col, values);
     if (copy.rotates && col < 2 * p.pairs) rotate(p, source, turns, col, values);
+#pragma unroll
+    for (float& value : values) value *= copy.to_cache ? 1 : growth;
     store_vector<kEach>(to + col, values);
   }
 }
@@ -134,6 +137,8 @@ __global__ void __launch_bounds__(kThreads)
     sincosf(float(query.position) * __ldg(p.frequencies + pair), &sine, &cosine);
     turns[pair] = {cosine * p.amplitude, sine * p.amplitude};
   }
+  const float growth =
+      p.growth_period ? 1 + p.growth * log1pf(query.position / p.growth_period) : 1;
   __syncthreads();
   pdl_wait();
 #pragma unroll 1
@@ -143,7 +148,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 #pragma unroll 1
   for (int index = first; index < heads; index += stride)
-    copy_head<T, kEach>(p, query, turns, index);
+    copy_head<T, kEach>(p, query, turns, growth, index);
 }
 
 // Whether every run of eight channels is aligned, and lies on one side of each edge of the

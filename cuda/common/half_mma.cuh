@@ -36,6 +36,12 @@ DEVICE void ldmatrix_x4_trans(uint32_t (&words)[4], const void* row) {
                : "memory");
 }
 
+// A matrix of 16-bit numbers, of which lane l has row l / 4 and the columns from 2 (l % 4) on.
+DEVICE uint32_t transpose_8x8(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // sums[16 x 8] += a[16 x 16] * b[8 x 16]^T
 template <class T>
 DEVICE void mma_16x8(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

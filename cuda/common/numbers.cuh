@@ -53,6 +53,10 @@ DEVICE uint32_t encode_bf16(float low, float high) {
   return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
+DEVICE float2 decode_bf16(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
 // Rounds a pair to BF16 and leaves the remainders. Two rounds exhaust F16, and three F32.
 DEVICE uint32_t take_bf16_term(float& low, float& high) {
   const uint32_t term = encode_bf16(low, high);
@@ -82,6 +86,14 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   }
 };
 
+// `from` is aligned to the vector.
+template <int kCount, class T>
+DEVICE void load_vector(float* values, const T* from) {
+  const Vector<T, kCount> vector = *reinterpret_cast<const Vector<T, kCount>*>(from);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = float(vector.values[i]);
+}
+
 // `to` is aligned to the vector.
 template <int kCount, class T>
 DEVICE void store_vector(T* to, const float* values) {
@@ -104,12 +116,7 @@ DEVICE void store_floats(T* to, const float (&values)[kCount], int valid) {
 // Loads the first `valid` values, at any alignment, and zeros the rest.
 template <int kCount, class T>
 DEVICE void load_floats(float (&values)[kCount], const T* from, int valid) {
-  if (valid >= kCount && Vector<T, kCount>::fits(from)) {
-    const Vector<T, kCount> vector = *reinterpret_cast<const Vector<T, kCount>*>(from);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = float(vector.values[i]);
-    return;
-  }
+  if (valid >= kCount && Vector<T, kCount>::fits(from)) return load_vector<kCount>(values, from);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = i < valid ? float(from[i]) : 0.f;
 }

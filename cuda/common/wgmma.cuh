@@ -40,9 +40,10 @@ DEVICE void fence_operands(float (&sums)[kCount]) {
 }
 
 // Keeps the making of fragments from sinking between the products that read them.
-DEVICE void fence_operands(uint32_t (&fragments)[4][4]) {
+template <int kCount>
+DEVICE void fence_operands(uint32_t (&fragments)[kCount][4]) {
 #pragma unroll
-  for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
+  for (int i = 0; i < 4 * kCount; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
 }
 
 // clang-format off

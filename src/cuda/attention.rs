@@ -3,7 +3,7 @@
 use super::abi::{self, Pointer, Type};
 use super::batch::Batch;
 use super::call::Call;
-use crate::format::{KvShape, Rotation};
+use crate::format::{KvShape, QueryGrowth, Rotation};
 use candle_core::{CudaDevice, CudaStorage, Result, Tensor};
 
 /// Query heads in a block of the decoding kernel.
@@ -57,20 +57,23 @@ impl Attention<'_> {
             let suits_tensor_cores = args.dtype != Type::F32
                 && args.q.is_multiple_of(16)
                 && (key_width | value_width).is_multiple_of(8)
-                && if is_latent { fits(576, 512) } else { fits(256, 256) };
+                && if is_latent { fits(576, 512) } else { fits(512, 512) };
             // SAFETY: the op checked every shape, and that the batch's pages are in the pool.
             unsafe {
                 if !suits_tensor_cores {
                     return call.launch(abi::fp8_attend_scalar, &args);
                 }
-                if is_latent || !fits(192, 128) {
+                if is_latent {
                     return self.decode(call, args, tables.tokens);
                 }
                 self.decode(call, args, tables.decoding)?;
                 if tables.tiles == 0 {
                     return Ok(());
                 }
-                let is_usual = matches!((key_width, value_width), (64, 64) | (128 | 192, 128));
+                let is_usual = matches!(
+                    (key_width, value_width),
+                    (64, 64) | (128 | 192, 128) | (256, 256) | (512, 512)
+                );
                 let by_wgmma = is_usual && call.chip.has_wgmma && !call.tuning.portable;
                 call.launch(
                     if by_wgmma { abi::fp8_attend_flash_wgmma } else { abi::fp8_attend_flash_mma },
@@ -161,6 +164,9 @@ pub(crate) fn rope_and_cache(
             args.frequencies = call.read(frequencies)?;
             args.pairs = rotation.frequencies.len() as i32;
             (args.interleaved, args.amplitude) = (rotation.interleaved.into(), rotation.amplitude);
+            if let Some(QueryGrowth { beta, period }) = rotation.growth {
+                (args.growth, args.growth_period) = (beta, period.min(i32::MAX as usize) as i32);
+            }
         }
         for (index, copy) in copies.iter().enumerate() {
             args.copies[index] = copy.args(call, q, q_width)?;

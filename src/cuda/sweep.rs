@@ -8,7 +8,10 @@ use super::heuristics::{Fp8Tokens, GemmKernel, Heuristics, ProblemShape};
 use super::schedule::{Limits, Scheduler};
 use super::tuning::variants_of;
 use crate::format::Dispatch;
-use crate::format::limits::{MAX_EXPERTS, MAX_HEAD_WIDTH, MAX_SHARED_PARTS, MAX_TOP_K};
+use crate::format::limits::{
+    MAX_CONV_TAPS, MAX_EXPERTS, MAX_FEATURES, MAX_HEAD_WIDTH, MAX_HEADS, MAX_SHARED_PARTS,
+    MAX_TOP_K,
+};
 use crate::variant::{Tuning, with_kernel};
 use candle_core::Result;
 
@@ -138,6 +141,29 @@ fn attention_fits_every_chip() {
         let mut rope = abi::RopeAndCache { copy_count: 1, query_count: 1, ..Default::default() };
         (rope.pairs, rope.copies[0].heads) = (MAX_HEAD_WIDTH as i32 / 2, 128);
         assert_fits(abi::fp8_rope_and_cache, &rope, &chip);
+    }
+}
+
+#[test]
+fn scans_fit_every_chip() {
+    for chip in chips() {
+        for (sequences, heads, value_width) in [(1, 1, 1), (8192, MAX_HEADS, MAX_HEAD_WIDTH)] {
+            let spans = abi::Spans { count: sequences, rows: 8192, ..Default::default() };
+            let channels = (MAX_FEATURES / MAX_CONV_TAPS) as i64;
+            let input = abi::Conv { spans, channels, taps: 8, ..Default::default() };
+            let (value_heads, value_width) = (heads as i32, value_width as i32);
+            let scan = abi::Scan {
+                input,
+                key_heads: value_heads,
+                value_heads,
+                value_width,
+                ..Default::default()
+            };
+            assert_fits(abi::fp8_short_conv, &input, &chip);
+            assert_fits(abi::fp8_scan_tokens, &scan, &chip);
+            assert_fits(abi::fp8_scan_tokens, &abi::Scan { is_vectorized: 1, ..scan }, &chip);
+            assert_fits(abi::fp8_scan_chunks, &scan, &chip);
+        }
     }
 }
 

@@ -106,6 +106,9 @@ pub struct RopeAndCache {
     /// The channels of a pair are neighbours; otherwise they are `pairs` apart.
     pub interleaved: i32,
     pub amplitude: f32,
+    /// Queries are multiplied by `1 + growth * ln(1 + position / growth_period)`, unless that is 0.
+    pub growth_period: i32,
+    pub growth: f32,
 }
 
 unsafe extern "C" {

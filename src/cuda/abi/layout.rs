@@ -18,7 +18,7 @@ macro_rules! variants {
 
 layout!(HeadCopy, 72, source: 0, norm: 8, out: 16, token_stride: 24, head_stride: 32, heads: 40, width: 44, out_width: 48, first_col: 52, eps: 56, rotates: 60, to_cache: 64);
 layout!(Query, 16, token: 0, position: 4, slot: 8, first_page: 12);
-layout!(RopeAndCache, 400, copies: 0, queries: 360, frequencies: 368, dtype: 376, copy_count: 380, query_count: 384, pairs: 388, interleaved: 392, amplitude: 396);
+layout!(RopeAndCache, 408, copies: 0, queries: 360, frequencies: 368, dtype: 376, copy_count: 380, query_count: 384, pairs: 388, interleaved: 392, amplitude: 396, growth_period: 400, growth: 404);
 layout!(QueryTile, 8, first_query: 0, queries: 4);
 layout!(Attend, 136, q: 0, keys: 8, values: 16, sinks: 24, out: 32, queries: 40, tiles: 48, pages: 56, partial_sums: 64, partial_totals: 72, dtype: 80, tokens: 84, query_count: 88, tile_count: 92, pool_pages: 96, heads: 100, kv_heads: 104, key_width: 108, value_width: 112, window: 116, scale: 120, splits: 124, sms: 128, releasing_lanes: 132);
 variants!(Type, F32: 0, F16: 1, Bf16: 2, E4M3: 3, E2M1: 4, E8M0: 5);
@@ -32,6 +32,9 @@ layout!(Recipe, 24, element: 0, scale_type: 4, rounding: 8, amax_bound: 12, bloc
 layout!(Counts, 16, values: 0, is_signed: 8, limit: 12);
 layout!(Rows, 48, count: 0, per_group: 8, source_row: 16, groups: 24, counts: 32);
 layout!(InputRows, 144, source: 0, rows: 64, row_weights: 112, activation: 120, interleaved: 140);
+layout!(Strided, 16, data: 0, stride: 8);
+layout!(GatedNorm, 64, x: 0, gate: 8, weight: 24, out: 32, dtype: 40, rows: 44, groups: 48, width: 52, gates_first: 56, eps: 60);
+layout!(SigmoidGate, 56, x: 0, gate: 8, gate_head_stride: 24, out: 32, dtype: 40, tokens: 44, heads: 48, width: 52);
 layout!(Tokens, 48, data: 0, source_row: 8, block_scales: 16, row_scales: 24, rows: 32, row_bytes: 36, readable_rows: 40, terms: 44);
 layout!(Output, 96, data: 0, bias: 8, alpha: 16, row_weights: 24, block_scales: 32, finished: 40, completed: 48, dtype: 56, activation: 60, rounding: 80, amax_bound: 84, rows: 88);
 layout!(Tile, 16, group: 0, first_row: 4, rows: 8, group_tiles: 12);
@@ -52,6 +55,9 @@ layout!(WeightPrefetch, 24, codes: 0, panels: 8, k_tiles: 12, parts: 16, bytes: 
 layout!(QuantizeTokens, 112, source: 0, values: 8, block_scales: 16, row_scales: 24, out_row: 32, groups: 40, counts: 48, prefetch: 64, rounding: 88, amax_bound: 92, rows: 96, cols: 100, copies: 104);
 layout!(Dequantize, 88, source: 0, out: 64, rows: 72, dtype: 80);
 layout!(Swizzle, 48, from: 0, out: 8, matrices: 16, rows: 24, cols: 32, inverse: 40);
+layout!(Spans, 32, starts: 0, before: 8, saves: 16, count: 24, rows: 28);
+layout!(Conv, 96, spans: 0, x: 32, weight: 48, bias: 56, pool: 64, out: 72, channels: 80, dtype: 88, taps: 92);
+layout!(Scan, 272, input: 0, norm: 96, steps: 160, betas: 176, constants: 192, pool: 200, out: 208, chunks: 216, key_heads: 224, value_heads: 228, key_width: 232, value_width: 236, q_col: 240, k_col: 244, v_col: 248, least_step: 252, most_step: 256, l2_norm_eps: 260, most_serial_tokens: 264, is_vectorized: 268);
 layout!(ChunkSummary, 40, best_score: 0, winner: 8, tied_winner: 16, ties: 24, largest_logit: 28, total: 32);
 layout!(Cut, 24, wanted: 0, low: 8, high: 12, largest: 16);
 layout!(Logprob, 8, token: 0, logprob: 4);

@@ -6,17 +6,20 @@
 
 mod attention;
 mod common;
+mod gate;
 mod gemm;
 #[rustfmt::skip]
 mod layout;
 mod moe;
 mod quantize;
+mod recurrent;
 mod sample;
 mod step;
 mod weights;
 
 pub(super) use {
-    attention::*, common::*, gemm::*, moe::*, quantize::*, sample::*, step::*, weights::*,
+    attention::*, common::*, gate::*, gemm::*, moe::*, quantize::*, recurrent::*, sample::*,
+    step::*, weights::*,
 };
 
 /// A device address, as cudarc gives it.

@@ -26,7 +26,10 @@ __global__ void __launch_bounds__(kThreads) flash_mma(const __grid_constant__ At
   constexpr int kKeys = Stage::kKeys, kKeyWidth = Stage::kKeyWidth;
   extern __shared__ __align__(128) uint8_t memory[];
   auto* stages = reinterpret_cast<Stage*>(memory);
-  const FlashWork work(p, blockIdx.x);
+  // The widest heads leave no registers for it.
+  FlashWork& work = *reinterpret_cast<FlashWork*>(stages + 2);
+  if (threadIdx.x == 0) work = FlashWork(p, blockIdx.x);
+  __syncthreads();
   const int first_col = kKeyWidth > 256 ? blockIdx.y * Stage::kValueWidth : 0;
   const int begin = first_visible(work.position, p.window) / kKeys;
   const int end = ceil_div(work.keys(), kKeys);
@@ -77,7 +80,7 @@ __global__ void __launch_bounds__(kThreads) flash_mma(const __grid_constant__ At
 template <class Stage>
 cudaError_t launch_flash(const Attend& p, const Queue& queue) {
   const dim3 blocks(p.tile_count * p.heads, ceil_div(p.value_width, Stage::kValueWidth));
-  return launch<flash_mma<Stage>>({blocks, kThreads, 2 * sizeof(Stage)}, queue, p);
+  return launch<flash_mma<Stage>>({blocks, kThreads, 2 * sizeof(Stage) + sizeof(FlashWork)}, queue, p);
 }
 
 }  // namespace

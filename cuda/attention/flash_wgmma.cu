@@ -99,7 +99,9 @@ DEVICE void load_panels(Panels<kRows, kWidth>& to, const TensorMap& map, int col
 #pragma unroll
   for (int panel = 0; panel < kWidth / 64; ++panel) {
     tensor_load(to.panels[panel], map, col + 64 * panel, rows.x, barrier);
-    if (kRows > 64) tensor_load(to.panels[panel] + 64 * 128, map, col + 64 * panel, rows.y, barrier);
+    if constexpr (kRows > 64) {
+      tensor_load(to.panels[panel] + 64 * 128, map, col + 64 * panel, rows.y, barrier);
+    }
   }
 }
 
@@ -207,7 +209,7 @@ class Consumer {
     start_values(sums, weights, use_);
     finish_values(sums, weights, use_);
     ++use_, ++works_;
-    work.store<T>(p, softmax, sums, work.first_col, Shared::kValueWidth);
+    work.template store<T>(p, softmax, sums, work.first_col, Shared::kValueWidth);
   }
 
  private:

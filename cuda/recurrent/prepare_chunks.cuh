@@ -100,7 +100,7 @@ DEVICE void invert(PrepareShared& shared) {
   __syncthreads();
 }
 
-static __global__ void __launch_bounds__(kPrepareThreads)
+static __global__ void __launch_bounds__(kPrepareThreads, 3)
     prepare_chunks(const __grid_constant__ Scan p) {
   extern __shared__ __align__(128) uint8_t memory[];
   auto& shared = *reinterpret_cast<PrepareShared*>(memory);

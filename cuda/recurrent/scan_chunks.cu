@@ -109,24 +109,23 @@ __global__ void __launch_bounds__(kThreads) scan_chunks(const __grid_constant__ 
 #pragma unroll 1
   for (int index = 0, first = 0; first < span.tokens; ++index, first += kChunkTokens) {
     const auto& [q, k, chunk] = stages[index % 2];
-    PerToken u, outs = {};
-    channels.take(u);
-    channels.fetch(first + kChunkTokens);
     cp_async_wait<0>();
     __syncthreads();
     if (first + kChunkTokens < span.tokens) load(index + 1);
 
     uint32_t state_fragments[kScanWidth / 16][4];
     to_fragments<bf16>(state, state_fragments);
+    PerToken u, missing = {}, outs = {};
+    if constexpr (kIsDelta) k.score(missing, state_fragments, 0);
+    channels.take(u);
     if constexpr (kIsDelta) {
-      PerToken missing = {};
-      k.score(missing, state_fragments, 0);
       scale_tokens(missing, chunk.recall);
 #pragma unroll
       for (int i = 0; i < kChunkTokens / 2; ++i) missing[i] = u[i] - missing[i], u[i] = 0;
       chunk.solve.multiply(u, missing);
     }
     q.score(outs, state_fragments, 0);
+    channels.fetch(first + kChunkTokens);
     scale_tokens(outs, chunk.read);
     chunk.mix.multiply(outs, u);
     channels.store(first, outs);

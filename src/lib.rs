@@ -58,5 +58,6 @@ pub use weight::{ActivationPolicy, MlpWeights, Weight};
 #[doc = include_str!("../docs/converting.md")]
 #[doc = include_str!("../docs/models.md")]
 #[doc = include_str!("../docs/ops.md")]
+#[doc = include_str!("../docs/recurrent.md")]
 #[doc = include_str!("../docs/steps.md")]
 struct Manual;

@@ -4,6 +4,7 @@
 
 mod cpu;
 mod gpu;
+mod recurrent;
 mod report;
 mod variant;
 
@@ -69,7 +70,9 @@ fn main() -> Result<()> {
     let args = &Args::parse();
     let device = if args.cpu { Device::Cpu } else { gpu::timer::device()? };
     let mut report = Report::new(args.json.clone());
-    if device.is_cuda() || args.gpu_cases {
+    if args.regex.as_str().starts_with("recurrent") {
+        recurrent::run(args, &device, &mut report)?;
+    } else if device.is_cuda() || args.gpu_cases {
         gpu::run(args, &device, &mut report)?;
     } else {
         cpu::run(args, &mut report)?;

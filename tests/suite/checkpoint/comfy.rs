@@ -131,7 +131,9 @@ fn full_precision_is_honoured(device: &Device) -> Result<()> {
         }
     };
     let dynamic = with_input(NVFP4, Input::Dynamic(Format::Nvfp4.into()));
-    for (scheme, format) in [(STATIC, FORMATS[0].1), FORMATS[1], FORMATS[2], (dynamic, "nvfp4")] {
+    let by_token = with_input(PER_TENSOR, Input::Dynamic(Format::Fp8Channel.into()));
+    let fp8 = [STATIC, by_token].map(|scheme| (scheme, FORMATS[0].1));
+    for (scheme, format) in [fp8[0], fp8[1], FORMATS[1], FORMATS[2], (dynamic, "nvfp4")] {
         let (matrix, fixture) = example(scheme, (SIZE, SIZE))?;
         for is_full in [false, true] {
             let description = json!({"format": format, "full_precision_matrix_mult": is_full});
@@ -151,10 +153,12 @@ fn full_precision_is_honoured(device: &Device) -> Result<()> {
         (marked("scaled_fp8", 0)?, &WAYS[..2], false),
         (marked("text_encoders.scaled_fp8", 2)?, &WAYS[..2], false),
         (marked("double_blocks.scaled_fp8", 2)?, &WAYS, true),
-        (marked("scaled_fp8", 0)?.with(format!("{LAYER}.scale_input"), &one), &WAYS, true),
     ] {
         check("scaled_fp8".into(), &fixture.write()?, ways, &matrix, is_full);
     }
+    let placeholder = marked("scaled_fp8", 0)?.with(format!("{LAYER}.scale_input"), &one);
+    let uncalibrated = Matrix::new(&matrix.operand, by_token.2)?;
+    check("scale_input of 1".into(), &placeholder.write()?, &WAYS[..2], &uncalibrated, false);
     cases.finish()
 }
 

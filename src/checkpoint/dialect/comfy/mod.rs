@@ -90,6 +90,12 @@ impl Description {
             }
             _ => false,
         };
-        Ok(if self.is_full_precision || is_placeholder { Input::Unrounded } else { usual })
+        // ComfyUI multiplies in FP8 all the same, under a scale of 1. A token's own is more accurate.
+        let is_uncalibrated = usual == Input::Unrounded && reader.quant.scheme.rules.is_empty();
+        Ok(match (self.is_full_precision, is_placeholder || is_uncalibrated) {
+            (true, _) => Input::Unrounded,
+            (false, true) => Input::Dynamic(Format::Fp8Channel.into()),
+            (false, false) => usual,
+        })
     }
 }

@@ -10,6 +10,7 @@
 //! | Replace a MoE block | [`SparseMoe`] or [`Fp8SparseMoe`], with [`MoeConfig`] and [`Routing`] |
 //! | Put a router of your own over the experts | [`Experts`] |
 //! | Run an unedited model on a quantized checkpoint | [`Checkpoint`] |
+//! | Put LoRA adapters on the layers | [`Adapter`], [`Adapters`] |
 //! | Write a quantized checkpoint | [`CheckpointWriter`] |
 //! | Run a whole model | [`models`] |
 //! | Run a model of your own with batches, CUDA graphs and sampling | [`Model`], [`KvCache`], [`ops::Attention`], [`Sampling`] |
@@ -17,6 +18,7 @@
 //! | Quantize and multiply tensors | [`ops`], [`Format`], [`ScaledTensor`] |
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
+mod adapter;
 mod checkpoint;
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -33,6 +35,7 @@ mod tensor;
 mod variant;
 mod weight;
 
+pub use adapter::{Adapter, Adapters};
 pub use checkpoint::{
     Checkpoint, CheckpointWriter, PackedExperts, QuantConfig, WriteEvent, WriteReport,
 };
@@ -54,6 +57,7 @@ pub use weight::{ActivationPolicy, MlpWeights, Weight};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/adapters.md")]
 #[doc = include_str!("../docs/attention.md")]
 #[doc = include_str!("../docs/converting.md")]
 #[doc = include_str!("../docs/models.md")]

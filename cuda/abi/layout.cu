@@ -1,4 +1,5 @@
 // Generated from src/cuda/abi by scripts/generate-abi. Do not edit.
+#include "abi/adapter.h"
 #include "abi/attention.h"
 #include "abi/common.h"
 #include "abi/gate.h"
@@ -13,6 +14,28 @@
 #define SIZE(T, bytes) static_assert(sizeof(T) == bytes)
 #define OFFSET(T, field, bytes) static_assert(offsetof(T, field) == bytes)
 
+SIZE(LowRank, 88);
+OFFSET(LowRank, x, 0);
+OFFSET(LowRank, down, 8);
+OFFSET(LowRank, up, 16);
+OFFSET(LowRank, spans, 24);
+OFFSET(LowRank, inner, 32);
+OFFSET(LowRank, base, 40);
+OFFSET(LowRank, out, 48);
+OFFSET(LowRank, x_type, 56);
+OFFSET(LowRank, factor_type, 60);
+OFFSET(LowRank, out_type, 64);
+OFFSET(LowRank, tokens, 68);
+OFFSET(LowRank, ranks, 72);
+OFFSET(LowRank, inputs, 76);
+OFFSET(LowRank, outputs, 80);
+SIZE(Activate, 48);
+OFFSET(Activate, x, 0);
+OFFSET(Activate, out, 8);
+OFFSET(Activate, activation, 16);
+OFFSET(Activate, dtype, 36);
+OFFSET(Activate, rows, 40);
+OFFSET(Activate, cols, 44);
 SIZE(HeadCopy, 72);
 OFFSET(HeadCopy, source, 0);
 OFFSET(HeadCopy, norm, 8);

@@ -7,10 +7,10 @@ pub mod fixture;
 pub mod hub;
 pub mod tokens;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::models::{Decoder, DecoderConfig};
-use candle_fp8::{ActivationPolicy, Checkpoint, Format, Recipe};
+use candle_fp8::{ActivationPolicy, Adapter, Adapters, Checkpoint, Format, Recipe};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::io::{self, Stdout};
 use std::path::{Path, PathBuf};
@@ -28,6 +28,7 @@ macro_rules! note {
 pub(crate) use note;
 
 pub const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+const PEFT_WEIGHTS: &str = "adapter_model.safetensors";
 
 #[derive(clap::Args, Clone)]
 pub struct ModelArgs {
@@ -43,6 +44,12 @@ pub struct ModelArgs {
     /// Quantizes the output layer to fp8-channel on load
     #[arg(long)]
     pub quantize_head: bool,
+    /// Applies a LoRA adapter: a PEFT folder, or a safetensors file. Can be repeated
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Vec<PathBuf>,
+    /// One for each --adapter, in their order [default: 1]
+    #[arg(long, value_name = "X", requires = "adapter", allow_negative_numbers = true)]
+    pub adapter_strength: Vec<f64>,
     /// The dtype of activations [default: f32 on the CPU, bf16 on a GPU]
     #[arg(long, value_enum)]
     pub dtype: Option<Precision>,
@@ -117,8 +124,9 @@ impl ModelArgs {
         default_format: Option<Format>,
         device: &Device,
     ) -> Result<Decoder> {
-        let checkpoint = open(dir)?;
+        let (checkpoint, to_add, adapters) = (open(dir)?, self.adapters(dir)?, Adapters::new());
         let quant = checkpoint.quant_config().with_policy(self.activations);
+        let quant = if to_add.is_empty() { quant } else { quant.with_adapters(&adapters) };
         let default_format = default_format.filter(|_| !quant.is_quantized());
         let format = self.quantize.map_or(default_format, |Quantize(format)| format);
         if let Some(format) = format.filter(|_| quant.is_quantized()) {
@@ -128,7 +136,33 @@ impl ModelArgs {
             quant.with_recipe_on_load(format.map(|format| recipe(format, self.no_scale_search)));
         let vb = checkpoint.var_builder(self.dtype(device), device);
         let bar = progress_bar(config.layers() as u64, "Loading {wide_bar} {pos}/{len} layers")?;
-        Ok(Decoder::load_with_progress(config, &quant, vb, || bar.inc(1))?)
+        let model = Decoder::load_with_progress(config, &quant, vb, || bar.inc(1))?;
+        for (index, (adapter, strength)) in to_add.iter().enumerate() {
+            let added = adapters.add(&index.to_string(), adapter, *strength);
+            added.with_context(|| self.adapter[index].display().to_string())?;
+        }
+        Ok(model)
+    }
+
+    /// Each `--adapter` for the model in `dir`, with its strength.
+    fn adapters(&self, dir: &Path) -> Result<Vec<(Adapter, f64)>> {
+        let (count, given) = (self.adapter.len(), self.adapter_strength.len());
+        ensure!(
+            given == 0 || given == count,
+            "got {given} strengths for {count} adapters; expected one for each"
+        );
+        let strengths = self.adapter_strength.iter().copied().chain(std::iter::repeat(1.));
+        let own = dir.canonicalize()?.join(PEFT_WEIGHTS);
+        let open = |(path, strength): (&PathBuf, f64)| {
+            let (adapter, found) = (Adapter::open(path)?, path.canonicalize()?);
+            ensure!(
+                found != own && found.join(PEFT_WEIGHTS) != own,
+                "{} is the model's own adapter, which is applied without --adapter",
+                path.display()
+            );
+            Ok((adapter, strength))
+        };
+        self.adapter.iter().zip(strengths).map(open).collect()
     }
 }
 

@@ -1,5 +1,6 @@
 //! A `VarBuilder` backend that knows how each tensor is stored.
 
+use super::adapter::beside;
 use super::config::{QuantConfig, find_scheme};
 use super::files::folder::{Folder, Header, check_dialect};
 use super::files::listing::list_files;
@@ -17,6 +18,8 @@ use safetensors::Dtype;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+const OWN_BACKEND: &str = "`Checkpoint::open`, which applies it";
 
 /// A checkpoint, mapped into memory.
 ///
@@ -45,6 +48,7 @@ impl Checkpoint {
     /// a tensor of another comes after it, as `VarBuilder::from_mmaped_safetensors` needs.
     pub fn files(dir: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let dir = dir.as_ref();
+        beside::refuse(dir, OWN_BACKEND)?;
         let (files, index) = list_files(dir)?;
         require_weights(dir, &files)?;
         // Whoever opens a missing or broken file or config reports it.
@@ -59,6 +63,7 @@ impl Checkpoint {
     /// The name of each tensor of a folder, with the file that it comes from. Tensors that the
     /// index does not list are left out.
     pub fn tensor_files(dir: impl AsRef<Path>) -> Result<BTreeMap<String, PathBuf>> {
+        beside::refuse(dir.as_ref(), OWN_BACKEND)?;
         let Folder { files, headers, .. } = Folder::read(dir.as_ref())?;
         require_weights(dir.as_ref(), &files)?;
         Ok(headers.into_iter().map(|(name, header)| (name, files[header.file].clone())).collect())
@@ -67,7 +72,8 @@ impl Checkpoint {
     /// Opens and checks a folder, one safetensors file, or the files of an index.
     ///
     /// No config is needed. A file takes the one beside it only if it has transformers' or
-    /// diffusers' name for a model, such as `model.safetensors`.
+    /// diffusers' name for a model, such as `model.safetensors`. A PEFT adapter that lies beside
+    /// the weights is applied.
     ///
     /// # Safety
     ///
@@ -137,6 +143,10 @@ impl Backend {
 
     /// A tensor on the CPU. Only the shape that is `wanted` tells a weight from ComfyUI's padding.
     fn read(&self, name: &str, wanted: Option<&[usize]>, dtype: DType) -> Result<Tensor> {
+        self.0.quant.merged(name, dtype, |dtype| self.read_stored(name, wanted, dtype))
+    }
+
+    fn read_stored(&self, name: &str, wanted: Option<&[usize]>, dtype: DType) -> Result<Tensor> {
         let header =
             self.header(name).ok_or_else(|| Error::CannotFindTensor { path: name.into() }.bt())?;
         let stored = candle_dtype(header.dtype).map_err(|error| about(name, error))?;

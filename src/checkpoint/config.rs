@@ -1,5 +1,6 @@
 //! What a loader needs to know besides the tensors.
 
+use super::adapter::beside;
 use super::dialect;
 use super::dialect::scheme::Scheme;
 use super::files::folder::Folder;
@@ -7,6 +8,7 @@ use super::files::json::{Fields, with_defaults};
 use super::files::listing::{config_dir, is_listed};
 use super::files::text::read_json;
 use super::read_log::ReadLog;
+use crate::adapter::{Adapters, ByLayer};
 use crate::error::about;
 use crate::format::{Format, Recipe};
 use crate::weight::ActivationPolicy;
@@ -45,6 +47,9 @@ pub struct QuantConfig {
     pub(crate) folder: Arc<Folder>,
     pub(crate) on_load: Option<Recipe>,
     pub(crate) policy: ActivationPolicy,
+    /// The PEFT adapter beside the weights.
+    pub(super) own_adapter: Arc<ByLayer>,
+    pub(super) adapters: Option<Adapters>,
     /// Set while a layer loads, so that the layers inside it add to one log.
     pub(super) read_log: Option<Arc<ReadLog>>,
     pub(super) allows_unused: bool,
@@ -56,11 +61,14 @@ pub struct QuantConfig {
 impl QuantConfig {
     /// Reads the scheme from `config.json`, `hf_quant_config.json` or `params.json`, and checks the
     /// safetensors files against their headers. `path` is as for [`Checkpoint::open`](crate::Checkpoint::open).
+    ///
+    /// The layers that load with this config apply a PEFT adapter that lies beside the weights.
     pub fn from_dir(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let scheme = find_scheme(path)?;
         let folder = Arc::new(Folder::read(path)?);
         if scheme.is_none() && folder.files.is_empty() {
+            beside::refuse(path, "the weights of its model beside it")?;
             bail!(
                 "{} has no config.json and no weights; expected one model, such as a diffusers \
                  pipeline's `transformer` folder",
@@ -68,7 +76,8 @@ impl QuantConfig {
             )
         }
         let scheme = Arc::new(scheme.unwrap_or_default());
-        Ok(Self { scheme, folder, ..Self::default() })
+        let own_adapter = Arc::new(beside::read(path, &folder)?);
+        Ok(Self { scheme, folder, own_adapter, ..Self::default() })
     }
 
     /// Quantizes BF16, F16 and F32 weights as they load. Routers, and weights that are stored
@@ -87,6 +96,12 @@ impl QuantConfig {
     /// Sets the activation policy.
     pub fn with_policy(self, policy: ActivationPolicy) -> Self {
         Self { policy, ..self }
+    }
+
+    /// The linear layers and dense MLPs that load with this config apply `adapters`, whatever those
+    /// hold now or later. Such an MLP takes one launch more, also while it has no adapter.
+    pub fn with_adapters(self, adapters: &Adapters) -> Self {
+        Self { adapters: Some(adapters.clone()), ..self }
     }
 
     /// With `false`, says that your model loads the modules that a layer leaves unread.

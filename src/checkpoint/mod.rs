@@ -3,6 +3,7 @@
 //! A layer's tensors decide its format. The config supplies block sizes and the activation scheme,
 //! and is a cross-check; its ignore lists are never needed.
 
+mod adapter;
 mod audit;
 mod backend;
 mod config;

@@ -1,7 +1,21 @@
 //! An MLP's activation over a row, in loops that the compiler can vectorize.
 
 use super::float::exp;
+use super::kernel::Kernel;
+use super::matrices::{Matrices, dequantize};
+use super::threads;
 use crate::format::{Function, FusedActivation};
+
+/// The activation of each row of `x`. A gated one takes its two halves.
+pub(crate) fn activate(x: &Matrices, activation: FusedActivation) -> Vec<f32> {
+    let (kernel, rows, width) = (Kernel::current(), dequantize(x), x.cols / activation.inputs());
+    let mut out = vec![0.; x.total_rows() * width];
+    threads::for_each(out.chunks_mut(width).zip(rows.chunks(x.cols)), rows.len(), |(out, row)| {
+        out.copy_from_slice(&row[..width]);
+        with_simd!(kernel, |_| apply(activation, out, &row[width..]));
+    });
+    out
+}
 
 /// Replaces the gates in `values` by the activation's results. Without a gate, `values` has the up
 /// values and `ups` is not read.

@@ -29,6 +29,7 @@ mod scratch;
 mod simd;
 mod threads;
 
+pub(crate) use activation::activate;
 pub(crate) use attention::Attention;
 pub(crate) use gate::{GatedNorm, sigmoid_gate};
 pub(crate) use head_matmul::head_matmul;

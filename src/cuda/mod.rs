@@ -1,6 +1,7 @@
 //! The CUDA backend: checked, contiguous tensors in, storage out. The kernels are in `cuda/`.
 
 mod abi;
+mod adapter;
 mod attention;
 mod batch;
 mod call;
@@ -31,6 +32,7 @@ mod tokens;
 mod tuning;
 mod weights;
 
+pub(crate) use adapter::{LowRank, LowRankWay, activate, await_all_streams};
 pub(crate) use attention::{Attention, HeadCopy, rope_and_cache};
 pub(crate) use batch::{Batch, BatchTables, upload};
 pub(crate) use convert::{dequantize, swizzle};

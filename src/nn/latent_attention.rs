@@ -5,17 +5,19 @@
 //! the whole sequence, so they "absorb" the halves of `kv_b_proj` into the queries and the output.
 
 use super::QuantLinear;
+use crate::adapter::Slot;
 use crate::checkpoint::{QuantConfig, Reader, StoredLayer, WeightShape};
 use crate::format::limits::{MAX_HEAD_WIDTH, MAX_HEADS};
 use crate::format::{KvShape, LatentSizes};
 use crate::ops::{
-    self, Attention, Batch, KvPages, Qkv, RmsNorm, Rope, head_matmul, rope_and_cache,
+    self, Attention, Batch, KvPages, Qkv, RmsNorm, Rope, Update, head_matmul, rope_and_cache,
 };
 use crate::shard::Shard;
 use crate::tensor::Operand;
 use crate::weight::{ActivationPolicy, Weight};
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
+use std::sync::Arc;
 
 /// Multi-head latent attention with its `kv_b_proj`, over a cache of latents.
 ///
@@ -53,6 +55,8 @@ pub struct LatentAttention {
     /// `None` under the `checkpoint` policy, which must round the input of `kv_b_proj`. The cache
     /// then holds each head's key and value.
     absorbed: Option<Absorbed>,
+    /// The same with the adapters of `kv_b_proj` added.
+    adapted: Option<Arc<Slot<Absorbed>>>,
 }
 
 /// The halves of `kv_b_proj`, dequantized.
@@ -70,12 +74,30 @@ impl Absorbed {
             Operand::Plain(values) => values.to_dtype(DType::F32)?,
             Operand::Scaled(values) => ops::dequantize(values, DType::F32)?,
         };
-        let by_head = values.to_dtype(vb.dtype())?.reshape((sizes.heads, (), sizes.rank))?;
-        let placed = |half: Tensor| half.force_contiguous()?.to_device(vb.device());
+        Self::split(&values.to_dtype(vb.dtype())?, sizes, vb.device())
+    }
+
+    fn split(values: &Tensor, sizes: LatentSizes, device: &Device) -> Result<Self> {
+        let by_head = values.reshape((sizes.heads, (), sizes.rank))?;
+        let placed = |half: Tensor| half.force_contiguous()?.to_device(device);
         Ok(Self {
             into_queries: placed(by_head.narrow(1, 0, sizes.plain_width)?.t()?)?,
             into_output: placed(by_head.narrow(1, sizes.plain_width, sizes.value_width)?)?,
         })
+    }
+
+    fn plus(&self, updates: &[Update], sizes: LatentSizes) -> Result<Self> {
+        let (mut sum, device) = (self.clone(), self.into_output.device());
+        let add = |own: &Tensor, change: Tensor| {
+            (own.to_dtype(DType::F32)? + change)?.to_dtype(own.dtype())
+        };
+        for Update { down, up, .. } in updates {
+            let change = Self::split(&up.matmul(down)?, sizes, device)?;
+            sum.into_queries = add(&sum.into_queries, change.into_queries)?;
+            sum.into_output = add(&sum.into_output, change.into_output)?;
+        }
+        device.synchronize()?;
+        Ok(sum)
     }
 
     fn bytes(&self) -> usize {
@@ -106,16 +128,27 @@ impl LatentAttention {
             bail!("{}.bias is stored; expected none in latent attention", vb.prefix())
         }
         let sizes = LatentSizes { heads: shard.equal_part(heads, 1, "heads")?.len(), ..sizes };
-        let (reader, rows) = (Reader::new(quant, &vb), heads * (plain_width + value_width));
+        let (reader, rows) =
+            (Reader::new(quant, &vb).taking_adapters(), heads * (plain_width + value_width));
         let stored =
             StoredLayer::open_linear(&reader, &vb.prefix(), WeightShape::matrix(rows, rank))?;
         let kv_up = stored.read_outputs(0..rows, shard)?;
         let may_absorb = quant.policy != ActivationPolicy::Checkpoint;
+        let absorbed = may_absorb.then(|| Absorbed::new(&kv_up, sizes, &vb)).transpose()?;
+        let adapted = match (absorbed.clone(), kv_up.target.clone()) {
+            (Some(plain), Some(target)) => {
+                Slot::new(vec![(0, target)], vb.device(), move |updates| {
+                    plain.plus(updates, sizes)
+                })?
+            }
+            _ => None,
+        };
         Ok(Self {
             sizes,
             norm,
             attention,
-            absorbed: may_absorb.then(|| Absorbed::new(&kv_up, sizes, &vb)).transpose()?,
+            absorbed,
+            adapted,
             kv_up: QuantLinear::new(kv_up, None, quant.policy, vb.device())?,
         })
     }
@@ -154,6 +187,8 @@ impl LatentAttention {
             let qkv = Qkv::new(&q_plain, &k_plain, &v).with_rope_parts(&q_rope, &k_rope);
             return attention.forward(&rope_and_cache(qkv, rope, pages, batch)?, pages, batch);
         };
+        let adapted = self.adapted.as_ref().map(|slot| slot.read());
+        let absorbed = adapted.as_deref().and_then(Option::as_ref).unwrap_or(absorbed);
         let (mut outputs, mut first) = (Vec::new(), 0);
         for (batch, expands) in &ops::plan_expansion(self.sizes, pages, batch)? {
             let rows = |x: &Tensor| x.narrow(0, first, batch.tokens());

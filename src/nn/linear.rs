@@ -1,11 +1,12 @@
 //! The linear layer.
 
 use super::pack;
+use crate::adapter::Slot;
 use crate::checkpoint::{QuantConfig, Reader, StoredLayer, WeightShape};
 use crate::error::about;
 use crate::format::Format;
 use crate::format::limits::MAX_FEATURES;
-use crate::ops::{Projection, check};
+use crate::ops::{LowRank, Projection, check};
 use crate::shard::Shard;
 use crate::weight::{ActivationPolicy, Weight};
 use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
@@ -39,6 +40,7 @@ pub type Fp8Linear = LinearLayer<true>;
 pub struct LinearLayer<const FP8_ONLY: bool> {
     /// One, unless the parts of a fused layer cannot share a product.
     projections: Arc<[Projection]>,
+    adapters: Option<Arc<Slot<LowRank>>>,
     pub(super) in_dim: usize,
     pub(super) out_dim: usize,
     pub(super) device: Device,
@@ -79,6 +81,7 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
             pack::projections(&parts, policy, device).map_err(|error| about(&name, error))?;
         Ok(Self {
             projections: projections.into(),
+            adapters: pack::low_rank(&parts, device)?,
             in_dim,
             out_dim,
             device: device.clone(),
@@ -118,7 +121,7 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
         quant: &QuantConfig,
         vb: VarBuilder,
     ) -> Result<Self> {
-        let reader = Reader::new(quant, &vb);
+        let reader = Reader::new(quant, &vb).taking_adapters();
         let read = |&(name, size, shard): &(&str, usize, Shard)| {
             StoredLayer::open_linear(
                 &reader,
@@ -144,7 +147,7 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
     ) -> Result<Self> {
         let out_dim = parts.iter().fold(0, |sum, (size, _)| size.saturating_add(sum));
         let stored = StoredLayer::open_linear(
-            &Reader::new(quant, &vb),
+            &Reader::new(quant, &vb).taking_adapters(),
             &vb.prefix(),
             WeightShape::matrix(out_dim, in_dim),
         )?;
@@ -169,7 +172,7 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
         vb: VarBuilder,
     ) -> Result<Self> {
         let stored = StoredLayer::open_linear(
-            &Reader::new(quant, &vb),
+            &Reader::new(quant, &vb).taking_adapters(),
             &vb.prefix(),
             WeightShape::matrix(out_dim, in_dim),
         );
@@ -180,9 +183,17 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
     /// `forward` with an output dtype other than the input's.
     pub fn forward_as(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let _entered = self.span.enter();
-        let run = |projection: &Projection| {
-            projection.forward(x, dtype).map_err(|error| about(&self.name, error))
+        let held = self.adapters.as_ref().map(|slot| slot.read());
+        let output = match held.as_deref() {
+            Some(Some(update)) => update.forward(x, dtype, |x, dtype| self.project(x, dtype)),
+            _ => self.project(x, dtype),
         };
+        output.map_err(|error| about(&self.name, error))
+    }
+
+    /// Without adapters.
+    fn project(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        let run = |projection: &Projection| projection.forward(x, dtype);
         let outputs = match &*self.projections {
             [only] => return run(only),
             several => several.iter().map(run).collect::<Result<Vec<_>>>()?,
@@ -217,7 +228,7 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
         self.has_bias
     }
 
-    /// Bytes that the weights take on the device.
+    /// Bytes that the weights take on the device, without adapters.
     pub fn weight_bytes(&self) -> usize {
         self.projections.iter().map(Projection::weight_bytes).sum()
     }

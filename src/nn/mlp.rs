@@ -39,6 +39,8 @@ enum Packed {
     Fused(ops::Mlp),
     /// Gate and up differ in format or in the rounding of their input, and so take a product each.
     Separate { gate_up: QuantLinear, activation: FusedActivation, down: Box<Projection> },
+    /// Adapters change what goes into the activation, and read what comes out of it.
+    Adaptable { layers: Box<[QuantLinear; 2]>, activation: FusedActivation },
 }
 
 impl GatedMlp {
@@ -55,12 +57,15 @@ impl GatedMlp {
             Ok(mlp) => Packed::Fused(mlp),
             Err(_) => {
                 let gate_up: Vec<Weight> = weights.gate_and_up().cloned().collect();
-                Packed::Separate {
-                    gate_up: QuantLinear::new_fused(&gate_up, None, policy, device)?,
-                    activation: FusedActivation::new(activation, weights.gate.is_some())?,
-                    down: pack::projections(std::slice::from_ref(&weights.down), policy, device)?
-                        .remove(0)
-                        .into(),
+                let gate_up = QuantLinear::new_fused(&gate_up, None, policy, device)?;
+                let activation = FusedActivation::new(activation, weights.gate.is_some())?;
+                let down = std::slice::from_ref(&weights.down);
+                if weights.takes_adapters() {
+                    let down = QuantLinear::new_fused(down, None, policy, device)?;
+                    Packed::Adaptable { layers: [gate_up, down].into(), activation }
+                } else {
+                    let down = pack::projections(down, policy, device)?.remove(0).into();
+                    Packed::Separate { gate_up, activation, down }
                 }
             }
         };
@@ -118,6 +123,12 @@ impl GatedMlp {
             Packed::Separate { gate_up, activation, down } => down
                 .forward_activated(&gate_up.forward_as(x, DType::F32)?, *activation, dtype)
                 .map_err(named),
+            Packed::Adaptable { layers, activation } => {
+                // The product of gate and up may pass the range of F16.
+                let inner = if x.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 };
+                let gate_up = layers[0].forward_as(x, inner)?;
+                layers[1].forward_as(&ops::activate(&gate_up, *activation)?, dtype)
+            }
         }
     }
 
@@ -126,6 +137,7 @@ impl GatedMlp {
         match &self.packed {
             Packed::Fused(mlp) => mlp.weight_bytes(),
             Packed::Separate { gate_up, down, .. } => gate_up.weight_bytes() + down.weight_bytes(),
+            Packed::Adaptable { layers, .. } => layers.iter().map(QuantLinear::weight_bytes).sum(),
         }
     }
 }

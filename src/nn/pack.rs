@@ -1,12 +1,14 @@
 //! Which weights can share a product, and packing them for it.
 
+use crate::adapter::Slot;
 use crate::format::element::Element;
 use crate::format::limits::MAX_SHARED_PARTS;
 use crate::format::{Format, FusedActivation, InputRounding, MlpActivation, Recipe};
-use crate::ops::{Mlp, Projection};
+use crate::ops::{LowRank, Mlp, Projection};
 use crate::tensor::{Operand, WeightStack};
 use crate::weight::{ActivationPolicy, MlpWeights, Weight};
 use candle_core::{DType, Device, Result, Tensor, bail};
+use std::sync::Arc;
 
 /// A value, or why there is none. That is no error: the caller may have a slower way.
 type OrReason<T> = std::result::Result<T, String>;
@@ -53,6 +55,20 @@ pub(super) fn projections(
     parts.chunk_by(can_join).map(pack).collect()
 }
 
+/// For the adapters of `parts`, whose outputs lie side by side, if any of them takes adapters.
+pub(super) fn low_rank(parts: &[Weight], device: &Device) -> Result<Option<Arc<Slot<LowRank>>>> {
+    let (mut targets, mut outputs, mut dtype) = (Vec::new(), 0, DType::F32);
+    for part in parts {
+        if let Some(target) = &part.target {
+            targets.push((outputs, target.clone()));
+            dtype = if target.dtype.size_in_bytes() == 2 { target.dtype } else { DType::F32 };
+        }
+        outputs += part.values.dims()[0];
+    }
+    let on = device.clone();
+    Slot::new(targets, device, move |updates| LowRank::new(updates, outputs, dtype, &on))
+}
+
 fn joined_bias(parts: &[&Weight]) -> Result<Option<Tensor>> {
     if parts.iter().all(|part| part.bias.is_none()) {
         return Ok(None);
@@ -77,6 +93,9 @@ pub(super) fn grouped(
     for expert @ MlpWeights { gate, up, .. } in experts {
         if expert.checked_dims()? != dims || gate.is_some() != activation.gated {
             return Ok(Err(format!("{} and {} differ in shape", first.up.name, up.name)));
+        }
+        if expert.takes_adapters() {
+            return Ok(Err(format!("{} takes adapters", up.name)));
         }
         if let Some(gate) = gate.as_ref().filter(|gate| !policy.can_share_input(gate, up)) {
             return Ok(Err(format!("{} and {} round their input differently", gate.name, up.name)));

@@ -1,5 +1,6 @@
 //! The one way to make a CUDA graph, for a model's steps and for any other function.
 
+use super::revision::Revisions;
 use crate::variant::Tuning;
 use candle_core::{Device, Result, Tensor};
 use std::fmt;
@@ -13,6 +14,7 @@ use {crate::cuda, cuda::Unrecorded};
 /// else that changes, replace no tensor that it uses, and keep none that it makes. On the CPU, and for a function that reads
 /// a tensor on the host or draws random numbers, every run calls the function.
 ///
+/// After a change to the [`Adapters`](crate::Adapters) of its layers, it records its graph again.
 /// A [`KvCache`](crate::KvCache) does the same for the steps of its model.
 ///
 /// ```
@@ -99,6 +101,8 @@ pub(crate) struct Recording {
     tries: usize,
     /// Why the function runs op by op for good.
     refusal: Option<String>,
+    /// Of the adapters that its graphs read.
+    revisions: Revisions,
 }
 
 impl Recording {
@@ -106,18 +110,26 @@ impl Recording {
 
     pub(crate) fn is_ready(&self) -> bool {
         #[cfg(feature = "cuda")]
-        return self.graphs.iter().any(cuda::Graph::suits_this_thread);
+        return self.graphs.iter().any(cuda::Graph::suits_this_thread)
+            && self.revisions.if_current(|| ()).is_some();
         #[cfg(not(feature = "cuda"))]
         false
     }
 
     /// The function's result, if it has a graph.
     pub(crate) fn replay(&mut self) -> Result<Option<Tensor>> {
-        #[cfg(feature = "cuda")]
-        if let Some(graph) = self.graphs.iter_mut().find(|graph| graph.suits_this_thread()) {
-            return graph.launch().map(|(storage, shape)| Some(super::from_cuda(storage, shape)));
-        }
-        Ok(None)
+        let launch = || {
+            #[cfg(feature = "cuda")]
+            if let Some(graph) = self.graphs.iter_mut().find(|graph| graph.suits_this_thread()) {
+                let (storage, shape) = graph.launch()?;
+                return Ok(Some(super::from_cuda(storage, shape)));
+            }
+            Ok(None)
+        };
+        self.revisions.if_current(launch).unwrap_or_else(|| {
+            *self = Self::default();
+            Ok(None)
+        })
     }
 
     /// Runs `function` op by op, and makes its graph if it can have one.
@@ -141,10 +153,13 @@ impl Recording {
             {
                 let (device, memory) = (device.as_cuda_device()?, &mut memory.0);
                 // SAFETY: the caller vouches for it.
-                let (result, graph) = unsafe { cuda::Graph::record(device, memory, function) }?;
+                let record = || unsafe { cuda::Graph::record(device, memory, function) };
+                let (result, graph) = self.revisions.collect(record)?;
                 match graph {
                     Ok(graph) => self.graphs.push(graph),
                     Err(Unrecorded::Interrupted) => {}
+                    // The two captures may differ only because an adapter changed between them.
+                    Err(_) if self.revisions.if_current(|| ()).is_none() => {}
                     Err(Unrecorded::Unsuited(reason)) => self.give_up(&reason),
                     Err(Unrecorded::KeptTensor) => candle_core::bail!(
                         "a function in a CUDA graph kept a tensor that it made; expected it to \

@@ -6,6 +6,7 @@
 // Each op is a function that checks its arguments and answers for zero tokens, and a struct whose
 // fields are checked, contiguous and on one device. A `*_fwd` method only calls a backend.
 
+mod activate;
 pub(crate) mod attention;
 pub(crate) mod check;
 mod convert;
@@ -14,6 +15,7 @@ mod gate;
 mod graph;
 mod head_matmul;
 mod host;
+mod low_rank;
 mod masked_matmul;
 mod mlp;
 mod moe;
@@ -22,6 +24,7 @@ mod overlap;
 mod projection;
 mod quantize;
 mod recurrent;
+mod revision;
 mod route;
 mod sample;
 mod stream_order;
@@ -30,6 +33,7 @@ mod tokens;
 mod zeros;
 
 pub use crate::format::{BatchEntry, ScanHeads};
+pub(crate) use activate::activate;
 pub use attention::{Attention, Batch, KvPages, Qkv, Rope, rope_and_cache};
 pub(crate) use attention::{
     Claim, Entries, Lease, Ledger, MOST_ABSORBED_PROMPT_TOKENS, Owner, TableLayout, plan_expansion,
@@ -41,6 +45,7 @@ pub use graph::Graph;
 pub(crate) use graph::{GraphMemory, Recording, has_graphs};
 pub use head_matmul::head_matmul;
 pub(crate) use host::with_bytes;
+pub(crate) use low_rank::{LowRank, Update, await_all_streams};
 pub use masked_matmul::masked_grouped_matmul;
 pub(crate) use mlp::Mlp;
 pub(crate) use moe::{Routes, SharedExpert, SharedGate, partial_sum_dtype};
@@ -52,6 +57,7 @@ pub(crate) use quantize::{largest_magnitude, quantize_for_magnitude};
 pub use quantize::{masked_quantize, masked_silu_mul_quantize, quantize, quantize_with_scale};
 pub use recurrent::{Recurrent, Scan, ScanInput, ShortConv};
 pub(crate) use recurrent::{Spans, StatePool, Written};
+pub(crate) use revision::Revision;
 pub use route::route;
 pub use sample::sample;
 pub(crate) use sample::{read_sampled, sample_rows, write_draws};

@@ -145,7 +145,7 @@ impl KvCache {
     }
 
     /// Makes later steps record their graphs again. Call it when the model has replaced a tensor or a
-    /// layer, such as an adapter behind a lock: an older graph would read the memory that it had.
+    /// layer: an older graph would read the memory that it had. [`Adapters`](crate::Adapters) need no call.
     pub fn forget_graphs(&mut self) -> Result<()> {
         self.order.after_the_last(|| {
             self.runner.iter_mut().for_each(Runner::forget_graphs);

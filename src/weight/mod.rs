@@ -4,6 +4,7 @@ mod policy;
 
 pub use policy::ActivationPolicy;
 
+use crate::adapter::Target;
 use crate::error::about;
 use crate::format::limits::MAX_FEATURES;
 use crate::format::{Format, Recipe};
@@ -51,6 +52,8 @@ pub struct Weight {
     /// For errors: the layer's path in its checkpoint.
     pub(crate) name: Arc<str>,
     pub(crate) input: InputScheme,
+    /// Only for a weight that may get adapters. Whoever packs it must apply them.
+    pub(crate) target: Option<Arc<Target>>,
 }
 
 impl Weight {
@@ -61,6 +64,7 @@ impl Weight {
             bias: None,
             name: "weight".into(),
             input: InputScheme::Unrounded,
+            target: None,
         }
     }
 
@@ -169,6 +173,10 @@ impl MlpWeights {
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &Weight> {
         self.gate_and_up().chain([&self.down])
+    }
+
+    pub(crate) fn takes_adapters(&self) -> bool {
+        self.all().any(|weight| weight.target.is_some())
     }
 
     /// The width and the hidden size, if the weights agree on them.

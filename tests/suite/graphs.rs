@@ -1,5 +1,6 @@
 //! Every layer can be captured in a CUDA graph, and replayed with new inputs and new routing.
 
+use crate::adapters::{Lora, adapter_of};
 use crate::capture::{capturable_device, capture};
 use crate::support::{Cases, FORMATS, randn, values};
 use anyhow::{Result, ensure};
@@ -7,10 +8,11 @@ use candle_core::cuda::cudarc::driver::sys;
 use candle_core::{DType, Device, Module, Tensor};
 use candle_fp8::ActivationPolicy::{self, Auto, Checkpoint, Unquantized};
 use candle_fp8::{
-    DenseMoe, Format, GatedMlp, MaskedMoe, MlpActivation, MlpWeights, QuantLinear, Router, Routing,
-    SparseMoe, Weight, ops,
+    Adapters, DenseMoe, Format, GatedMlp, MaskedMoe, MlpActivation, MlpWeights, QuantConfig,
+    QuantLinear, Router, Routing, SparseMoe, Weight, ops,
 };
 use candle_nn::Activation::{Relu2, Silu};
+use candle_nn::VarBuilder;
 use std::process::Command;
 
 const HIDDEN: usize = 256;
@@ -156,6 +158,25 @@ fn check_launches(device: &Device) -> Result<()> {
     Ok(())
 }
 
+fn check_adapter_launches(device: &Device) -> Result<()> {
+    let tensors = [("proj.weight".into(), randn((WIDTH, HIDDEN), 0)?)];
+    let (vb, adapters) =
+        (VarBuilder::from_tensors(tensors.into(), DType::BF16, device), Adapters::new());
+    let quant = QuantConfig::default().with_quantize_on_load(Format::FP8_BLOCK);
+    let layer = QuantLinear::load(HIDDEN, WIDTH, &quant.with_adapters(&adapters), vb.pp("proj"))?;
+    let mut found = vec![launches(&layer, device)?];
+    for (name, rank) in [("first", 32), ("second", 5)] {
+        adapters.add(
+            name,
+            &adapter_of(&[("proj", &Lora::random((WIDTH, HIDDEN), rank, 0)?)])?,
+            1.,
+        )?;
+        found.push(launches(&layer, device)?);
+    }
+    ensure!(found == [1, 2, 2], "{found:?}");
+    Ok(())
+}
+
 /// Runs the test `name` in a process of its own: a capture fails if any thread synchronizes the
 /// context, as other tests do.
 fn alone(name: &str, body: impl FnOnce(&Device) -> Result<()>) -> Result<()> {
@@ -184,6 +205,13 @@ mod replays_equal_eager_calls {
             }
             cases.finish()
         })
+    }
+}
+
+mod adapters_add_one_launch {
+    #[test]
+    fn cuda() -> anyhow::Result<()> {
+        super::alone("adapters_add_one_launch", super::check_adapter_launches)
     }
 }
 

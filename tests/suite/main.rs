@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod adapters;
 mod attention;
 #[cfg(feature = "cuda")]
 mod capture;

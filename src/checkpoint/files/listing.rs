@@ -10,7 +10,8 @@ use std::path::{Component, Path, PathBuf};
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 /// What transformers and diffusers call the files of the model that `config.json` describes.
 const STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
-const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+pub(crate) const PEFT_WEIGHTS: &str = "adapter_model.safetensors";
+pub(crate) const PEFT_PICKLE: &str = "adapter_model.bin";
 
 pub(crate) struct Index {
     pub name: String,
@@ -21,19 +22,6 @@ pub(crate) struct Index {
 /// Unlike `Path::exists`, this counts a broken link, so that reading it gives the error.
 pub(crate) fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
-}
-
-/// transformers applies a PEFT adapter that lies beside the weights, so they alone are another model.
-fn refuse_adapter(dir: &Path) -> Result<()> {
-    if let Some(path) = ADAPTER_FILES.iter().map(|name| dir.join(name)).find(|path| is_listed(path))
-    {
-        bail!(
-            "{}: PEFT adapters are not supported; merge it into the weights with PEFT's \
-             `merge_and_unload`, or move the `adapter_*` files away to run the model without it",
-            path.display()
-        )
-    }
-    Ok(())
 }
 
 /// The folder whose config describes `path`. A file under a name of its own stands alone, since it
@@ -53,7 +41,6 @@ fn file_name(path: &Path) -> String {
 /// The files that hold the model's tensors, if there are any, and the index that applies. `path` is
 /// a folder, an index or a safetensors file.
 pub(crate) fn list_files(path: &Path) -> Result<(Vec<PathBuf>, Option<Index>)> {
-    config_dir(path).map_or(Ok(()), refuse_adapter)?;
     if !path.is_file() {
         return list_folder(path);
     }
@@ -62,8 +49,8 @@ pub(crate) fn list_files(path: &Path) -> Result<(Vec<PathBuf>, Option<Index>)> {
         let index = Index::read(path)?;
         return Ok((index.distinct_files(), Some(index)));
     }
-    if ADAPTER_FILES.contains(&name.as_str()) {
-        path.parent().map_or(Ok(()), refuse_adapter)?;
+    if name == PEFT_WEIGHTS {
+        bail!("{} is a PEFT adapter; expected the weights of a model", path.display())
     }
     // A layer's bias may be in the next file.
     if series(&name).is_some_and(|mut names| names.any(|other| other != name)) {
@@ -78,7 +65,7 @@ fn list_folder(dir: &Path) -> Result<(Vec<PathBuf>, Option<Index>)> {
     });
     let Some([single, index]) = usual.iter().find(|paths| paths.iter().any(|path| is_listed(path)))
     else {
-        let names = listed_names(dir).map_err(|error| about(dir.display(), error))?;
+        let names = safetensors_names(dir).map_err(|error| about(dir.display(), error))?;
         return Ok((names.iter().map(|name| dir.join(name)).collect(), None));
     };
     if is_listed(index) {
@@ -139,11 +126,12 @@ fn series(name: &str) -> Option<impl Iterator<Item = String>> {
     Some(numbers.map(move |number| format!("{stem}-{number:0width$}-of-{count}.safetensors")))
 }
 
-fn listed_names(dir: &Path) -> Result<BTreeSet<String>> {
+/// Those of the files in `dir`, but for PEFT's.
+pub(crate) fn safetensors_names(dir: &Path) -> Result<BTreeSet<String>> {
     let mut names = BTreeSet::new();
     for entry in std::fs::read_dir(dir)? {
         let name = entry?.file_name().to_string_lossy().into_owned();
-        if name.ends_with(".safetensors") && !name.starts_with('.') {
+        if name.ends_with(".safetensors") && !name.starts_with('.') && name != PEFT_WEIGHTS {
             names.insert(name);
         }
     }

@@ -21,7 +21,7 @@ pub(crate) fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
 }
 
 /// Reads a file in UTF-8 or, after a byte-order mark, in UTF-16. Errors name the file.
-fn read_text(path: &Path) -> Result<String> {
+pub(crate) fn read_text(path: &Path) -> Result<String> {
     let read = || {
         let size = std::fs::metadata(path)?.len();
         if size > MAX_FILE_BYTES {

@@ -22,7 +22,8 @@ impl QuantConfig {
         vb: &VarBuilder,
     ) -> Result<Tensor> {
         let reader = Reader::new(self, vb);
-        read_dense(&reader, &reader.path(name), shape.into().dims(), vb.dtype())?
+        let (name, shape) = (reader.path(name), shape.into());
+        self.merged(&name, vb.dtype(), |dtype| read_dense(&reader, &name, shape.dims(), dtype))?
             .to_device(vb.device())
     }
 }
@@ -32,7 +33,7 @@ pub(crate) fn layer_of(tensor: &str) -> &str {
     if tensor == "weight" { "" } else { tensor.strip_suffix(".weight").unwrap_or(tensor) }
 }
 
-/// The tensor `name` on the CPU, with its scales applied if it has any.
+/// The tensor `name` on the CPU, with its scales applied if it has any, and with no adapter.
 pub(crate) fn read_dense(
     reader: &Reader<'_>,
     name: &str,
@@ -60,7 +61,9 @@ pub(crate) fn read_dense(
         }
         _ => bail!("{name}: a tensor of shape {dims:?} has a scale; expected one only on a matrix"),
     };
-    let stored = StoredLayer::open(&reader.exact(), layer, shape)?;
+    let mut reader = reader.exact();
+    reader.quant.own_adapter = Default::default();
+    let stored = StoredLayer::open(&reader, layer, shape)?;
     // The halves of a stacked gate and up may each have a scale of their own.
     let part_rows =
         if dims.len() == 3 && shape.rows.is_multiple_of(2) { shape.rows / 2 } else { shape.rows };

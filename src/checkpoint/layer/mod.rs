@@ -8,6 +8,7 @@ mod on_load;
 pub(super) mod quantized;
 pub(super) mod scales;
 pub(super) mod shape;
+mod target;
 
 use super::dialect::scheme::Input;
 use super::tensors::{Reader, Role, Stored};
@@ -31,7 +32,8 @@ impl Weight {
     /// Reads the weight `[out_dim, in_dim]` and the bias of the linear layer at `vb`, on the CPU.
     ///
     /// It is checked, and quantized on load, as for [`QuantLinear::load`](crate::QuantLinear::load),
-    /// but it is not packed for a kernel. Use it to split, merge or inspect a weight first.
+    /// but it is not packed for a kernel. Use it to split, merge or inspect a weight first. A layer
+    /// that is built from it takes no adapters.
     pub fn load(
         in_dim: usize,
         out_dim: usize,
@@ -244,7 +246,8 @@ impl<'a> StoredLayer<'a> {
             // Of the partial sums over shares of the columns, only the first holds the bias.
             if slice.cols.start == 0 { Ok(bias) } else { bias.zeros_like() }
         });
-        Ok(Weight { values, bias: bias.transpose()?, name: name.into(), input })
+        let target = self.target(slice)?.map(Into::into);
+        Ok(Weight { values, bias: bias.transpose()?, name: name.into(), input, target })
     }
 
     fn input_scheme(&self, name: &str, slice: &Slice) -> Result<InputScheme> {

@@ -149,7 +149,8 @@ impl<'a> StoredMlp<'a> {
             up: self.up.read(&rows_from(up_start))?,
             down: self.down.read(&columns)?,
         };
-        match self.square_block() {
+        // An adapter's factors are cut in the stored order.
+        match self.square_block().filter(|_| !mlp.takes_adapters()) {
             Some(size) => width::with_whole_blocks(mlp, size, &share),
             None => Ok(mlp),
         }
@@ -201,7 +202,8 @@ impl Reader<'_> {
     ) -> Result<MlpWeights> {
         let (names, layout) =
             (names.map(|name| self.path(name)), MlpLayout::gated(shape.rows, shape.cols));
-        let weights = StoredMlp::open(self, &names, layout, None)?.read(0, shard)?;
+        let weights =
+            StoredMlp::open(&self.taking_adapters(), &names, layout, None)?.read(0, shard)?;
         // The projections may lie among a layer's other modules, which are not the MLP's to judge.
         names.iter().try_for_each(|name| self.audit(name, Loaded::Linear))?;
         Ok(weights)
@@ -215,7 +217,7 @@ impl Reader<'_> {
         shard: Shard,
     ) -> Result<MlpWeights> {
         let names = layout.detect(self, &self.path(module), self.mlp_names(module).into(), 0)?;
-        StoredMlp::open(self, &names, layout, None)?.read(0, shard)
+        StoredMlp::open(&self.taking_adapters(), &names, layout, None)?.read(0, shard)
     }
 
     /// A share of the width of the experts `held`, out of `count`.

@@ -24,6 +24,8 @@ pub(crate) struct Reader<'a> {
     pub(crate) quant: QuantConfig,
     /// The dtype that the caller wants plain weights in.
     pub(crate) dtype: DType,
+    /// The caller applies the adapters of the weights that it reads.
+    pub(super) takes_adapters: bool,
     pub(super) log: Arc<ReadLog>,
     /// The largest magnitude of each matrix of a tensor, once quantizing on load has needed it.
     pub(super) magnitudes: Arc<Mutex<HashMap<String, Vec<f32>>>>,
@@ -56,9 +58,16 @@ impl<'a> Reader<'a> {
             log,
             magnitudes: Arc::default(),
             dtype: vb.dtype(),
+            takes_adapters: false,
             root,
             prefix: vb.prefix(),
         }
+    }
+
+    /// For a caller that applies each weight's `target`. Any other is refused a layer that the
+    /// checkpoint's own adapter changes.
+    pub(crate) fn taking_adapters(&self) -> Self {
+        Self { takes_adapters: true, ..self.clone() }
     }
 
     /// For routers, which are neither quantized on load nor narrowed to the model's dtype.

@@ -3,6 +3,7 @@
 use super::output::Output;
 use super::source::{self, Item};
 use super::{CheckpointWriter, WriteEvent, WriteReport, plan, weights};
+use crate::checkpoint::adapter::beside;
 use crate::checkpoint::dialect::comfy::MARKER;
 use crate::checkpoint::dialect::comfy::headers::METADATA_KEY;
 use crate::checkpoint::files::folder::{Folder, read_metadata};
@@ -24,6 +25,7 @@ impl CheckpointWriter {
         if folder.files != [source] {
             bail!("{} is an index; expected its folder, or a safetensors file", source.display())
         }
+        beside::refuse(source, "the whole folder")?;
         let description = description(self.recipe.format)?;
         let mut items = source::whole_items(folder)?;
         plan::choose(&mut items, &self.skipped)?;

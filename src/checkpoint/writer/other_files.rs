@@ -1,5 +1,6 @@
 //! What a model's folder holds besides its tensors.
 
+use crate::checkpoint::files::listing::PEFT_WEIGHTS;
 use candle_core::Result;
 use std::path::{Path, PathBuf};
 
@@ -29,7 +30,7 @@ impl OtherFiles {
                 if entry.path().is_dir() {
                     let is_model = entry.path().join("config.json").exists();
                     folders.extend((!is_model && !entry.file_type()?.is_symlink()).then_some(path));
-                } else if !is_weights(&name) {
+                } else if !is_weights(&name) || path == Path::new(PEFT_WEIGHTS) {
                     files.to_copy.push(path);
                 } else if name.ends_with(".safetensors") && !weights.contains(&entry.path()) {
                     files.unused_weights.push(path.display().to_string());

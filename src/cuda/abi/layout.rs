@@ -16,6 +16,8 @@ macro_rules! variants {
     };
 }
 
+layout!(LowRank, 88, x: 0, down: 8, up: 16, spans: 24, inner: 32, base: 40, out: 48, x_type: 56, factor_type: 60, out_type: 64, tokens: 68, ranks: 72, inputs: 76, outputs: 80);
+layout!(Activate, 48, x: 0, out: 8, activation: 16, dtype: 36, rows: 40, cols: 44);
 layout!(HeadCopy, 72, source: 0, norm: 8, out: 16, token_stride: 24, head_stride: 32, heads: 40, width: 44, out_width: 48, first_col: 52, eps: 56, rotates: 60, to_cache: 64);
 layout!(Query, 16, token: 0, position: 4, slot: 8, first_page: 12);
 layout!(RopeAndCache, 408, copies: 0, queries: 360, frequencies: 368, dtype: 376, copy_count: 380, query_count: 384, pairs: 388, interleaved: 392, amplitude: 396, growth_period: 400, growth: 404);

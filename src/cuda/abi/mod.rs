@@ -4,6 +4,7 @@
 //! writes the assertions of sizes and offsets for both languages. Run it after any change here.
 //! A line `use super::NAME::..` becomes an `#include`. Flags are `i32`, and a null pointer is 0.
 
+mod adapter;
 mod attention;
 mod common;
 mod gate;
@@ -18,8 +19,8 @@ mod step;
 mod weights;
 
 pub(super) use {
-    attention::*, common::*, gate::*, gemm::*, moe::*, quantize::*, recurrent::*, sample::*,
-    step::*, weights::*,
+    adapter::*, attention::*, common::*, gate::*, gemm::*, moe::*, quantize::*, recurrent::*,
+    sample::*, step::*, weights::*,
 };
 
 /// A device address, as cudarc gives it.

@@ -169,7 +169,7 @@ fn a_broken_file_is_named() -> Result<()> {
 }
 
 #[test]
-fn an_adapter_beside_the_weights_is_refused() -> Result<()> {
+fn a_broken_adapter_beside_the_weights_is_refused() -> Result<()> {
     for file in ["adapter_model.safetensors", "adapter_model.bin"] {
         let dir = example()?.1.write()?;
         // A merged model may still have this, and there is nothing to apply.

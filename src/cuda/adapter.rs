@@ -1,0 +1,168 @@
+//! The low-rank update of a layer's output, and what else adapters need of a GPU.
+
+use super::abi::{self, RANK_CHUNK, UPDATE_WIDTH};
+use super::call::Call;
+use super::ffi::Launcher;
+use crate::format::FusedActivation;
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::DriverError;
+use candle_core::cuda::cudarc::driver::sys::CUresult;
+use candle_core::{CudaDevice, CudaStorage, D, DType, Device, Result, Tensor};
+use std::ops::Range;
+use std::time::Duration;
+
+/// In one launch every block repeats the first product for its token, so more would be slow.
+const MOST_TOKENS_IN_ONE_LAUNCH: usize = 2;
+
+#[derive(Debug)]
+pub(crate) struct LowRank {
+    device: CudaDevice,
+    /// These three are as in [`abi::LowRank`].
+    down: Tensor,
+    up: Tensor,
+    spans: Tensor,
+}
+
+pub(crate) enum LowRankWay {
+    /// [`LowRank::add`] alone.
+    OneLaunch,
+    /// [`LowRank::shrink`], and then [`LowRank::add`].
+    TensorCores,
+    /// [`LowRank::product_in_f32`].
+    Cublas,
+}
+
+impl LowRank {
+    /// `down [ranks, inputs]` and `up [outputs, ranks]` are on the CPU. `extents` has the outputs
+    /// and the rank of each update that they hold, in their order.
+    pub fn new(
+        device: &CudaDevice,
+        down: &Tensor,
+        up: &Tensor,
+        extents: &[(Range<usize>, usize)],
+    ) -> Result<Self> {
+        let (outputs, ranks) = up.dims2()?;
+        let mut spans = vec![Range::<usize>::default(); outputs.div_ceil(UPDATE_WIDTH)];
+        let mut first = 0usize;
+        for (run, rank) in extents {
+            for span in &mut spans[run.start / UPDATE_WIDTH..run.end.div_ceil(UPDATE_WIDTH)] {
+                let start = if span.end == 0 { first } else { span.start };
+                *span = start..first + rank;
+            }
+            first += rank;
+        }
+        let spans = spans.iter().flat_map(|span| [span.start as u32, span.end as u32]);
+        let on = Device::Cuda(device.clone());
+        let padded = |factor: &Tensor, axis: usize| {
+            let padding = ranks.next_multiple_of(RANK_CHUNK) - ranks;
+            factor.pad_with_zeros(axis, 0, padding)?.force_contiguous()?.to_device(&on)
+        };
+        let (down, up, spans) = (padded(down, 0)?, padded(up, 1)?, Tensor::from_iter(spans, &on)?);
+        // Any thread's stream may use them next, and kernels read them before they wait.
+        on.synchronize()?;
+        Ok(Self { device: device.clone(), down, up, spans })
+    }
+
+    /// For a contiguous `x`, and an output in `dtype`.
+    pub fn way(&self, x: &Tensor, dtype: DType) -> LowRankWay {
+        let (inputs, outputs) = (self.down.dims()[1], self.up.dims()[0]);
+        let has_one_type = dtype != DType::F32 && [x.dtype(), self.up.dtype()] == [dtype; 2];
+        let sizes = [x.layout().start_offset(), inputs, outputs];
+        if x.elem_count() <= MOST_TOKENS_IN_ONE_LAUNCH * inputs {
+            LowRankWay::OneLaunch
+        } else if has_one_type && sizes.iter().all(|size| size.is_multiple_of(8)) {
+            LowRankWay::TensorCores
+        } else {
+            LowRankWay::Cublas
+        }
+    }
+
+    /// `x down^T`, and its length.
+    pub fn shrink(&self, x: &Tensor) -> Result<(CudaStorage, usize)> {
+        let (ranks, inputs) = self.down.dims2()?;
+        let len = x.elem_count() / inputs * ranks;
+        let inner = Call::produce(&self.device, (x.dtype(), len), |call, inner| {
+            let args = abi::LowRank { inner, ..self.args(call, x)? };
+            // SAFETY: the op checked the width of `x`, and `inner` was sized for its rows.
+            unsafe { call.launch(abi::fp8_low_rank_shrink, &args) }
+        });
+        Ok((inner?, len))
+    }
+
+    /// `base`, the layer's output for `x`, plus the update.
+    pub fn add(&self, x: &Tensor, inner: Option<&Tensor>, base: &Tensor) -> Result<CudaStorage> {
+        let launcher: Launcher<abi::LowRank> =
+            if inner.is_some() { abi::fp8_low_rank_expand } else { abi::fp8_low_rank };
+        Call::produce(&self.device, (base.dtype(), base.elem_count()), |call, out| {
+            let args = abi::LowRank {
+                inner: call.read_optional(inner)?,
+                base: call.read(base)?,
+                out,
+                out_type: base.dtype().into(),
+                ..self.args(call, x)?
+            };
+            // SAFETY: `inner`, `base` and `out` have a row for each of `x`.
+            unsafe { call.launch(launcher, &args) }
+        })
+    }
+
+    /// The update alone, as `[tokens, outputs]`.
+    pub fn product_in_f32(&self, x: &Tensor) -> Result<Tensor> {
+        let x = x.reshape(((), self.down.dim(1)?))?.to_dtype(DType::F32)?;
+        let mut factors = [&self.down, &self.up].into_iter();
+        factors.try_fold(x, |x, factor| x.matmul(&factor.to_dtype(DType::F32)?.t()?))
+    }
+
+    fn args(&self, call: &mut Call, x: &Tensor) -> Result<abi::LowRank> {
+        let (ranks, inputs) = self.down.dims2()?;
+        Ok(abi::LowRank {
+            x: call.read(x)?,
+            down: call.read(&self.down)?,
+            up: call.read(&self.up)?,
+            spans: call.read(&self.spans)?,
+            x_type: x.dtype().into(),
+            factor_type: self.up.dtype().into(),
+            tokens: (x.elem_count() / inputs) as i32,
+            ranks: ranks as i32,
+            inputs: inputs as i32,
+            outputs: self.up.dim(0)? as i32,
+            ..Default::default()
+        })
+    }
+}
+
+pub(crate) fn activate(
+    device: &CudaDevice,
+    x: &Tensor,
+    activation: FusedActivation,
+) -> Result<CudaStorage> {
+    let width = x.dim(D::Minus1)?;
+    let (rows, cols) = (x.elem_count() / width, width / activation.inputs());
+    Call::produce(device, (x.dtype(), rows * cols), |call, out| {
+        let args = abi::Activate {
+            x: call.read(x)?,
+            out,
+            activation: activation.into(),
+            dtype: x.dtype().into(),
+            rows: rows as i32,
+            cols: cols as i32,
+        };
+        // SAFETY: `x` is contiguous, and `out` was sized for its rows.
+        unsafe { call.launch(abi::fp8_activate, &args) }
+    })
+}
+
+pub(crate) fn await_all_streams(device: &CudaDevice) -> Result<()> {
+    const MOST_TRIES: usize = 1000;
+    let context = device.cuda_stream().context().clone();
+    // The driver refuses while another thread captures a graph, which takes milliseconds.
+    for _ in 1..MOST_TRIES {
+        match context.synchronize() {
+            Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)) => {
+                std::thread::sleep(Duration::from_millis(1))
+            }
+            outcome => return outcome.w(),
+        }
+    }
+    context.synchronize().w()
+}

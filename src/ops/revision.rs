@@ -1,0 +1,84 @@
+//! Tells a graph that tensors which it reads have been replaced.
+
+use std::cell::RefCell;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+
+thread_local! {
+    /// What the function that this thread is recording has used so far. A layer's `forward` has no
+    /// argument through which it could say so.
+    static NOTED: RefCell<Option<Revisions>> = const { RefCell::new(None) };
+}
+
+/// Counts the replacements of a set of tensors.
+#[derive(Debug, Default)]
+pub(crate) struct Revision(RwLock<u64>);
+
+impl Revision {
+    /// Ties the graph that this thread may be recording to the tensors as they are now. Call it
+    /// before taking them.
+    pub(crate) fn note(self: &Arc<Self>) {
+        NOTED.with_borrow_mut(|noted| {
+            if let Some(Revisions(noted)) = noted
+                && !noted.iter().any(|(other, _)| Arc::ptr_eq(other, self))
+            {
+                noted.push((self.clone(), *self.read()));
+            }
+        });
+    }
+
+    /// Calls `replace`. No graph that has the earlier tensors is launched from then on.
+    pub(crate) fn advance(&self, replace: impl FnOnce()) {
+        let mut count = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        *count += 1;
+        replace();
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, u64> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The revisions that a graph was recorded with.
+#[derive(Debug, Default)]
+pub(super) struct Revisions(Vec<(Arc<Revision>, u64)>);
+
+impl Revisions {
+    /// Calls `record`, and adds what it notes.
+    #[cfg(any(test, feature = "cuda"))]
+    pub(super) fn collect<T>(&mut self, record: impl FnOnce() -> T) -> T {
+        let outer = NOTED.replace(Some(std::mem::take(self)));
+        let result = record();
+        *self = NOTED.replace(outer).unwrap_or_default();
+        result
+    }
+
+    /// Calls `launch` unless something has been replaced. Nothing is replaced meanwhile.
+    pub(super) fn if_current<T>(&self, launch: impl FnOnce() -> T) -> Option<T> {
+        let held = self
+            .0
+            .iter()
+            .map(|(revision, noted)| Some(revision.read()).filter(|now| **now == *noted));
+        held.collect::<Option<Vec<_>>>().map(|_held| launch())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_a_recording_has_used_outdates_it() {
+        let (used, other) = (Arc::<Revision>::default(), Arc::<Revision>::default());
+        let mut revisions = Revisions::default();
+        revisions.collect(|| used.note());
+        other.note();
+        other.advance(|| ());
+        assert!(revisions.if_current(|| ()).is_some());
+        // A change between two calls of the recorded function counts too.
+        revisions.collect(|| {
+            used.advance(|| ());
+            used.note();
+        });
+        assert!(revisions.if_current(|| ()).is_none());
+    }
+}

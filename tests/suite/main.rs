@@ -8,6 +8,7 @@ mod attention;
 #[cfg(feature = "cuda")]
 mod capture;
 mod checkpoint;
+mod converted;
 mod faults;
 #[cfg(feature = "cuda")]
 mod graphs;

@@ -18,7 +18,7 @@ use std::path::PathBuf;
 #[derive(Parser)]
 #[command(about = "Times whole layers, after checking the output of each")]
 struct Args {
-    /// Runs the cases whose names match. The `auto`, `masked`, `random`, `sweep` and `variants` groups run only when it names them
+    /// Runs the cases whose names match. The `auto`, `flux`, `lora`, `masked`, `random`, `sweep` and `variants` groups run only when it names them
     #[arg(default_value = "", value_parser = Regex::new, hide_default_value = true)]
     regex: Regex,
     /// Writes the results to this file

@@ -2,8 +2,11 @@
 
 mod cliffs;
 mod data;
+mod flux;
 mod linear;
+mod lora;
 mod masked;
+mod memory;
 mod moe;
 mod random;
 pub mod timer;
@@ -147,6 +150,12 @@ pub fn run(args: &Args, device: &Device, report: &mut Report) -> Result<()> {
         }
     }
     random::summary(&random_times).inspect(|summary| println!("{summary}"));
+    if args.regex.as_str().contains("lora") {
+        lora::run(args, device, report)?;
+    }
+    if args.regex.as_str().contains("flux") {
+        flux::run(args, device, report)?;
+    }
     Ok(())
 }
 

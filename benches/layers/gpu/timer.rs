@@ -73,7 +73,7 @@ pub fn device_micros(device: &Device, round: usize, call: Call) -> Result<f64> {
     }
 }
 
-fn median(mut times: Vec<f64>) -> f64 {
+pub fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
     times[times.len() / 2]
 }

@@ -34,7 +34,7 @@ SETTINGS = {
 
 @torch.no_grad()
 def write(folder: Path, name: str) -> None:
-    def base():
+    def base() -> torch.nn.Module:
         model = AutoModelForCausalLM.from_pretrained(DATA / name, dtype=torch.float32)
         # In a MoE family that it knows, PEFT extends a dense MLP's targets to the routed experts.
         model.config.model_type = "unknown"

@@ -12,6 +12,46 @@ constexpr int kPageTokens = 64;
 // The most queries that a block of a flash kernel takes.
 constexpr int kQueryTileTokens = 128;
 
+// The keys or the values of an FP8 cache.
+struct Fp8Pool {
+  Mut<uint8_t> bytes;
+  int32_t width;
+  float scale;
+};
+
+// One token of a step.
+struct Query {
+  // Its row in the step's activations.
+  int32_t token;
+  // Its place in its sequence.
+  int32_t position;
+  // Where its key goes: the page times 64, plus the row. Negative for a token that is padding.
+  int32_t slot;
+  // Where its sequence's pages begin in the step's list of pages.
+  int32_t first_page;
+};
+
+// Rounds each query's keys and values into its slot.
+struct StoreRows {
+  // A latent cache's second pool is null.
+  Fp8Pool pools[2];
+  // `[tokens, heads, width]` for each pool.
+  Const<void> rows[2];
+  Const<Query> queries;
+  Type dtype;
+  int32_t query_count;
+  int32_t heads;
+};
+
+// Row i of `out` is row `rows[i]` of the pool.
+struct LoadRows {
+  Fp8Pool pool;
+  Const<uint32_t> rows;
+  Mut<void> out;
+  Type dtype;
+  int32_t count;
+};
+
 // Some channels of every head, on their way from a projection to the queries or to the cache.
 struct HeadCopy {
   Const<void> source;
@@ -29,18 +69,8 @@ struct HeadCopy {
   int32_t rotates;
   // `out` is pages; otherwise it is `[tokens, heads, out_width]`.
   int32_t to_cache;
-};
-
-// One token of a step.
-struct Query {
-  // Its row in the step's activations.
-  int32_t token;
-  // Its place in its sequence.
-  int32_t position;
-  // Where its key goes: the page times 64, plus the row. Negative for a token that is padding.
-  int32_t slot;
-  // Where its sequence's pages begin in the step's list of pages.
-  int32_t first_page;
+  // These are queries.
+  int32_t grows;
 };
 
 struct RopeAndCache {
@@ -103,9 +133,16 @@ struct Attend {
   int32_t sms;
   // Lanes of a warp that report a buffer as read. One is enough, but racecheck needs all 32.
   int32_t releasing_lanes;
+  // The keys and values are `Fp8Pool`s. The keys' scale is then a factor of `scale`.
+  int32_t is_fp8;
+  float value_scale;
 };
 
 extern "C" {
+
+extern cudaError_t fp8_store_rows(const StoreRows *args, const Queue *queue);
+
+extern cudaError_t fp8_load_rows(const LoadRows *args, const Queue *queue);
 
 extern cudaError_t fp8_rope_and_cache(const RopeAndCache *args, const Queue *queue);
 

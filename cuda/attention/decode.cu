@@ -5,9 +5,9 @@
 // for the values. A second kernel merges a query's splits in a fixed order.
 #include <algorithm>
 
-#include "attention/kv_tile.cuh"
 #include "attention/merge.cuh"
 #include "attention/split_kv.cuh"
+#include "attention/tile_ring.cuh"
 
 namespace {
 
@@ -16,23 +16,26 @@ constexpr int kWarps = 4, kThreads = 32 * kWarps, kHeadTile = 16;
 constexpr int kPrefetchedTiles = 3;
 
 // In a latent cache (MLA) the values are the first channels of the keys.
-template <class Number, int kKeyCount, int kKeyChannels, int kValueChannels, bool kIsLatent>
+template <class Number, int kKeyCount, int kKeyChannels, int kValueChannels, bool kIsLatent,
+          bool kIsFp8>
 struct Shared {
   using T = Number;
   static constexpr int kKeys = kKeyCount, kKeyWidth = kKeyChannels, kValueWidth = kValueChannels;
-  static constexpr bool kLatent = kIsLatent;
+  static constexpr bool kLatent = kIsLatent, kFp8 = kIsFp8;
   static constexpr int kStages = kKeyWidth == 64 ? 4 : 2;
 
   // A wider query would not fit a warp's registers, so two warps halve its channels.
   static constexpr int kParts = kKeyWidth > 256 ? 2 : 1;
   using QueryFragments = uint32_t[kKeyWidth / 16 / kParts][4];
 
-  KvTile<T, kKeys, kKeyWidth> tiles[kStages][kLatent ? 1 : 2];
+  using Ring = TileRing<T, kKeys, kKeyWidth, kStages, kFp8>;
+
+  Ring rings[kLatent ? 1 : 2];
   KvTile<T, kHeadTile, kKeyWidth> q;
   float scores[kParts][kHeadTile][kKeys + 8];  // The padding spreads four rows over all banks.
 
-  DEVICE auto& keys(int stage) { return tiles[stage][0]; }
-  DEVICE auto& values(int stage) { return tiles[stage][kLatent ? 0 : 1]; }
+  DEVICE Ring& keys() { return rings[0]; }
+  DEVICE Ring& values() { return rings[kLatent ? 0 : 1]; }
   static DEVICE int own_part() { return threadIdx.x / 32 % kParts; }
 
   // This thread's columns 2 t and 2 t + 1 of the eight from `key` on, in one of its two rows.
@@ -49,7 +52,7 @@ DEVICE void score_tile(Shared& shared, int stage, const typename Shared::QueryFr
   constexpr int kParts = Shared::kParts, kOwnKeys = Shared::kKeys * kParts / kWarps;
   const int first_key = threadIdx.x / 32 / kParts * kOwnKeys, part = Shared::own_part();
   float own[kOwnKeys / 2] = {};
-  shared.keys(stage).template score<kParts>(own, q, first_key, part);
+  shared.keys()[stage].template score<kParts>(own, q, first_key, part);
 #pragma unroll
   for (int i = 0; i < kOwnKeys / 4; ++i) {
     shared.score_pair(part, i % 2, first_key + i / 2 * 8) = {own[2 * i], own[2 * i + 1]};
@@ -97,18 +100,13 @@ __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__
     const int key = min(tile, end - 1) * kKeys;
     return cache_row(p, __ldg(p.pages + query.first_page + key / kPageTokens), kv_head, key);
   };
-  const auto keys_at = [&](int64_t row) {
-    return static_cast<const T*>(p.keys) + row * p.key_width;
-  };
-  const auto values_at = [&](int64_t row) {
-    return static_cast<const T*>(p.values) + row * p.value_width;
-  };
+  const auto rows_of = [&](int tile) { return query.position + 1 - tile * kKeys; };
   const auto load = [&](int tile, int64_t row) {
-    const int stage = (tile - begin) % kStages, rows = query.position + 1 - tile * kKeys;
+    const int stage = (tile - begin) % kStages, rows = rows_of(tile);
     if (tile < end) {
-      shared.keys(stage).template load<kThreads>(keys_at(row), rows, p.key_width);
+      shared.keys().template load<kThreads>(stage, {p.keys, row, rows, p.key_width});
       if constexpr (!Shared::kLatent) {
-        shared.values(stage).template load<kThreads>(values_at(row), rows, p.value_width);
+        shared.values().template load<kThreads>(stage, {p.values, row, rows, p.value_width});
       }
     }
     cp_async_commit();
@@ -118,8 +116,8 @@ __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__
   // them too early, as a load could.
   if (const int tile = begin + threadIdx.x; threadIdx.x < kPrefetchedTiles && tile < end) {
     const int64_t row = row_of(tile);
-    bulk_prefetch_l2(keys_at(row), kKeys * p.key_width * sizeof(T));
-    if (!Shared::kLatent) bulk_prefetch_l2(values_at(row), kKeys * p.value_width * sizeof(T));
+    Shared::Ring::prefetch({p.keys, row, kKeys, p.key_width});
+    if (!Shared::kLatent) Shared::Ring::prefetch({p.values, row, kKeys, p.value_width});
   }
   int64_t first_rows[kStages];
 #pragma unroll
@@ -143,6 +141,10 @@ __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__
 #pragma unroll 1
   for (int tile = begin; tile < end; ++tile) {
     const int stage = (tile - begin) % kStages;
+    if constexpr (Shared::kFp8) {
+      for (auto& ring : shared.rings) ring.template widen<kThreads>(stage, rows_of(tile));
+      __syncthreads();
+    }
     float scores[kKeys / 2];
     score_tile(shared, stage, q, scores);
     if (tile == visible.first || tile == query.position / kKeys) {
@@ -152,7 +154,7 @@ __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__
     softmax.rescale(sums);
     uint32_t weights[kKeys / 16][4];
     to_fragments<T>(scores, weights);
-    shared.values(stage).mix(sums, weights, first_col);
+    shared.values()[stage].mix(sums, weights, first_col);
     if (tile + 1 == end) break;
     __syncthreads();
     load(tile + kStages, next_row);
@@ -161,6 +163,10 @@ __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__
     __syncthreads();
   }
 
+  if constexpr (Shared::kFp8) {
+#pragma unroll
+    for (float& sum : sums) sum *= p.value_scale;
+  }
   const int cols = p.value_width - first_col;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
@@ -193,13 +199,14 @@ cudaError_t launch_decode(const Attend& p, const Queue& queue) {
 
 // A head that is narrower than its kernel is padded with zeros in shared memory.
 extern "C" cudaError_t fp8_attend_decode(const Attend* p, const Queue* queue) {
-  return with_half_type(p->dtype, [&](auto tag) {
+  return with_cache_type(*p, [&](auto tag, auto is_fp8) {
     using T = decltype(tag);
+    constexpr bool kFp8 = decltype(is_fp8)::value;
     const int width = std::max(p->key_width, p->value_width);
-    if (!p->values) return launch_decode<Shared<T, 32, 576, 512, true>>(*p, *queue);
-    if (width <= 64) return launch_decode<Shared<T, 64, 64, 64, false>>(*p, *queue);
-    if (width <= 128) return launch_decode<Shared<T, 64, 128, 128, false>>(*p, *queue);
-    if (width <= 256) return launch_decode<Shared<T, 32, 256, 256, false>>(*p, *queue);
-    return launch_decode<Shared<T, 16, 512, 512, false>>(*p, *queue);
+    if (!p->values) return launch_decode<Shared<T, 32, 576, 512, true, kFp8>>(*p, *queue);
+    if (width <= 64) return launch_decode<Shared<T, 64, 64, 64, false, kFp8>>(*p, *queue);
+    if (width <= 128) return launch_decode<Shared<T, 64, 128, 128, false, kFp8>>(*p, *queue);
+    if (width <= 256) return launch_decode<Shared<T, 32, 256, 256, false, kFp8>>(*p, *queue);
+    return launch_decode<Shared<T, 16, 512, 512, false, kFp8>>(*p, *queue);
   });
 }

@@ -108,7 +108,7 @@ DEVICE void copy_head(const RopeAndCache& p, const Query& query, const float2* t
     source.load(col, values);
     if (copy.rotates && col < 2 * p.pairs) rotate(p, source, turns, col, values);
 #pragma unroll
-    for (float& value : values) value *= copy.to_cache ? 1 : growth;
+    for (float& value : values) value *= copy.grows ? growth : 1;
     store_vector<kEach>(to + col, values);
   }
 }

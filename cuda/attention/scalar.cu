@@ -2,12 +2,19 @@
 //
 // A block takes one head of one query. Its warps score a run of keys in turn, and then each thread
 // adds up its channels of their values.
+#include "attention/fp8_rows.cuh"
 #include "attention/kv_tile.cuh"
 #include "common/launch.cuh"
 
 namespace {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
+
+template <class T>
+DEVICE float cached(const Attend& p, const void* pool, int64_t row, int width, int col) {
+  if (p.is_fp8) return Fp8Row(row, width).at(pool, col);
+  return static_cast<const T*>(pool)[row * width + col];
+}
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) attend_scalar(const __grid_constant__ Attend p) {
@@ -26,9 +33,10 @@ __global__ void __launch_bounds__(kThreads) attend_scalar(const __grid_constant_
     const int count = min(kPageTokens - key % kPageTokens, query.position + 1 - key);
     const int64_t row = cache_row(p, p.pages[query.first_page + key / kPageTokens], kv_head, key);
     for (int i = threadIdx.x / 32; i < count; i += kWarps) {
-      const T* k = static_cast<const T*>(p.keys) + (row + i) * p.key_width;
       float dot = 0;
-      for (int col = lane_id(); col < p.key_width; col += 32) dot += float(q[col]) * float(k[col]);
+      for (int col = lane_id(); col < p.key_width; col += 32) {
+        dot += float(q[col]) * cached<T>(p, p.keys, row + i, p.key_width, col);
+      }
       dot = warp_sum(dot);
       if (lane_id() == 0) scores[i] = dot * p.scale * kLog2E;
     }
@@ -39,10 +47,12 @@ __global__ void __launch_bounds__(kThreads) attend_scalar(const __grid_constant_
     __syncthreads();
 
     const float decay = exp2f(earlier - peak);
-    const T* v = static_cast<const T*>(p.values ? p.values : p.keys) + row * value_stride;
+    const void* values = p.values ? p.values : p.keys;
     for (int col = threadIdx.x; col < p.value_width; col += kThreads) {
       float sum = 0;
-      for (int i = 0; i < count; ++i) sum += weights[i] * float(v[i * value_stride + col]);
+      for (int i = 0; i < count; ++i) {
+        sum += weights[i] * cached<T>(p, values, row + i, value_stride, col);
+      }
       sums[col] = sums[col] * decay + sum;
     }
     float added = 0;
@@ -52,7 +62,7 @@ __global__ void __launch_bounds__(kThreads) attend_scalar(const __grid_constant_
   }
   total += sink_weight(p, head, peak);
   for (int col = threadIdx.x; col < p.value_width; col += kThreads) {
-    static_cast<T*>(p.out)[index * p.value_width + col] = sums[col] / total;
+    static_cast<T*>(p.out)[index * p.value_width + col] = sums[col] * p.value_scale / total;
   }
 }
 

@@ -30,7 +30,7 @@ mod simd;
 mod threads;
 
 pub(crate) use activation::activate;
-pub(crate) use attention::Attention;
+pub(crate) use attention::{Attention, Cached, load_fp8_rows, store_fp8_rows};
 pub(crate) use gate::{GatedNorm, sigmoid_gate};
 pub(crate) use head_matmul::head_matmul;
 pub(crate) use kernel::kernel_names;

@@ -30,19 +30,43 @@ impl<'a> Rows<'a> {
             let values = &values[rows.start * matrix.cols..rows.end * matrix.cols];
             return Self { vectors: values.as_chunks().0, stride: matrix.cols / LANES };
         }
-        let stride = cols.div_ceil(LANES);
-        let vectors = &mut buffer[..rows.len().next_multiple_of(LANES) * stride];
-        let (used, padding) = vectors.split_at_mut(rows.len() * stride);
-        if cols == matrix.cols && cols.is_multiple_of(LANES) {
-            matrix.read_floats(simd, rows.start, used.as_flattened_mut());
-        } else {
-            for (row, out) in rows.zip(used.chunks_exact_mut(stride)) {
-                out[stride - 1] = [0.; LANES];
-                matrix.read_floats(simd, row, &mut out.as_flattened_mut()[..cols]);
-            }
+        if cols != matrix.cols || !cols.is_multiple_of(LANES) {
+            return Self::filled(
+                rows,
+                cols,
+                buffer,
+                #[inline(always)]
+                |row, out| matrix.read_floats(simd, row, out),
+            );
         }
-        padding.fill([0.; LANES]);
+        let (vectors, stride) = Self::padded(rows.len(), cols, buffer);
+        matrix.read_floats(simd, rows.start, vectors[..rows.len() * stride].as_flattened_mut());
         Self { vectors, stride }
+    }
+
+    /// The same for rows that `fill` writes into `buffer`, one at a time.
+    #[inline(always)]
+    pub(super) fn filled(
+        rows: Range<usize>,
+        cols: usize,
+        buffer: &'a mut [Lanes],
+        fill: impl Fn(usize, &mut [f32]),
+    ) -> Self {
+        let (vectors, stride) = Self::padded(rows.len(), cols, buffer);
+        for (row, out) in rows.zip(vectors.chunks_exact_mut(stride)) {
+            out[stride - 1] = [0.; LANES];
+            fill(row, &mut out.as_flattened_mut()[..cols]);
+        }
+        Self { vectors, stride }
+    }
+
+    /// Room for so many rows and for the rows of zeros after them, and its stride.
+    #[inline(always)]
+    fn padded(rows: usize, cols: usize, buffer: &mut [Lanes]) -> (&mut [Lanes], usize) {
+        let stride = cols.div_ceil(LANES);
+        let vectors = &mut buffer[..rows.next_multiple_of(LANES) * stride];
+        vectors[rows * stride..].fill([0.; LANES]);
+        (vectors, stride)
     }
 
     /// Each row, which may go on past the columns that were asked for.

@@ -4,6 +4,7 @@ mod abi;
 mod adapter;
 mod attention;
 mod batch;
+mod cache;
 mod call;
 mod chip;
 mod convert;
@@ -33,8 +34,9 @@ mod tuning;
 mod weights;
 
 pub(crate) use adapter::{LowRank, LowRankWay, activate, await_all_streams};
-pub(crate) use attention::{Attention, HeadCopy, rope_and_cache};
+pub(crate) use attention::Attention;
 pub(crate) use batch::{Batch, BatchTables, upload};
+pub(crate) use cache::{HeadCopy, Pages, load_fp8_rows, rope_and_cache};
 pub(crate) use convert::{dequantize, swizzle};
 pub(crate) use gate::{GatedNorm, sigmoid_gate};
 pub(crate) use graph::{Graph, GraphMemory, Unrecorded};

@@ -118,6 +118,7 @@ fn attention_fits_every_chip() {
     let attend = |dtype, key_width, value_width, query_count| abi::Attend {
         values: PRESENT,
         dtype,
+        is_fp8: (dtype == Type::F16).into(),
         query_count,
         tile_count: 1,
         heads: 128,

@@ -2,6 +2,7 @@
 
 mod activation;
 pub(crate) mod element;
+mod fp8_rows;
 mod input;
 pub(crate) mod limits;
 mod merged;
@@ -17,10 +18,11 @@ mod swizzle;
 
 pub use activation::MlpActivation;
 pub(crate) use activation::{Function, FusedActivation};
+pub(crate) use fp8_rows::Fp8Rows;
 pub(crate) use input::{ErrorAllowance, InputRounding};
 pub(crate) use merged::merged_layers;
 pub use paging::{BatchEntry, KvShape, LatentSizes};
-pub(crate) use paging::{PAGE_TOKENS, first_visible_page, is_decoding};
+pub(crate) use paging::{PAGE_TOKENS, Side, first_visible_page, is_decoding};
 pub(crate) use recipe::magnitude_bits;
 pub use recipe::{Recipe, ScaleRounding};
 pub(crate) use rope::{QueryGrowth, Rotation};

@@ -1,5 +1,7 @@
 //! How a KV cache is cut into pages, and where a step's tokens lie in them.
 
+use super::Fp8Rows;
+
 /// The tokens in one page of a KV cache.
 pub(crate) const PAGE_TOKENS: usize = 64;
 
@@ -15,19 +17,50 @@ pub struct KvShape {
     pub(crate) value_width: usize,
     /// The values are the first channels of the keys, and take no memory of their own.
     pub(crate) is_latent: bool,
+    /// The bits of each side's F32 scale, if the cache is FP8.
+    fp8_scales: Option<[u32; 2]>,
+}
+
+/// One of a layer's pools. A latent cache has only the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Keys,
+    Values,
 }
 
 impl KvShape {
     /// A key and a value for each of `kv_heads` heads.
     pub fn new(kv_heads: usize, key_width: usize, value_width: usize) -> Self {
-        Self { kv_heads, key_width, value_width, is_latent: false }
+        Self { kv_heads, key_width, value_width, is_latent: false, fp8_scales: None }
     }
 
     /// The cache of multi-head latent attention (MLA): one vector that all heads share. Its first
     /// `rank` channels are the latent, which is both key and value. The others are the rotated key.
     pub fn latent(rank: usize, rope_width: usize) -> Self {
         let key_width = rank.saturating_add(rope_width);
-        Self { kv_heads: 1, key_width, value_width: rank, is_latent: true }
+        Self { kv_heads: 1, key_width, value_width: rank, is_latent: true, fp8_scales: None }
+    }
+
+    /// Holds the keys and values in E4M3, at about half of the memory of 16 bits.
+    ///
+    /// Each head of each token gets a power of two of its own, so nothing is ever clipped. The scales
+    /// are a checkpoint's `k_scale` and `v_scale`, or else 1. A latent cache takes the first for both.
+    pub fn with_fp8(self, key_scale: f32, value_scale: f32) -> Self {
+        let scales = [key_scale, if self.is_latent { key_scale } else { value_scale }];
+        Self { fp8_scales: Some(scales.map(f32::to_bits)), ..self }
+    }
+
+    pub(crate) fn fp8_scales(self) -> Option<[f32; 2]> {
+        self.fp8_scales.map(|scales| scales.map(f32::from_bits))
+    }
+
+    /// Of a row in the pool that holds `side`.
+    pub(crate) fn width(self, side: Side) -> usize {
+        if side == Side::Keys || self.is_latent { self.key_width } else { self.value_width }
+    }
+
+    pub(crate) fn fp8_rows(self, side: Side) -> Option<Fp8Rows> {
+        self.fp8_scales().map(|scales| Fp8Rows::new(self.width(side), scales[side as usize]))
     }
 }
 

@@ -42,8 +42,7 @@ pub(super) fn attend<S: Simd>(simd: S, task: &Task, out: &mut [f32]) {
         for index in 0..blocks {
             let mut upcoming =
                 attention.values.upcoming(block(&run.rows, index), rows * FETCH_STEPS);
-            let keys =
-                Rows::read(simd, &attention.keys, block(&run.rows, index), key_width, buffer);
+            let keys = attention.keys.read(simd, block(&run.rows, index), key_width, buffer);
             for (query, scores) in queries.chunks_exact(key_vectors).zip(&mut *scores) {
                 scores[index] = simd.to_lanes(keys.dots(simd, query, &mut upcoming));
             }
@@ -58,8 +57,7 @@ pub(super) fn attend<S: Simd>(simd: S, task: &Task, out: &mut [f32]) {
         for index in 0..blocks {
             let next = runs.peek().map_or(0..0, |next| block(&next.rows, index));
             let mut upcoming = attention.keys.upcoming(next, rows * FETCH_STEPS);
-            let values =
-                Rows::read(simd, &attention.values, block(&run.rows, index), value_width, buffer);
+            let values = attention.values.read(simd, block(&run.rows, index), value_width, buffer);
             for (sums, weights) in sums.chunks_exact_mut(value_vectors).zip(&*scores) {
                 add_values(simd, values, &weights[index], sums, &mut upcoming);
             }

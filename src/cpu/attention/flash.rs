@@ -53,9 +53,8 @@ fn attend_in_strips<S: Simd, const V: usize>(simd: S, task: &Task, out: &mut [f3
     states.chunks_exact_mut(channels + 2).for_each(|state| state[channels] = [[NO_PEAK; LANES]; V]);
 
     for run in task.runs() {
-        let keys = Rows::read(simd, &attention.keys, run.rows.clone(), key_width, key_buffer);
-        let values =
-            Rows::read(simd, &attention.values, run.rows.clone(), value_width, value_buffer);
+        let keys = attention.keys.read(simd, run.rows.clone(), key_width, key_buffer);
+        let values = attention.values.read(simd, run.rows.clone(), value_width, value_buffer);
         let row_tiles = queries.chunks_exact(key_width).zip(states.chunks_exact_mut(channels + 2));
         for (first, (queries, state)) in task.rows.clone().step_by(V * LANES).zip(row_tiles) {
             let rows = first..task.rows.end.min(first + V * LANES);

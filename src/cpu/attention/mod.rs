@@ -5,10 +5,13 @@
 //! step merges the splits in a fixed order. Tiles and splits depend only on their own sequence, so
 //! neither the threads nor the rest of the batch change a bit of its result.
 
+mod cached;
 mod decode;
 mod flash;
 mod softmax;
 mod task;
+
+pub(crate) use cached::{Cached, load_fp8_rows, store_fp8_rows};
 
 use super::kernel::Kernel;
 use super::matrices::Matrices;
@@ -23,9 +26,9 @@ pub(crate) struct Attention<'a> {
     /// `[tokens, heads, key width]`
     pub q: Matrices<'a>,
     /// `[pages * kv_heads, PAGE_TOKENS, key width]`
-    pub keys: Matrices<'a>,
+    pub keys: Cached<'a>,
     /// The same with the value width. In a latent cache these are the keys, which are wider.
-    pub values: Matrices<'a>,
+    pub values: Cached<'a>,
     pub shape: KvShape,
     pub entries: &'a [BatchEntry],
     /// Token `i` sees `j` when `0 <= i - j < window`.

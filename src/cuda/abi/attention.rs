@@ -68,6 +68,9 @@ pub struct Attend {
     pub sms: i32,
     /// Lanes of a warp that report a buffer as read. One is enough, but racecheck needs all 32.
     pub releasing_lanes: i32,
+    /// The keys and values are `Fp8Pool`s. The keys' scale is then a factor of `scale`.
+    pub is_fp8: i32,
+    pub value_scale: f32,
 }
 
 /// Some channels of every head, on their way from a projection to the queries or to the cache.
@@ -89,6 +92,8 @@ pub struct HeadCopy {
     pub rotates: i32,
     /// `out` is pages; otherwise it is `[tokens, heads, out_width]`.
     pub to_cache: i32,
+    /// These are queries.
+    pub grows: i32,
 }
 
 #[repr(C)]
@@ -111,7 +116,43 @@ pub struct RopeAndCache {
     pub growth: f32,
 }
 
+/// The keys or the values of an FP8 cache.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fp8Pool {
+    pub bytes: Mut<u8>,
+    pub width: i32,
+    pub scale: f32,
+}
+
+/// Rounds each query's keys and values into its slot.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StoreRows {
+    /// A latent cache's second pool is null.
+    pub pools: [Fp8Pool; 2],
+    /// `[tokens, heads, width]` for each pool.
+    pub rows: [Const<c_void>; 2],
+    pub queries: Const<Query>,
+    pub dtype: Type,
+    pub query_count: i32,
+    pub heads: i32,
+}
+
+/// Row i of `out` is row `rows[i]` of the pool.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LoadRows {
+    pub pool: Fp8Pool,
+    pub rows: Const<u32>,
+    pub out: Mut<c_void>,
+    pub dtype: Type,
+    pub count: i32,
+}
+
 unsafe extern "C" {
+    pub fn fp8_store_rows(args: &StoreRows, queue: &Queue) -> Status;
+    pub fn fp8_load_rows(args: &LoadRows, queue: &Queue) -> Status;
     pub fn fp8_rope_and_cache(args: &RopeAndCache, queue: &Queue) -> Status;
     pub fn fp8_attend_decode(args: &Attend, queue: &Queue) -> Status;
     pub fn fp8_attend_flash_mma(args: &Attend, queue: &Queue) -> Status;

@@ -18,11 +18,14 @@ macro_rules! variants {
 
 layout!(LowRank, 88, x: 0, down: 8, up: 16, spans: 24, inner: 32, base: 40, out: 48, x_type: 56, factor_type: 60, out_type: 64, tokens: 68, ranks: 72, inputs: 76, outputs: 80);
 layout!(Activate, 48, x: 0, out: 8, activation: 16, dtype: 36, rows: 40, cols: 44);
-layout!(HeadCopy, 72, source: 0, norm: 8, out: 16, token_stride: 24, head_stride: 32, heads: 40, width: 44, out_width: 48, first_col: 52, eps: 56, rotates: 60, to_cache: 64);
+layout!(Fp8Pool, 16, bytes: 0, width: 8, scale: 12);
 layout!(Query, 16, token: 0, position: 4, slot: 8, first_page: 12);
+layout!(StoreRows, 72, pools: 0, rows: 32, queries: 48, dtype: 56, query_count: 60, heads: 64);
+layout!(LoadRows, 40, pool: 0, rows: 16, out: 24, dtype: 32, count: 36);
+layout!(HeadCopy, 72, source: 0, norm: 8, out: 16, token_stride: 24, head_stride: 32, heads: 40, width: 44, out_width: 48, first_col: 52, eps: 56, rotates: 60, to_cache: 64, grows: 68);
 layout!(RopeAndCache, 408, copies: 0, queries: 360, frequencies: 368, dtype: 376, copy_count: 380, query_count: 384, pairs: 388, interleaved: 392, amplitude: 396, growth_period: 400, growth: 404);
 layout!(QueryTile, 8, first_query: 0, queries: 4);
-layout!(Attend, 136, q: 0, keys: 8, values: 16, sinks: 24, out: 32, queries: 40, tiles: 48, pages: 56, partial_sums: 64, partial_totals: 72, dtype: 80, tokens: 84, query_count: 88, tile_count: 92, pool_pages: 96, heads: 100, kv_heads: 104, key_width: 108, value_width: 112, window: 116, scale: 120, splits: 124, sms: 128, releasing_lanes: 132);
+layout!(Attend, 144, q: 0, keys: 8, values: 16, sinks: 24, out: 32, queries: 40, tiles: 48, pages: 56, partial_sums: 64, partial_totals: 72, dtype: 80, tokens: 84, query_count: 88, tile_count: 92, pool_pages: 96, heads: 100, kv_heads: 104, key_width: 108, value_width: 112, window: 116, scale: 120, splits: 124, sms: 128, releasing_lanes: 132, is_fp8: 136, value_scale: 140);
 variants!(Type, F32: 0, F16: 1, Bf16: 2, E4M3: 3, E2M1: 4, E8M0: 5);
 variants!(Function, None: 0, Swish: 1, GeluErf: 2, GeluTanh: 3, Relu: 4, Relu2: 5, Relu6: 6, Sigmoid: 7, HardSigmoid: 8, HardSwish: 9, Mish: 10, Elu: 11, LeakyRelu: 12);
 variants!(Rounding, Standard: 0, RoundUp: 1, Floor: 2, CompressedTensors: 3);

@@ -4,6 +4,7 @@ use super::ledger::Access;
 use super::table::Table;
 use super::{Batch, KvPages};
 use crate::cpu;
+use crate::format::Side;
 use crate::format::limits::MAX_HEADS;
 use crate::ops::check;
 use crate::ops::gate::sigmoid_gate;
@@ -80,7 +81,7 @@ impl Attention {
                 shape.kv_heads
             ),
         };
-        check::dtype("q", q, pages.keys.dtype())?;
+        check::dtype("q", q, pages.dtype)?;
         let q = check::plain_input("q", q, shape.key_width, device)?;
         self.sinks
             .iter()
@@ -126,6 +127,13 @@ impl Attend {
     fn shape(&self) -> Shape {
         (self.table.tokens, self.heads, self.pages.shape.value_width).into()
     }
+
+    fn cached<'a>(&self, side: Side, pool: &'a Locked) -> Result<cpu::Cached<'a>> {
+        Ok(match self.pages.shape.fp8_rows(side) {
+            Some(format) => cpu::Cached::Fp8(format, pool.slice()?),
+            None => cpu::Cached::Floats(pool.matrices()?),
+        })
+    }
 }
 
 impl CustomOp1 for Attend {
@@ -138,8 +146,8 @@ impl CustomOp1 for Attend {
         let values = self.pages.values.as_ref().map(Locked::new);
         let attention = cpu::Attention {
             q: q.matrices()?,
-            keys: keys.matrices()?,
-            values: values.as_ref().unwrap_or(&keys).matrices()?,
+            keys: self.cached(Side::Keys, &keys)?,
+            values: self.cached(Side::Values, values.as_ref().unwrap_or(&keys))?,
             shape: self.pages.shape,
             entries: &self.table.entries,
             window: self.attention.window,
@@ -153,9 +161,7 @@ impl CustomOp1 for Attend {
     fn cuda_fwd(&self, q: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
         let attention = cuda::Attention {
             q: &self.q,
-            keys: &self.pages.keys,
-            values: self.pages.values.as_ref(),
-            shape: self.pages.shape,
+            pages: self.pages.on_gpu(),
             batch: self.table.on_gpu()?,
             window: self.attention.window,
             scale: self.attention.scale,

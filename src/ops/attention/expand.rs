@@ -1,9 +1,10 @@
 //! Multi-head latent attention (MLA) for prompts. Once each head's key and value are made from the
 //! latent, attention takes under a third of the arithmetic that it takes on the latent itself.
 
+use super::fp8_rows::load_rows;
 use super::write::{Part, Writer};
 use super::{Attention, Batch, KvPages};
-use crate::format::KvShape;
+use crate::format::{KvShape, Side};
 use crate::ops::gather_rows;
 use candle_core::{Result, Tensor, bail};
 
@@ -31,7 +32,10 @@ impl Attention {
             _ => bail!("q has shape {:?}; expected [tokens, heads, over {rope_width}]", q.dims()),
         };
         let expansion = table.expansion()?;
-        let cached = gather_rows(&pages.keys.flatten_to(2)?, &expansion.slots, 1.)?;
+        let cached = match pages.shape.fp8_rows(Side::Keys) {
+            Some(format) => load_rows(&pages.keys, format, &expansion.slots, pages.dtype)?,
+            None => gather_rows(&pages.keys.flatten_to(2)?, &expansion.slots, 1.)?,
+        };
         let (keys, expanded) = (cached.dim(0)?, expand(&cached.narrow(1, 0, rank)?)?);
         let value_width = match *expanded.dims() {
             [rows, cols] if rows == keys && cols % heads == 0 && cols / heads > plain_width => {

@@ -26,7 +26,7 @@ pub(crate) fn plan_expansion(
     if table.is_for_graph {
         return Ok(vec![(batch.clone(), forced == Some(true))]);
     }
-    let token_bytes = sizes.heads * expanded_width(sizes) * pages.keys.dtype().size_in_bytes();
+    let token_bytes = sizes.heads * expanded_width(sizes) * pages.dtype.size_in_bytes();
     let (mut runs, mut run_bytes) = (Vec::<(Range<usize>, bool)>::new(), 0);
     for (index, entry) in table.entries.iter().enumerate() {
         let bytes = entry.end() * token_bytes;

@@ -3,6 +3,7 @@
 mod attend;
 mod batch;
 mod expand;
+mod fp8_rows;
 mod latent_plan;
 mod ledger;
 mod pages;

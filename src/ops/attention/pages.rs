@@ -4,7 +4,7 @@ use super::Batch;
 use super::ledger::Access;
 use super::table::Table;
 use crate::format::limits::{MAX_HEAD_WIDTH, MAX_HEADS};
-use crate::format::{KvShape, PAGE_TOKENS};
+use crate::format::{KvShape, PAGE_TOKENS, Side};
 use crate::ops::{check, graph, zeros};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use std::sync::Arc;
@@ -16,6 +16,8 @@ use std::sync::Arc;
 #[derive(Clone, Debug)]
 pub struct KvPages {
     pub(super) shape: KvShape,
+    /// Of the queries, and of the keys and values unless those are FP8.
+    pub(super) dtype: DType,
     pub(super) keys: Tensor,
     pub(super) values: Option<Tensor>,
     /// `None` if the caller keeps the pages itself.
@@ -35,7 +37,11 @@ impl KvPages {
     /// A pool of `pages` pages, filled with zeros.
     pub fn new(shape: KvShape, pages: usize, dtype: DType, device: &Device) -> Result<Self> {
         check::supported(device)?;
-        let KvShape { kv_heads, key_width, value_width, is_latent } = shape;
+        let KvShape { kv_heads, key_width, value_width, is_latent, .. } = shape;
+        check::float("the KV cache", dtype)?;
+        for scale in shape.fp8_scales().into_iter().flatten() {
+            check::positive("a scale of the KV cache", scale)?;
+        }
         let widths = 1..=2 * MAX_HEAD_WIDTH;
         if !(1..=MAX_HEADS).contains(&kv_heads)
             || !widths.contains(&key_width)
@@ -51,20 +57,39 @@ impl KvPages {
         if !(1..=most).contains(&pages) {
             bail!("the KV cache has {pages} pages of {PAGE_TOKENS} tokens; expected 1 to {most}")
         }
-        let zeros =
-            |width| zeros("the KV cache", &[pages, kv_heads, PAGE_TOKENS, width], dtype, device);
-        let values = (!is_latent).then(|| zeros(value_width)).transpose()?;
-        Ok(Self { shape, keys: zeros(key_width)?, values, owner: None })
+        let pool = |side| match shape.fp8_rows(side) {
+            Some(rows) => {
+                zeros("the KV cache", &[pages, kv_heads, rows.page_bytes()], DType::U8, device)
+            }
+            None => zeros(
+                "the KV cache",
+                &[pages, kv_heads, PAGE_TOKENS, shape.width(side)],
+                dtype,
+                device,
+            ),
+        };
+        let values = (!is_latent).then(|| pool(Side::Values)).transpose()?;
+        Ok(Self { shape, dtype, keys: pool(Side::Keys)?, values, owner: None })
     }
 
-    /// `[pages, kv_heads, 64, key width]`
+    /// `[pages, kv_heads, 64, key width]`. In FP8 it is U8 `[pages, kv_heads, 64 * (key width + 1)]`:
+    /// the E4M3 codes of 64 rows, and then each row's power of two in E8M0.
     pub fn keys(&self) -> &Tensor {
         &self.keys
     }
 
-    /// `[pages, kv_heads, 64, value width]`. A latent cache has none.
+    /// The same for the values. A latent cache has none.
     pub fn values(&self) -> Option<&Tensor> {
         self.values.as_ref()
+    }
+
+    pub(super) fn pool(&self, side: Side) -> &Tensor {
+        self.values.as_ref().filter(|_| side == Side::Values).unwrap_or(&self.keys)
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(super) fn on_gpu(&self) -> crate::cuda::Pages<'_> {
+        crate::cuda::Pages { keys: &self.keys, values: self.values.as_ref(), shape: self.shape }
     }
 
     pub(crate) fn is_latent(&self) -> bool {
@@ -87,7 +112,7 @@ impl KvPages {
 
     /// A larger pool that begins with a copy of this one.
     pub(crate) fn grown(&self, pages: usize) -> Result<Self> {
-        let grown = Self::new(self.shape, pages, self.keys.dtype(), self.keys.device())?;
+        let grown = Self::new(self.shape, pages, self.dtype, self.keys.device())?;
         grown.tensors().zip(self.tensors()).try_for_each(|(to, from)| to.slice_set(from, 0, 0))?;
         Ok(Self { owner: self.owner, ..grown })
     }

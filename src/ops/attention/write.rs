@@ -1,5 +1,6 @@
 //! The norms of queries and keys, RoPE, and the write to the KV cache: one kernel on a GPU.
 
+use super::fp8_rows::StoreRows;
 use super::ledger::Access;
 use super::table::Table;
 use super::{Batch, KvPages, Rope};
@@ -7,6 +8,7 @@ use crate::cpu;
 #[cfg(feature = "cuda")]
 use crate::cuda;
 use crate::format::limits::{MAX_HEAD_WIDTH, MAX_HEADS};
+use crate::format::{BatchEntry, Side};
 use crate::ops::host::{self, Locked};
 use crate::ops::{RmsNorm, check};
 use candle_core::{CpuStorage, InplaceOp2, Layout, Result, Tensor, bail};
@@ -121,8 +123,8 @@ impl<'a> Part<'a> {
 /// A checked part, and where it goes.
 struct HeadCopy<'a> {
     part: Part<'a>,
-    /// The keys or values of the cache, or `None` for the queries.
-    pool: Option<&'a Tensor>,
+    /// `None` for the queries.
+    side: Option<Side>,
     first_col: usize,
 }
 
@@ -143,11 +145,11 @@ impl<'a> Writer<'a> {
         k_parts: Vec<Part<'a>>,
         v: Option<Part<'a>>,
     ) -> Result<()> {
-        let KvPages { keys, values, shape, .. } = self.pages;
-        self.add(k_parts, Some(keys), (shape.kv_heads, shape.key_width))?;
+        let KvPages { values, shape, .. } = self.pages;
+        self.add(k_parts, Some(Side::Keys), (shape.kv_heads, shape.key_width))?;
         match (v, values) {
-            (Some(v), Some(pool)) => {
-                self.add(vec![v], Some(pool), (shape.kv_heads, shape.value_width))
+            (Some(v), Some(_)) => {
+                self.add(vec![v], Some(Side::Values), (shape.kv_heads, shape.value_width))
             }
             (None, None) => Ok(()),
             (Some(_), None) => {
@@ -161,7 +163,7 @@ impl<'a> Writer<'a> {
     fn add(
         &mut self,
         parts: Vec<Part<'a>>,
-        pool: Option<&'a Tensor>,
+        side: Option<Side>,
         (heads, width): (usize, usize),
     ) -> Result<()> {
         let (tokens, device) = (self.table.tokens, &self.table.device);
@@ -178,7 +180,7 @@ impl<'a> Writer<'a> {
             if first_col > 0 && part.source.dims() == [tokens, 1, width] {
                 part.source = part.source.broadcast_as((tokens, heads, width))?;
             }
-            check::dtype(name, &part.source, self.pages.keys.dtype())?;
+            check::dtype(name, &part.source, self.pages.dtype)?;
             check::detached(name, &part.source)?;
             part.source =
                 check::strided_input(name, &part.source, &[tokens, heads, width], device)?;
@@ -192,7 +194,7 @@ impl<'a> Writer<'a> {
             if width < rotated {
                 bail!("{name} has {width} channels a head; expected at least {rotated}")
             }
-            self.copies.push(HeadCopy { part, pool, first_col });
+            self.copies.push(HeadCopy { part, side, first_col });
             first_col += width;
         }
         Ok(())
@@ -200,27 +202,49 @@ impl<'a> Writer<'a> {
 
     /// Returns the queries, which have `heads` heads of `width`.
     pub(super) fn run(&self, (heads, width): (usize, usize)) -> Result<Tensor> {
-        let (shape, dtype) = ((self.table.tokens, heads, width), self.pages.keys.dtype());
+        let (shape, dtype) = ((self.table.tokens, heads, width), self.pages.dtype);
         #[cfg(feature = "cuda")]
         if let candle_core::Device::Cuda(device) = &self.table.device {
             let copies =
-                self.copies.iter().map(|HeadCopy { part, pool, first_col }| cuda::HeadCopy {
+                self.copies.iter().map(|HeadCopy { part, side, first_col }| cuda::HeadCopy {
                     source: &part.source,
                     norm: part.norm.map(|norm| (&norm.weight, norm.eps)),
                     rotates: part.rotates,
-                    pool: *pool,
+                    side: *side,
                     first_col: *first_col,
                 });
             let rope = self.rope.map(|rope| (&*rope.rotation, &rope.frequencies));
             let (copies, batch): (Vec<_>, _) = (copies.collect(), self.table.on_gpu()?);
-            let q = cuda::rope_and_cache(device, &copies, rope, batch, (heads, width))?;
+            let q = cuda::rope_and_cache(
+                device,
+                &copies,
+                rope,
+                (self.pages.on_gpu(), batch),
+                (heads, width),
+            )?;
             return Ok(crate::ops::from_cuda(q, shape));
         }
         let q = Tensor::zeros(shape, dtype, &self.table.device)?;
         let turns = self.rope.map(|rope| cpu::Turns::new(&rope.rotation, &self.table.entries[..]));
-        for copy in &self.copies {
-            let op = CopyOnCpu { copy, turns: turns.as_ref(), table: self.table };
-            copy.pool.unwrap_or(&q).inplace_op2(&copy.part.source.contiguous()?, &op)?;
+        for copies in self.copies.chunk_by(|one, next| one.side == next.side) {
+            let copy_to = |out: &Tensor, cache_of| {
+                copies.iter().try_for_each(|copy| {
+                    let op = CopyOnCpu { copy, turns: turns.as_ref(), cache_of };
+                    out.inplace_op2(&copy.part.source.contiguous()?, &op)
+                })
+            };
+            let (shape, table) = (self.pages.shape, self.table);
+            match copies[0].side.map(|side| (self.pages.pool(side), shape.fp8_rows(side))) {
+                None => copy_to(&q, None)?,
+                Some((pool, None)) => copy_to(pool, Some(&table.entries[..]))?,
+                Some((pool, Some(format))) => {
+                    // A row's power of two depends on all of its parts.
+                    let dims = (table.tokens, shape.kv_heads, format.width);
+                    let rows = Tensor::zeros(dims, dtype, &table.device)?;
+                    copy_to(&rows, None)?;
+                    pool.inplace_op2(&rows, &StoreRows { format, table })?
+                }
+            }
         }
         Ok(q)
     }
@@ -229,7 +253,7 @@ impl<'a> Writer<'a> {
 struct CopyOnCpu<'a> {
     copy: &'a HeadCopy<'a>,
     turns: Option<&'a cpu::Turns>,
-    table: &'a Table,
+    cache_of: Option<&'a [BatchEntry]>,
 }
 
 impl InplaceOp2 for CopyOnCpu<'_> {
@@ -244,7 +268,7 @@ impl InplaceOp2 for CopyOnCpu<'_> {
         source: &CpuStorage,
         layout: &Layout,
     ) -> Result<()> {
-        let HeadCopy { part, pool, first_col } = self.copy;
+        let HeadCopy { part, side, first_col } = self.copy;
         let weight = part.norm.map(|norm| (Locked::new(&norm.weight), norm.eps));
         let norm = weight
             .as_ref()
@@ -254,9 +278,9 @@ impl InplaceOp2 for CopyOnCpu<'_> {
             turns: self.turns.filter(|_| part.rotates),
             factors: self
                 .turns
-                .filter(|_| pool.is_none())
+                .filter(|_| side.is_none())
                 .and_then(|turns| turns.growth.as_deref()),
-            cache_of: pool.map(|_| &self.table.entries[..]),
+            cache_of: self.cache_of,
             out_width: out_layout.dims()[out_layout.dims().len() - 1],
             first_col: *first_col,
         };

@@ -32,6 +32,7 @@ impl StatePool {
         if shape.dims().contains(&0) {
             bail!("a recurrent state has shape {:?}; expected no size of zero", shape.dims())
         }
+        check::float("a recurrent state", dtype)?;
         let dims = [&[1 + slots], shape.dims()].concat();
         let rows = zeros("a recurrent state", &dims, dtype, device)?.reshape((1 + slots, ()))?;
         Ok(Self { rows, shape: shape.clone() })

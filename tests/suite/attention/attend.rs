@@ -1,3 +1,4 @@
+use super::fp8::{SCALES, decoded, random_pool};
 use super::{bound, dot, ensure_within, random};
 use crate::support::{Cases, DTYPES, ensure_close, ensure_refused, for_each_kernel, randn, values};
 use anyhow::{Context, Result, ensure};
@@ -30,10 +31,17 @@ struct Heads {
     key_width: usize,
     value_width: usize,
     is_latent: bool,
+    is_fp8: bool,
+}
+
+impl Heads {
+    const fn fp8(self) -> Self {
+        Self { is_fp8: true, ..self }
+    }
 }
 
 const fn grouped(query: usize, kv: usize, key_width: usize, value_width: usize) -> Heads {
-    Heads { query, kv, key_width, value_width, is_latent: false }
+    Heads { query, kv, key_width, value_width, is_latent: false, is_fp8: false }
 }
 
 const fn latent(query: usize, rank: usize, rope_width: usize) -> Heads {
@@ -76,10 +84,14 @@ impl Step {
         } else {
             KvShape::new(heads.kv, heads.key_width, heads.value_width)
         };
+        let shape = if heads.is_fp8 { shape.with_fp8(SCALES[0], SCALES[1]) } else { shape };
         let pages = KvPages::new(shape, count, dtype, device)?;
         for (seed, pool) in (2..).zip([pages.keys()].into_iter().chain(pages.values())) {
-            let contents = randn(pool.shape(), seed)?.broadcast_add(&poison)?;
-            pool.slice_set(&contents.to_dtype(dtype)?.to_device(device)?, 0, 0)?;
+            let contents = match heads.is_fp8 {
+                true => random_pool(pool.dims3()?, &poison, seed)?,
+                false => randn(pool.shape(), seed)?.broadcast_add(&poison)?.to_dtype(dtype)?,
+            };
+            pool.slice_set(&contents.to_device(device)?, 0, 0)?;
         }
         let entries =
             sequences.iter().map(|(pages, past, new)| BatchEntry::new(&pages[..], *past, *new));
@@ -100,9 +112,11 @@ impl Step {
         sinks: Option<&[f64]>,
         stride: usize,
     ) -> Result<Vec<(usize, Vec<f64>)>> {
-        let Heads { query: heads, kv, key_width, value_width, is_latent } = self.heads;
-        let (q, keys) = (values(&self.q)?, values(self.pages.keys())?);
-        let own_values = self.pages.values().map(values).transpose()?;
+        let Heads { query: heads, kv, key_width, value_width, is_latent, is_fp8 } = self.heads;
+        let cached =
+            |pool, side: usize| if is_fp8 { decoded(pool, SCALES[side]) } else { values(pool) };
+        let (q, keys) = (values(&self.q)?, cached(self.pages.keys(), 0)?);
+        let own_values = self.pages.values().map(|pool| cached(pool, 1)).transpose()?;
         let (all_values, value_stride) =
             (own_values.as_ref().unwrap_or(&keys), if is_latent { key_width } else { value_width });
         let tokens = self.sequences.iter().flat_map(|(pages, past, new)| {
@@ -168,7 +182,8 @@ fn every_kernel(device: &Device) -> Result<()> {
         grouped(2, 1, 512, 512),
         latent(2, 512, 64),
     ];
-    for heads in shapes.into_iter().chain([grouped(2, 1, 10, 7)]) {
+    let shapes = shapes.into_iter().chain([grouped(2, 1, 10, 7)]);
+    for heads in shapes.flat_map(|heads| [heads, heads.fp8()]) {
         let step = Step::new(heads, &[(700, 1), (3, 1), (390, 130)], BF16, device)?;
         step.check(None, true, 43).with_context(|| format!("{heads:?}"))?;
     }
@@ -192,6 +207,12 @@ fn mixed_steps_of_any_shape(device: &Device) -> Result<()> {
         latent(18, 512, 64),
         latent(4, 96, 32),
         latent(4, 30, 6),
+        grouped(8, 2, 128, 128).fp8(),
+        grouped(3, 1, 48, 32).fp8(),
+        grouped(2, 2, 144, 208).fp8(),
+        grouped(2, 1, 272, 400).fp8(),
+        grouped(6, 2, 80, 40).fp8(),
+        latent(18, 96, 32).fp8(),
     ] {
         for (dtype, window) in
             DTYPES.into_iter().zip([Some(100), Some(1), None]).chain([(BF16, Some(130))])
@@ -233,8 +254,9 @@ fn lengths_around_pages_and_splits(device: &Device) -> Result<()> {
 
 fn the_longest_sequences(device: &Device) -> Result<()> {
     let shapes = [64, 128, 256, 512].map(|width| grouped(2, 1, width, width));
-    let shapes = shapes.into_iter().chain([latent(2, 512, 64)]);
-    for heads in shapes.take(if device.is_cpu() { 1 } else { usize::MAX }) {
+    let others = [latent(2, 512, 64), shapes[1].fp8()];
+    let shapes = [shapes[0].fp8()].into_iter().chain(shapes).chain(others);
+    for heads in shapes.take(if device.is_cpu() { 2 } else { usize::MAX }) {
         for (past, new) in [(131_070, 1), (131_071, 1), (131_072 - 12, 12)] {
             let step = Step::new(heads, &[(past, new)], BF16, device)?;
             step.check(None, false, 12).with_context(|| format!("{heads:?} after {past}"))?;
@@ -288,8 +310,16 @@ fn a_nan_stays_in_its_sequence(device: &Device) -> Result<()> {
 }
 
 fn expanded_and_absorbed_latents_agree(device: &Device) -> Result<()> {
-    for (dtype, rank, plain, rope, error) in [(F32, 40, 12, 6, 1e-5), (F16, 512, 128, 64, 3e-3)] {
-        let step = Step::new(latent(3, rank, rope), &[(70, 20), (3, 1), (0, 140)], dtype, device)?;
+    let cases = [(F32, 40, 12, 6, 1e-5), (F16, 512, 128, 64, 3e-3)];
+    for ((dtype, rank, plain, rope, error), is_fp8) in
+        cases.into_iter().flat_map(|case| [(case, false), (case, true)])
+    {
+        let step = Step::new(
+            Heads { is_fp8, ..latent(3, rank, rope) },
+            &[(70, 20), (3, 1), (0, 140)],
+            dtype,
+            device,
+        )?;
         let (q, _) = random((161, 3, plain + rope), 6, dtype, device)?;
         let up = (random((3, 2 * plain, rank), 7, dtype, device)?.0 / (rank as f64).sqrt())?;
         let attention = Attention::new(0.1);

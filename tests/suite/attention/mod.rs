@@ -2,6 +2,7 @@
 
 mod attend;
 mod cache;
+mod fp8;
 mod norm;
 mod rope;
 

@@ -48,6 +48,8 @@ struct Conv {
   Type dtype;
   // 4 or 8.
   int32_t taps;
+  // `fp8_short_conv` leaves out the sequences of up to so many tokens.
+  int32_t most_skipped;
 };
 
 struct Scan {

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) short_conv(const __grid_constant__ C
   const int first = (blockIdx.x - Tiles::first(p.spans, sequence)) * kTokens;
   const int channel = (blockIdx.y * kThreads + threadIdx.x) * kEach;
   pdl_wait();
-  if (first >= span.tokens || channel >= p.channels) return;
+  if (span.tokens <= p.most_skipped || first >= span.tokens || channel >= p.channels) return;
 
   // All loads come first, or each would wait for the store before it.
   float values[kTokens][kEach];

@@ -1,11 +1,11 @@
 //! The choice and launch of the kernels of recurrent layers.
 
-use super::abi::{self, CHUNK_BYTES, CHUNK_TOKENS, FUSED_TAPS, Pointer, SCAN_WIDTH, Strided, Type};
+use super::abi::{self, CHUNK_BYTES, CHUNK_TOKENS, FUSED_TAPS, Pointer, SCAN_WIDTH, Strided};
 use super::call::Call;
 use super::gate::GatedNorm;
-use crate::format::limits::MAX_FEATURES;
+use crate::format::limits::{MAX_FEATURES, MAX_TOKENS};
 use crate::format::{L2_NORM_EPS, ScanHeads, ScanRule};
-use candle_core::{CudaDevice, CudaStorage, Result, Tensor};
+use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 use std::ops::Range;
 
 /// A quarter of a chunk. Sequences up to this length go token by token, in one launch.
@@ -94,13 +94,15 @@ pub(crate) struct Scan<'a> {
 impl Scan<'_> {
     pub fn run(&self, device: &CudaDevice) -> Result<CudaStorage> {
         let (dtype, len) = (self.x.dtype(), self.x.dim(0)? * self.heads.values());
-        let is_short = self.spans.lengths.iter().all(|&tokens| tokens <= MOST_SERIAL_TOKENS);
         Call::produce(device, (dtype, len), |call, out| {
-            let input = self.convolve(call, is_short)?;
-            let mut args = self.args(call, input, out)?;
+            let input = self.spans.input(call, self.x)?;
+            let most_serial = self.most_serial_tokens(input.x);
+            let [of_short, of_long] = self.convolve(call, input, most_serial)?;
+            let mut args = self.args(call, of_short, out)?;
+            args.most_serial_tokens = most_serial as i32;
             let norm = self.norm.as_ref().map(|norm| norm.args(call, out)).transpose()?;
             let fuses = |norm: &abi::GatedNorm| {
-                is_short
+                self.spans.lengths.iter().all(|&tokens| tokens <= most_serial)
                     && args.is_vectorized != 0
                     && norm.width == args.value_width
                     && self.heads.value_width <= SCAN_WIDTH
@@ -108,28 +110,51 @@ impl Scan<'_> {
             };
             let Some(norm) = norm.filter(|norm| !fuses(norm)) else {
                 args.norm = norm.unwrap_or_default();
-                return self.scan(call, args);
+                return self.scan(call, args, of_long);
             };
             args.out = call.scratch(len * dtype.size_in_bytes());
-            self.scan(call, args)?;
+            self.scan(call, args, of_long)?;
             // SAFETY: the op checked the shapes, and the scan has written all of `args.out`.
             unsafe { call.launch(abi::fp8_gated_norm, &abi::GatedNorm { x: args.out, ..norm }) }
         })
     }
 
-    /// Runs the convolution, unless the scan's kernel can, and gives that kernel's input.
-    fn convolve(&self, call: &mut Call, is_short: bool) -> Result<abi::Conv> {
-        let input = self.spans.input(call, self.x)?;
-        let Some(conv) = &self.conv else { return Ok(input) };
+    /// Longer sequences run in chunks.
+    fn most_serial_tokens(&self, x: Strided) -> usize {
+        // The chunks read a convolution's output, which is aligned.
+        let x = if self.conv.is_some() { Strided::default() } else { x };
+        // The tensor cores take the state in the inputs' type, and it may not fit F16.
+        let suits_chunks = self.x.dtype() == DType::BF16
+            && self.heads.key_width <= SCAN_WIDTH
+            && self.is_aligned(x, 8)
+            && x.stride <= MAX_FEATURES as i64;
+        if suits_chunks { MOST_SERIAL_TOKENS } else { MAX_TOKENS }
+    }
+
+    /// Convolves the sequences that `fp8_scan_tokens` does not convolve itself. Gives that kernel's
+    /// input, and the chunks'.
+    fn convolve(
+        &self,
+        call: &mut Call,
+        input: abi::Conv,
+        most_serial: usize,
+    ) -> Result<[abi::Conv; 2]> {
+        let Some(conv) = &self.conv else { return Ok([input; 2]) };
         let args = conv.args(call, input)?;
         // Several blocks of that kernel read a key's state, so none may overwrite it.
-        if is_short && args.taps == FUSED_TAPS as i32 && !self.spans.is_in_place {
-            return Ok(args);
-        }
+        let fuses = args.taps == FUSED_TAPS as i32 && !self.spans.is_in_place;
+        let most_skipped = if fuses { most_serial } else { 0 };
+        let Some(range) = self.spans.range(|&tokens| tokens > most_skipped) else {
+            return Ok([args; 2]);
+        };
         let out = call.scratch(self.x.elem_count() * self.x.dtype().size_in_bytes());
+        let (spans, most_skipped) = (self.spans.args(call, range)?, most_skipped as i32);
         // SAFETY: the op checked the shapes, and the cache gave the spans states of this pool.
-        unsafe { call.launch(abi::fp8_short_conv, &abi::Conv { out, ..args })? };
-        Ok(abi::Conv { x: Strided { data: out, stride: input.channels }, ..input })
+        unsafe {
+            call.launch(abi::fp8_short_conv, &abi::Conv { spans, out, most_skipped, ..args })?
+        };
+        let convolved = abi::Conv { x: Strided { data: out, stride: input.channels }, ..input };
+        Ok([if fuses { args } else { convolved }, convolved])
     }
 
     fn args(&self, call: &mut Call, input: abi::Conv, out: Pointer) -> Result<abi::Scan> {
@@ -164,21 +189,15 @@ impl Scan<'_> {
         (first | rows.stride as usize | key_width | value_width).is_multiple_of(channels)
     }
 
-    fn scan(&self, call: &mut Call, mut args: abi::Scan) -> Result<()> {
-        // The tensor cores take the state in the inputs' type, and it may not fit F16.
-        let suits_chunks = args.input.dtype == Type::Bf16
-            && self.heads.key_width <= SCAN_WIDTH
-            && self.is_aligned(args.input.x, 8)
-            && args.input.x.stride <= MAX_FEATURES as i64;
-        let most = if suits_chunks { MOST_SERIAL_TOKENS } else { i32::MAX as usize };
-        args.most_serial_tokens = most as i32;
+    fn scan(&self, call: &mut Call, mut args: abi::Scan, of_long: abi::Conv) -> Result<()> {
+        let most = args.most_serial_tokens as usize;
         if let Some(short) = self.spans.range(|&tokens| tokens <= most) {
             args.input.spans = self.spans.args(call, short)?;
             // SAFETY: the op checked the shapes, and the cache gave the spans states of these pools.
             unsafe { call.launch(abi::fp8_scan_tokens, &args)? }
         }
         let Some(long) = self.spans.range(|&tokens| tokens > most) else { return Ok(()) };
-        args.input.spans = self.spans.args(call, long.clone())?;
+        args.input = abi::Conv { spans: self.spans.args(call, long.clone())?, ..of_long };
         let chunks = args.input.spans.rows as usize / CHUNK_TOKENS + long.len();
         args.chunks = call.scratch(chunks * self.heads.value_heads * CHUNK_BYTES);
         // SAFETY: as above, and there is room for every chunk.

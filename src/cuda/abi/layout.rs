@@ -61,8 +61,8 @@ layout!(QuantizeTokens, 112, source: 0, values: 8, block_scales: 16, row_scales:
 layout!(Dequantize, 88, source: 0, out: 64, rows: 72, dtype: 80);
 layout!(Swizzle, 48, from: 0, out: 8, matrices: 16, rows: 24, cols: 32, inverse: 40);
 layout!(Spans, 32, starts: 0, before: 8, saves: 16, count: 24, rows: 28);
-layout!(Conv, 96, spans: 0, x: 32, weight: 48, bias: 56, pool: 64, out: 72, channels: 80, dtype: 88, taps: 92);
-layout!(Scan, 272, input: 0, norm: 96, steps: 160, betas: 176, constants: 192, pool: 200, out: 208, chunks: 216, key_heads: 224, value_heads: 228, key_width: 232, value_width: 236, q_col: 240, k_col: 244, v_col: 248, least_step: 252, most_step: 256, l2_norm_eps: 260, most_serial_tokens: 264, is_vectorized: 268);
+layout!(Conv, 104, spans: 0, x: 32, weight: 48, bias: 56, pool: 64, out: 72, channels: 80, dtype: 88, taps: 92, most_skipped: 96);
+layout!(Scan, 280, input: 0, norm: 104, steps: 168, betas: 184, constants: 200, pool: 208, out: 216, chunks: 224, key_heads: 232, value_heads: 236, key_width: 240, value_width: 244, q_col: 248, k_col: 252, v_col: 256, least_step: 260, most_step: 264, l2_norm_eps: 268, most_serial_tokens: 272, is_vectorized: 276);
 layout!(ChunkSummary, 40, best_score: 0, winner: 8, tied_winner: 16, ties: 24, largest_logit: 28, total: 32);
 layout!(Cut, 24, wanted: 0, low: 8, high: 12, largest: 16);
 layout!(Logprob, 8, token: 0, logprob: 4);

@@ -46,6 +46,8 @@ pub struct Conv {
     pub dtype: Type,
     /// 4 or 8.
     pub taps: i32,
+    /// `fp8_short_conv` leaves out the sequences of up to so many tokens.
+    pub most_skipped: i32,
 }
 
 #[repr(C)]

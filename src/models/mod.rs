@@ -23,11 +23,10 @@
 //! ```
 
 mod architecture;
-mod attention;
 mod config;
 mod decoder;
 mod family;
-mod feed_forward;
+mod mixer;
 mod prefixes;
 mod sequence;
 mod transformer;

@@ -1,8 +1,7 @@
 //! The weights of a decoder, how they load, and its forward pass.
 
-use super::attention::Attention;
 use super::config::DecoderConfig;
-use super::feed_forward::FeedForward;
+use super::mixer::{Attention, FeedForward};
 use super::prefixes::Prefixes;
 use super::rms_norm;
 use crate::ops::{RmsNorm, Rope};

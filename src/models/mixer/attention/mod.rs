@@ -3,10 +3,10 @@
 mod grouped;
 mod latent;
 
-use super::architecture::{AttentionConfig, Kind};
-use super::config::DecoderConfig;
 use crate::checkpoint::QuantConfig;
 use crate::format::KvShape;
+use crate::models::architecture::{AttentionConfig, Kind};
+use crate::models::config::DecoderConfig;
 use crate::nn::QuantLinear;
 use crate::ops::{self, Batch, KvPages, Rope};
 use candle_core::{DType, Result, Tensor, bail};
@@ -15,7 +15,7 @@ use grouped::Grouped;
 use latent::Latent;
 
 #[derive(Clone, Debug)]
-pub(super) struct Attention {
+pub(crate) struct Attention {
     heads: Heads,
     o_proj: QuantLinear,
 }
@@ -28,7 +28,7 @@ enum Heads {
 }
 
 impl Attention {
-    pub(super) fn load(
+    pub fn load(
         model: &DecoderConfig,
         layer: usize,
         quant: &QuantConfig,
@@ -63,7 +63,7 @@ impl Attention {
         Ok(Self { heads, o_proj })
     }
 
-    pub(super) fn kv_shape(&self) -> KvShape {
+    pub fn kv_shape(&self) -> KvShape {
         match &self.heads {
             Heads::Grouped(heads, _) => heads.kv_shape(),
             Heads::Latent(heads) => heads.kv_shape(),
@@ -71,7 +71,7 @@ impl Attention {
     }
 
     /// The output is this rank's part of a sum.
-    pub(super) fn forward(
+    pub fn forward(
         &self,
         x: &Tensor,
         rope: &Rope,
@@ -87,7 +87,7 @@ impl Attention {
         mixed.flatten_from(1)?.apply(&self.o_proj)
     }
 
-    pub(super) fn weight_bytes(&self) -> usize {
+    pub fn weight_bytes(&self) -> usize {
         self.o_proj.weight_bytes()
             + match &self.heads {
                 Heads::Grouped(heads, _) => heads.weight_bytes(),
@@ -95,7 +95,7 @@ impl Attention {
             }
     }
 
-    pub(super) fn weight_bytes_per_token(&self) -> usize {
+    pub fn weight_bytes_per_token(&self) -> usize {
         match &self.heads {
             Heads::Grouped(..) => self.weight_bytes(),
             Heads::Latent(heads) => self.o_proj.weight_bytes() + heads.weight_bytes_per_token(),

@@ -1,22 +1,22 @@
 //! The second half of a layer: a gated MLP or a mixture of experts.
 
-use super::architecture::Architecture;
-use super::config::DecoderConfig;
 use crate::checkpoint::QuantConfig;
+use crate::models::architecture::Architecture;
+use crate::models::config::DecoderConfig;
 use crate::nn::{GatedMlp, SparseMoe};
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 /// The output is this rank's part of a sum.
 #[derive(Clone, Debug)]
-pub(super) enum FeedForward {
+pub(crate) enum FeedForward {
     Dense(Box<GatedMlp>),
     Sparse(Box<SparseMoe>),
 }
 
 impl FeedForward {
     /// `vb` is at the layer.
-    pub(super) fn load(
+    pub fn load(
         model: &DecoderConfig,
         layer: usize,
         quant: &QuantConfig,
@@ -40,14 +40,14 @@ impl FeedForward {
         Ok(Self::Sparse(moe.into()))
     }
 
-    pub(super) fn weight_bytes_per_token(&self) -> usize {
+    pub fn weight_bytes_per_token(&self) -> usize {
         match self {
             Self::Dense(mlp) => mlp.weight_bytes(),
             Self::Sparse(moe) => moe.weight_bytes_per_token(),
         }
     }
 
-    pub(super) fn weight_bytes(&self) -> usize {
+    pub fn weight_bytes(&self) -> usize {
         match self {
             Self::Dense(mlp) => mlp.weight_bytes(),
             Self::Sparse(moe) => moe.weight_bytes(),

@@ -1,6 +1,6 @@
 //! The description of a MoE layer.
 
-use crate::checkpoint::{ExpertNames, QuantConfig, Reader};
+use crate::checkpoint::{ExpertNames, Loaded, QuantConfig, Reader};
 use crate::error::about;
 use crate::format::{MlpActivation, Routing};
 use crate::shard::Shard;
@@ -69,7 +69,12 @@ pub struct MoeConfig {
     pub(super) latent: Option<(usize, [String; 2])>,
     pub(super) split: MoeSplit,
     pub(super) router_name: Option<String>,
+    /// The name of the norm's weight, and its epsilon.
+    pub(super) router_norm: Option<(String, f64)>,
+    pub(super) expert_scales_name: Option<String>,
     pub(super) expert_names: Option<ExpertNames>,
+    /// The block's own modules, if they lie among others.
+    pub(super) modules: Option<Vec<String>>,
     /// It comes from the model's own config, so the layer has nothing that it leaves out.
     pub(super) is_complete: bool,
 }
@@ -113,7 +118,10 @@ impl MoeConfig {
             latent: None,
             split: MoeSplit::Width(Shard::WHOLE),
             router_name: None,
+            router_norm: None,
+            expert_scales_name: None,
             expert_names: None,
+            modules: None,
             is_complete: false,
         }
     }
@@ -189,6 +197,24 @@ impl MoeConfig {
         Self { router_name: Some(name.into()), ..self }
     }
 
+    /// Makes the router begin with an RMS norm whose weight is the tensor `name` over the root of
+    /// the hidden size, as Gemma 4's does. The experts see the token as it is given.
+    pub fn with_router_norm(self, name: &str, eps: f64) -> Self {
+        Self { router_norm: Some((name.into(), eps)), ..self }
+    }
+
+    /// Multiplies each routed expert's output by its entry of the tensor `name`, such as Gemma 4's
+    /// `router.per_expert_scale`. The experts apply it, so routing weights must not.
+    pub fn with_expert_scales(self, name: &str) -> Self {
+        Self { expert_scales_name: Some(name.into()), ..self }
+    }
+
+    /// Says that the block has no module of its own, as in Gemma 4. It is these `modules` of a
+    /// layer, and leaves the layer's others to the caller.
+    pub fn with_modules(self, modules: &[&str]) -> Self {
+        Self { modules: Some(modules.iter().map(|&name| name.into()).collect()), ..self }
+    }
+
     /// Names the experts' layers, as in `experts.{}.w1`, where `{}` is an expert's index.
     ///
     /// A name without `{}` is a 3-D stack of all experts. Where `gate` and `up` are the same, the
@@ -262,6 +288,18 @@ impl MoeConfig {
         let fallbacks = if given.is_none() || self.is_complete { usual } else { &[] };
         let stored = given.iter().chain(fallbacks).find(|name| is_stored(name));
         stored.copied().or(given).unwrap_or(usual[0])
+    }
+
+    /// Refuses the tensors that the part which is `loaded` should have read.
+    pub(super) fn audit(&self, reader: &Reader<'_>, loaded: Loaded) -> Result<()> {
+        match (&self.modules, loaded) {
+            (None, _) => reader.audit(&reader.path(""), loaded),
+            (Some(modules), Loaded::Block) => {
+                modules.iter().try_for_each(|name| reader.audit(&reader.path(name), loaded))
+            }
+            // Alone, the router and the experts cannot tell their tensors from each other's.
+            (Some(_), _) => Ok(()),
+        }
     }
 
     /// Opens the layer at `vb`.

@@ -1,6 +1,7 @@
 //! The routed experts of a MoE layer, without a router.
 
 use super::dense_experts::DenseExperts;
+use super::expert_scales::ExpertScales;
 use super::moe_weights::RoutedWeights;
 use super::{MoeConfig, QuantLinear, pack};
 use crate::checkpoint::QuantConfig;
@@ -41,6 +42,7 @@ pub struct Experts {
     packed: Packed,
     /// Projections into and out of the narrower space in which the experts work.
     latent: Option<[QuantLinear; 2]>,
+    scales: Option<ExpertScales>,
     /// Each call sets its own `top_k`.
     dispatch: Dispatch,
     hidden_size: usize,
@@ -108,7 +110,7 @@ impl Experts {
         settings: Settings,
     ) -> Result<Self> {
         let Settings { policy, device, name, .. } = settings;
-        let RoutedWeights { experts, first, latent } = weights;
+        let RoutedWeights { experts, first, latent, scales } = weights;
         let named = |error| about(name, error);
         let (width, inner_size) = common_dims(experts).map_err(named)?;
         let shared = shared.filter(|_| latent.is_none());
@@ -123,6 +125,7 @@ impl Experts {
             packed,
             hidden_size: latent.as_ref().map_or(inner_size, |[down, _]| down.in_dim),
             latent,
+            scales: scales.as_ref().map(|scales| ExpertScales::new(scales, device)).transpose()?,
             dispatch: Dispatch {
                 top_k: 0,
                 experts: total,
@@ -212,6 +215,8 @@ impl Experts {
         if x.elem_count() == 0 {
             return Tensor::zeros(x.dims(), dtype, &self.device);
         }
+        let scaled = self.scales.as_ref().map(|scales| scales.apply(routes)).transpose()?;
+        let routes = scaled.as_ref().unwrap_or(routes);
         let shared_parts = if shared.is_some() { self.dispatch.shared } else { 0 };
         let dispatch = Dispatch { top_k: routes.top_k(), shared: shared_parts, ..self.dispatch };
         let run = |x: &Tensor, dtype| match &self.packed {

@@ -4,6 +4,7 @@ mod config;
 mod dense_experts;
 mod dense_moe;
 mod embedding;
+mod expert_scales;
 mod experts;
 mod latent_attention;
 mod linear;

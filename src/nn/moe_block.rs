@@ -109,7 +109,7 @@ impl MoeBlock {
     }
 
     fn routes(&self, x: &Tensor, choice: Choice) -> Result<Routes> {
-        let Router { linear, routing, correction_bias } = &self.router;
+        let Router { linear, routing, correction_bias, .. } = &self.router;
         let logits = match choice {
             Choice::Router => &x.apply(&self.router)?,
             Choice::Logits(logits) => logits,

@@ -1,11 +1,11 @@
 //! Reads all that a rank holds of a MoE layer.
 
-use super::{MoeConfig, MoeSplit, Router};
+use super::{MoeConfig, MoeSplit, Router, expert_scales};
 use crate::checkpoint::{Loaded, MlpLayout, QuantConfig, Reader, StoredLayer, WeightShape};
 use crate::error::about;
 use crate::shard::Shard;
 use crate::weight::{MlpWeights, Weight};
-use candle_core::{Result, bail};
+use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
 const SHARED_EXPERTS: &str = "shared_experts";
@@ -26,6 +26,8 @@ pub(super) struct RoutedWeights {
     pub first: usize,
     /// `[latent, hidden]` before the experts, and `[hidden, latent]` after them.
     pub latent: Option<[Weight; 2]>,
+    /// F32, for the output of each of all ranks' experts, unless their weights have taken it in.
+    pub scales: Option<Tensor>,
 }
 
 impl MoeWeights {
@@ -39,16 +41,17 @@ impl MoeWeights {
         };
         let shared_gate = config.shared_gate_name.as_ref().map(read_gate).transpose()?;
         let routed = RoutedWeights::load(config, &reader)?;
-        reader.audit(&reader.path(""), Loaded::Block)?;
+        config.audit(&reader, Loaded::Block)?;
         Ok(Self { router, routed, shared_gate: shared_gate.filter(|_| shared.is_some()), shared })
     }
 }
 
 impl RoutedWeights {
     pub(super) fn load(config: &MoeConfig, reader: &Reader) -> Result<Self> {
-        let (experts, first) = read_experts(config, reader)?;
+        let (mut experts, first) = read_experts(config, reader)?;
+        let scales = expert_scales::read(config, reader, (&mut experts, first))?;
         let Some((size, [before, after])) = &config.latent else {
-            return Ok(Self { experts, first, latent: None });
+            return Ok(Self { experts, first, latent: None, scales });
         };
         let (hidden, has_bias) = (config.hidden_size, config.biases.shared);
         let before = read_linear(reader, before, (*size, hidden), has_bias)?;
@@ -56,12 +59,12 @@ impl RoutedWeights {
         // Every rank projects its own partial sum, and the total must hold the bias once.
         let shard = config.split.shard();
         after.bias = after.bias.filter(|_| shard.rank() == 0);
-        Ok(Self { experts, first, latent: Some([before, after]) })
+        Ok(Self { experts, first, latent: Some([before, after]), scales })
     }
 
     /// All experts of a layer.
     pub(super) fn whole(experts: &[MlpWeights]) -> Self {
-        Self { experts: experts.to_vec(), first: 0, latent: None }
+        Self { experts: experts.to_vec(), first: 0, latent: None, scales: None }
     }
 }
 
@@ -86,7 +89,7 @@ pub(super) fn read_experts(
     };
     let names = config.expert_names.as_ref();
     let experts = reader.read_experts(names, (held.clone(), config.experts), layout, of_width)?;
-    reader.audit(&reader.path(""), Loaded::Experts)?;
+    config.audit(reader, Loaded::Experts)?;
     Ok((experts, held.start))
 }
 

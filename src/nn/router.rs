@@ -4,7 +4,7 @@ use super::config::CorrectionBias;
 use super::{MoeConfig, QuantLinear};
 use crate::checkpoint::{Loaded, QuantConfig, Reader, StoredLayer, WeightShape};
 use crate::format::Routing;
-use crate::ops;
+use crate::ops::{self, RmsNorm};
 use crate::weight::ActivationPolicy;
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
@@ -30,6 +30,7 @@ const CORRECTION_BIAS: &str = "e_score_correction_bias";
 /// ```
 #[derive(Clone, Debug)]
 pub struct Router {
+    norm: Option<RmsNorm>,
     pub(super) linear: QuantLinear,
     pub(super) routing: Routing,
     pub(super) correction_bias: Option<Tensor>,
@@ -57,6 +58,7 @@ impl Router {
         };
         Ok(Self {
             correction_bias: correction_bias.map(checked).transpose()?,
+            norm: None,
             linear: gate,
             routing,
         })
@@ -84,18 +86,23 @@ impl Router {
             }
             (None, _) => None,
         };
-        reader.audit(&reader.path(""), Loaded::Router)?;
+        let read_norm = |(name, eps): &(String, f64)| {
+            let weight = reader.vector(&reader.path(name), config.hidden_size)?;
+            let weight = (weight / (config.hidden_size as f64).sqrt())?;
+            RmsNorm::new(&weight.to_device(vb.device())?, *eps)
+        };
+        let norm = config.router_norm.as_ref().map(read_norm).transpose()?;
+        // These are the experts' to apply, wherever they are stored.
+        config.expert_scales_name.iter().for_each(|name| reader.mark_read(&reader.path(name)));
+        config.audit(&reader, Loaded::Router)?;
 
         // A small error in the logits changes the choice of experts, so speed does not justify any.
         let policy = match quant.policy {
             ActivationPolicy::Auto => ActivationPolicy::Unquantized,
             policy => policy,
         };
-        Self::new(
-            QuantLinear::new(weight, None, policy, vb.device())?,
-            config.routing,
-            bias.as_ref(),
-        )
+        let linear = QuantLinear::new(weight, None, policy, vb.device())?;
+        Ok(Self { norm, ..Self::new(linear, config.routing, bias.as_ref())? })
     }
 
     /// The rule by which it chooses.
@@ -154,6 +161,6 @@ fn correction_bias_name(config: &MoeConfig, reader: &Reader<'_>, router: &str) -
 
 impl Module for Router {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.linear.forward_as(x, DType::F32)
+        self.linear.forward_as(&x.apply(&self.norm.as_ref())?, DType::F32)
     }
 }

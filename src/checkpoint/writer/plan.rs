@@ -12,12 +12,14 @@ use std::ops::Range;
 const FILE_BYTES: usize = 2 << 30;
 
 /// Layers that stay plain for their name, or for that of a module above them.
-const PLAIN: [&str; 5] = [
+const PLAIN: [&str; 6] = [
     r"router|(^|\.)gate\.|(^|[._])(gate|gating)$",
     r"embed|(^|[._])head$",
     // Tables that are looked up or added, and norms with a row for each head.
     r"(^|[._])(emb|pos|positions?|positional|table|codebook|wte|wpe|bias|norm)(\.\d+)?$",
     r"[._](rel|relative|pos|pe|emb)_(q|k|v|query|key|value)$",
+    // DeltaNet's decays and update strengths, and Gemma's embeddings for each layer.
+    r"\.in_proj_(a|b|ba)$|\.per_layer_projection$",
     // Servers hold this input of a prediction layer as a plain matrix.
     r"\.eh_proj$",
 ];
@@ -35,8 +37,10 @@ const LINEAR: &str = concat!(
 );
 
 /// With the layers that servers merge, the usual projections, which are quantized whatever their shape.
-const PROJECTIONS: &str =
-    r"\.((o|out|down|qkv|gate_up|q_b|kv_b|fc\d_latent)_proj|w2|wo|(in|out)put_linear)$";
+const PROJECTIONS: &str = concat!(
+    r"\.((o|in|out|down|qkv|gate_up|q_b|kv_b|fc\d_latent)_proj|in_proj_qkvz|w2|wo|",
+    r"(in|out)put_linear)$"
+);
 
 /// A matrix with this many inputs for each output, or more, is taken for a gate.
 const GATE_ASPECT: usize = 8;

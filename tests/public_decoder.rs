@@ -31,7 +31,8 @@ mod format {
 
 #[test]
 fn it_computes_what_the_bundled_one_does() -> Result<()> {
-    for dir in ["tests/data/deepseek_v3-fp8-block", "tests/data/gpt_oss-mxfp4"] {
+    for name in ["deepseek_v3-fp8-block", "gpt_oss-mxfp4", "models/nemotron_h-biased"] {
+        let dir = &format!("tests/data/{name}");
         // SAFETY: no test writes to these folders.
         let checkpoint = unsafe { Checkpoint::open(dir)? };
         let (quant, vb) =

@@ -1,6 +1,6 @@
 //! All that a decoder needs to know before it loads.
 
-use super::architecture::{Architecture, hidden_size, layer_count};
+use super::architecture::{Architecture, hidden_size};
 use super::family::ModelConfig;
 use crate::checkpoint::{Fields, parse_json, read_json};
 use crate::error::about;
@@ -28,13 +28,13 @@ const MAX_CONTEXT: usize = 1 << 24;
 /// ```
 #[derive(Clone, Debug)]
 pub struct DecoderConfig {
+    pub(super) model_type: String,
     pub(super) vocab_size: usize,
     pub(super) hidden_size: usize,
     pub(super) layers: usize,
     /// Further layers that predict later tokens, which the decoder leaves unread.
     pub(super) prediction_layers: usize,
     pub(super) context: usize,
-    pub(super) norm_eps: f64,
     pub(super) tied: bool,
     pub(super) architecture: Architecture,
     /// For each layer, its MoE block if it has one.
@@ -58,18 +58,22 @@ impl DecoderConfig {
     fn new(config: Value) -> Result<Self> {
         let model = ModelConfig::for_decoder(config)?;
         let (architecture, keys) = (model.architecture()?, &model.keys);
-        let layers = layer_count(keys)?;
+        let layers = architecture.layers.len();
+        let context = match architecture.ropes().map(|rope| rope.context).min() {
+            Some(context) => context,
+            None => keys.size("max_position_embeddings", usize::MAX)?,
+        };
         let prediction_key = keys.key_or_alias("num_mtp_modules", "num_nextn_predict_layers");
         Ok(Self {
+            model_type: model.model_type.clone(),
             vocab_size: keys.size("vocab_size", MAX_FEATURES)?,
             hidden_size: hidden_size(keys)?,
             layers,
             prediction_layers: keys.optional::<u16>(prediction_key)?.unwrap_or(0).into(),
-            context: architecture.attention.rope.context.min(MAX_CONTEXT),
-            norm_eps: keys.positive("rms_norm_eps")?,
+            context: context.min(MAX_CONTEXT),
             tied: keys.flag("tie_word_embeddings")?,
             architecture,
-            moe: (0..layers).map(|layer| model.moe(layer)).collect::<Result<_>>()?,
+            moe: (0..layers).map(|layer| model.moe_of_known_layer(layer)).collect::<Result<_>>()?,
             quantized_head: false,
             split: MoeSplit::Width(Shard::WHOLE),
         })
@@ -81,7 +85,8 @@ impl DecoderConfig {
     }
 
     /// Loads one rank's share. Attention is split by heads and dense MLPs by width; `split` says
-    /// how experts are. Every rank has the whole embedding and output layer.
+    /// how experts are. Every rank has the whole embedding and output layer. Gemma 4 and the
+    /// families with recurrent layers refuse to load on more than one rank.
     pub fn with_split(self, split: MoeSplit) -> Self {
         Self { split, ..self }
     }

@@ -7,6 +7,9 @@ use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::sync::Arc;
 
+/// What [`Decoder::cache`] spends on recurrent states without being asked.
+const RECURRENT_BYTES: usize = 256 << 20;
+
 /// A decoder's weights, or one rank's share of them. Any number of
 /// [`Sequence`](super::Sequence)s and [`KvCache`]s can use them, on any threads. Clones share them.
 #[derive(Clone, Debug)]
@@ -50,7 +53,8 @@ impl Decoder {
         self.0.weight_bytes_per_token()
     }
 
-    /// The embeddings of token ids, `[tokens, hidden]`, as [`Input::embedded`] takes them.
+    /// The embeddings of token ids, `[tokens, hidden]`, as [`Input::embedded`] takes them. Where
+    /// a token also has an embedding for each layer, as in Gemma 4 E2B, those follow in further columns.
     pub fn embed(&self, ids: &[u32]) -> Result<Tensor> {
         let vocab_size = self.config().vocab_size;
         if let Some(id) = ids.iter().find(|&&id| id as usize >= vocab_size) {
@@ -60,11 +64,17 @@ impl Decoder {
     }
 
     /// A KV cache that runs this decoder, with room for `tokens` tokens of all its sequences together.
+    ///
+    /// A sequence needs two states of each recurrent layer. There are 8 or, as far as the tokens
+    /// can use them, as many as 256 MiB hold.
     pub fn cache(&self, tokens: usize) -> Result<KvCache> {
-        self.cache_with(tokens.into())
+        let affordable = RECURRENT_BYTES.checked_div(self.0.recurrent_bytes()).unwrap_or(0);
+        let states = affordable.min(2 * tokens.div_ceil(64)).max(8);
+        self.cache_with(Capacity::new(tokens).with_recurrent_states(states))
     }
 
-    /// [`Self::cache`] with less room for the layers that have a sliding window.
+    /// [`Self::cache`] with less room for the layers that have a sliding window, or with another
+    /// number of recurrent states.
     pub fn cache_with(&self, capacity: Capacity) -> Result<KvCache> {
         KvCache::for_model(self.0.clone(), capacity, &self.0.device)
     }

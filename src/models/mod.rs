@@ -1,5 +1,5 @@
 //! One compact decoder for the families that `docs/support.md` lists, such as Llama, Mixtral,
-//! DeepSeek, Qwen and gpt-oss.
+//! DeepSeek, Qwen, gpt-oss, Gemma 4 and Nemotron 3.
 //!
 //! It runs a checkpoint end to end, and is a [`Model`](crate::Model) like any other, made of
 //! this crate's public API. A [`Sequence`] is the
@@ -23,11 +23,15 @@
 //! ```
 
 mod architecture;
+mod branch;
 mod config;
 mod decoder;
 mod family;
+mod layer_inputs;
+mod loader;
 mod mixer;
 mod prefixes;
+mod residual;
 mod sequence;
 mod transformer;
 
@@ -35,12 +39,3 @@ pub use config::DecoderConfig;
 pub use decoder::Decoder;
 pub(crate) use family::ModelConfig;
 pub use sequence::Sequence;
-
-use crate::QuantConfig;
-use crate::ops::RmsNorm;
-use candle_core::Result;
-use candle_nn::VarBuilder;
-
-fn rms_norm(size: usize, eps: f64, quant: &QuantConfig, vb: VarBuilder) -> Result<RmsNorm> {
-    RmsNorm::new(&quant.get_plain(size, "weight", &vb)?, eps)
-}

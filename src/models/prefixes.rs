@@ -1,5 +1,6 @@
 //! Where a decoder's tensors are in a checkpoint, and what else may lie beside them.
 
+use super::architecture::Architecture;
 use super::config::DecoderConfig;
 use crate::QuantConfig;
 use candle_core::{Result, bail};
@@ -26,7 +27,7 @@ const OTHER_MODULES: [&str; 13] = [
 /// The name of the language model in a multimodal wrapper.
 const WRAPPED: &str = "language_model";
 
-/// The body, which holds `layers` and `norm`, the embedding, and the output layer.
+/// The body, which holds `layers` and the final norm, the embedding, and the output layer.
 pub(super) struct Prefixes {
     pub body: &'static str,
     pub embedding: String,
@@ -34,18 +35,23 @@ pub(super) struct Prefixes {
 }
 
 impl Prefixes {
-    /// The body and the head of a plain model, and of the two kinds of multimodal wrapper.
-    const LAYOUTS: [(&str, &str); 3] = [
+    /// The body and the head of a plain model, and of the two kinds of multimodal wrapper. The
+    /// last two are Nemotron's.
+    const LAYOUTS: [(&str, &str); 5] = [
         ("model", "lm_head"),
         ("model.language_model", "lm_head"),
         ("language_model.model", "language_model.lm_head"),
+        ("backbone", "lm_head"),
+        ("language_model.backbone", "language_model.lm_head"),
     ];
 
     pub(super) fn find(config: &DecoderConfig, quant: &QuantConfig, vb: &VarBuilder) -> Self {
         let has = |layer: &str| quant.has_layer(&vb.pp(layer));
-        let layout = Self::LAYOUTS.into_iter().find(|(body, _)| has(&format!("{body}.norm")));
+        let Architecture { embedding_name, final_norm_name, .. } = &config.architecture;
+        let is_body = |(body, _): &(&str, &str)| has(&format!("{body}.{final_norm_name}"));
+        let layout = Self::LAYOUTS.into_iter().find(is_body);
         let (body, head) = layout.unwrap_or(Self::LAYOUTS[0]);
-        let (embedding, head) = (format!("{body}.embed_tokens"), head.to_owned());
+        let (embedding, head) = (format!("{body}.{embedding_name}"), head.to_owned());
         // As in transformers, a tie supplies whichever of the two is not stored.
         match (config.tied, has(&embedding), has(&head)) {
             (true, _, false) => Self { body, head: embedding.clone(), embedding },
@@ -74,8 +80,9 @@ impl Prefixes {
         };
         // Without the files' headers nothing lists a further layer, so it is asked for by name.
         let next = config.layers + config.prediction_layers;
-        let probe =
-            has(next, "input_layernorm").then(|| format!("{layers}{next}.input_layernorm.weight"));
+        let first_norm = config.architecture.branches().find_map(|branch| branch.norm);
+        let probe = first_norm.filter(|&norm| has(next, norm));
+        let probe = probe.map(|norm| format!("{layers}{next}.{norm}.weight"));
         let (mut further, mut outside) = (BTreeMap::new(), None);
         for name in quant.unread(vb).into_iter().chain(probe) {
             let index = name.strip_prefix(&layers).and_then(|rest| rest.split('.').next());

@@ -1,7 +1,7 @@
 //! One sequence with a KV cache of its own, which grows with it.
 
 use super::decoder::Decoder;
-use crate::{Input, KvCache, SequenceId};
+use crate::{CacheError, Input, KvCache, SequenceId};
 use candle_core::{Result, Tensor, bail};
 use std::fmt;
 
@@ -52,7 +52,8 @@ impl Sequence<'_> {
         self.run(tokens, 1)?.squeeze(0)
     }
 
-    /// Cuts the sequence back to its first `tokens` tokens.
+    /// Cuts the sequence back to its first `tokens` tokens. Recurrent layers cannot go back, so
+    /// the tokens since their last state that is still held are run again.
     pub fn truncate(&mut self, tokens: usize) -> Result<()> {
         if tokens > self.position() {
             bail!(
@@ -60,7 +61,14 @@ impl Sequence<'_> {
                 self.position()
             )
         }
-        self.cache.iter_mut().try_for_each(|(cache, id)| cache.truncate(*id, tokens))
+        let Some((cache, id)) = &mut self.cache else { return Ok(()) };
+        let Err(error) = cache.truncate(*id, tokens) else { return Ok(()) };
+        let Some(CacheError::NotHeld { nearest, .. }) = CacheError::of(&error) else {
+            return Err(error);
+        };
+        let again = cache.ids(*id)?[nearest..tokens].to_vec();
+        cache.truncate(*id, nearest)?;
+        self.run(&again, 1).map(drop)
     }
 
     fn run(&mut self, tokens: &[u32], results: usize) -> Result<Tensor> {
@@ -72,7 +80,7 @@ impl Sequence<'_> {
         let (cache, id) = match &mut self.cache {
             Some(cache) => cache,
             empty => {
-                let mut cache = self.model.cache(room)?;
+                let mut cache = self.model.cache_with(room.into())?;
                 let id = cache.add();
                 empty.insert((cache, id))
             }

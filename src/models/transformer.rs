@@ -1,10 +1,14 @@
 //! The weights of a decoder, how they load, and its forward pass.
 
+use super::architecture::BranchConfig;
+use super::branch::Branch;
 use super::config::DecoderConfig;
-use super::mixer::{Attention, FeedForward};
+use super::layer_inputs::LayerInputs;
+use super::loader::Loader;
+use super::mixer::{Mixer, Place, Ropes};
 use super::prefixes::Prefixes;
-use super::rms_norm;
-use crate::ops::{RmsNorm, Rope};
+use super::residual::{Residual, scaled};
+use crate::ops::RmsNorm;
 use crate::{Embedding, Format, Model, QuantConfig, QuantLinear, State, Step, load_layers};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
@@ -13,29 +17,20 @@ use candle_nn::VarBuilder;
 pub(super) struct Transformer {
     pub config: DecoderConfig,
     embedding: Embedding,
-    rope: Rope,
-    layers: Vec<Layer>,
+    layer_inputs: Option<LayerInputs>,
+    /// Of all layers, in order.
+    branches: Vec<Branch>,
     norm: RmsNorm,
     head: QuantLinear,
     dtype: DType,
     pub device: Device,
 }
 
-#[derive(Debug)]
-struct Layer {
-    attention_norm: RmsNorm,
-    attention: Attention,
-    feed_forward_norm: RmsNorm,
-    feed_forward: FeedForward,
-}
-
 impl Model for Transformer {
     fn states(&self) -> Vec<State> {
-        let windows = &self.config.architecture.attention.windows;
-        let state = |(layer, &window): (&Layer, &Option<usize>)| {
-            State::paged(layer.attention.kv_shape(), self.dtype).with_window(window)
-        };
-        self.layers.iter().zip(windows).map(state).collect()
+        let state = |layer: &[Branch]| layer.iter().find_map(|of| of.mixer.state(self.dtype));
+        let layers = self.branches.chunk_by(|one, next| one.layer == next.layer);
+        layers.map(|layer| state(layer).unwrap_or_else(State::none)).collect()
     }
 
     fn vocab_size(&self) -> usize {
@@ -47,7 +42,12 @@ impl Model for Transformer {
     }
 
     fn embed(&self, ids: &Tensor) -> Result<Tensor> {
-        scaled(ids.apply(&self.embedding)?, self.config.architecture.multipliers.embedding)
+        let factor = self.config.architecture.multipliers.embedding;
+        let embeddings = scaled(ids.apply(&self.embedding)?, factor)?;
+        match &self.layer_inputs {
+            Some(inputs) => inputs.append(ids, embeddings),
+            None => Ok(embeddings),
+        }
     }
 
     fn forward(&self, step: &Step, embeddings: &Tensor) -> Result<Tensor> {
@@ -56,34 +56,40 @@ impl Model for Transformer {
             bail!("this decoder is one rank of {world}; use `step_with_sum`")
         }
         let total = |part: Tensor| sum.as_ref().map_or_else(|| Ok(part.clone()), |sum| sum(&part));
-        let mut residual = embeddings.clone();
-        let mut x = residual.apply(&self.layers[0].attention_norm)?;
-        for (index, layer) in self.layers.iter().enumerate() {
-            let (pages, next) = (step.pages(index)?, self.layers.get(index + 1));
-            let mut mixed = total(layer.attention.forward(&x, &self.rope, pages, step.batch())?)?;
-            if next.is_none() {
-                // No later attention reads the other rows.
-                (mixed, residual) = (step.select(&mixed)?, step.select(&residual)?);
+        let (embeddings, mut layer_inputs) = match &self.layer_inputs {
+            Some(inputs) => inputs.split(embeddings).map(|(own, inputs)| (own, Some(inputs)))?,
+            None => (embeddings.clone(), None),
+        };
+        let mut residual = Residual::new(embeddings, self.config.architecture.multipliers.residual);
+        let last_to_mix = self.branches.iter().rposition(|branch| branch.mixer.mixes_tokens());
+        for (index, branch) in self.branches.iter().enumerate() {
+            let x = residual.read(branch.norm.as_ref())?;
+            let place = Place {
+                step,
+                layer: branch.layer,
+                residual: residual.sum(),
+                layer_inputs: layer_inputs.as_ref(),
+            };
+            let output = branch.mixer.forward(&x, place)?.apply(&branch.post_norm.as_ref())?;
+            residual.add(total(output)?, branch.scalar);
+            if Some(index) == last_to_mix {
+                // No later branch reads the other rows.
+                residual.select(step)?;
+                layer_inputs = layer_inputs.map(|inputs| step.select(&inputs)).transpose()?;
             }
-            (x, residual) = layer.feed_forward_norm.forward_residual(&mixed, &residual)?;
-            let next_norm = next.map_or(&self.norm, |next| &next.attention_norm);
-            (x, residual) =
-                next_norm.forward_residual(&total(x.apply(&layer.feed_forward)?)?, &residual)?;
         }
-        Ok(x)
+        residual.read(Some(&self.norm))
     }
 
     fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        scaled(
-            self.head.forward_as(hidden, DType::F32)?,
-            self.config.architecture.multipliers.logits,
-        )
+        let architecture = &self.config.architecture;
+        let (logits, factor) =
+            (self.head.forward_as(hidden, DType::F32)?, architecture.multipliers.logits);
+        match architecture.logit_cap {
+            Some(cap) => (logits * (factor / cap))?.tanh()? * cap,
+            None => scaled(logits, factor),
+        }
     }
-}
-
-/// Saves a launch for the many families that have no multiplier.
-fn scaled(x: Tensor, factor: f64) -> Result<Tensor> {
-    if factor == 1. { Ok(x) } else { x * factor }
 }
 
 impl Transformer {
@@ -97,6 +103,11 @@ impl Transformer {
         if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
             bail!("the decoder's VarBuilder has dtype {dtype:?}; expected F32, F16 or BF16")
         }
+        let (architecture, world) = (&config.architecture, config.shard().world());
+        if world > 1 && !architecture.branches().all(BranchConfig::can_be_split) {
+            let name = &config.model_type;
+            bail!("model_type `{name}` cannot be sharded over {world} ranks; expected one rank")
+        }
         let quant = &quant.strict();
         let prefixes = Prefixes::find(config, quant, &vb);
         // The head goes first: its staging copy is the largest, and nothing else is held yet.
@@ -106,57 +117,35 @@ impl Transformer {
         let head = QuantLinear::load(hidden_size, vocab_size, &head_quant, vb.pp(&prefixes.head))?;
         let embedding =
             Embedding::load(vocab_size, hidden_size, quant, vb.pp(&prefixes.embedding))?;
-        let body = vb.pp(prefixes.body);
-        let norm = residual_norm(config, quant, body.pp("norm"))?;
+        let body = Loader { model: config, quant: quant.clone(), vb: vb.pp(prefixes.body) };
+        let layer_inputs = architecture.layer_inputs.map(|sizes| LayerInputs::load(sizes, &body));
+        let (layer_inputs, norm) =
+            (layer_inputs.transpose()?, body.norm(architecture.final_norm_name)?);
         prefixes.audit(config, quant, &vb)?;
-        let load_layer = |index| Layer::load(config, index, quant, body.pp("layers").pp(index));
+        let ropes = Ropes::default();
+        let load_layer = |layer| Branch::load_layer(layer, &ropes, &body);
         let layers = load_layers(config.layers, &device, load_layer, layer_done)?;
-        let rope = &config.architecture.attention.rope;
-        let rope = Rope::new(&rope.frequencies, &device)?
-            .with_interleaved(rope.interleaved)
-            .with_amplitude(rope.amplitude);
-        Ok(Self { config: config.clone(), embedding, rope, layers, norm, head, dtype, device })
+        let (config, branches) = (config.clone(), layers.into_iter().flatten().collect());
+        Ok(Self { config, embedding, layer_inputs, branches, norm, head, dtype, device })
     }
 
     pub fn weight_bytes(&self) -> usize {
-        let bytes =
-            |layer: &Layer| layer.attention.weight_bytes() + layer.feed_forward.weight_bytes();
-        self.embedding.weight_bytes() + self.bytes_with(bytes)
+        let table = self.layer_inputs.as_ref().map_or(0, |inputs| inputs.table.weight_bytes());
+        self.embedding.weight_bytes() + table + self.bytes_with(Mixer::weight_bytes)
     }
 
     pub fn weight_bytes_per_token(&self) -> usize {
-        self.bytes_with(|layer| {
-            layer.attention.weight_bytes_per_token() + layer.feed_forward.weight_bytes_per_token()
-        })
+        self.bytes_with(Mixer::weight_bytes_per_token)
     }
 
-    fn bytes_with(&self, of_layer: impl Fn(&Layer) -> usize) -> usize {
-        self.layers.iter().map(of_layer).sum::<usize>() + self.head.weight_bytes()
+    /// Of one state in every recurrent layer.
+    pub fn recurrent_bytes(&self) -> usize {
+        self.branches.iter().map(|branch| branch.mixer.recurrent_bytes()).sum()
     }
-}
 
-/// A norm of the residual stream, which first adds the output of the half layer before it.
-fn residual_norm(config: &DecoderConfig, quant: &QuantConfig, vb: VarBuilder) -> Result<RmsNorm> {
-    let norm = rms_norm(config.hidden_size, config.norm_eps, quant, vb)?;
-    Ok(norm.with_branch_scale(config.architecture.multipliers.residual))
-}
-
-impl Layer {
-    fn load(
-        config: &DecoderConfig,
-        index: usize,
-        quant: &QuantConfig,
-        vb: VarBuilder,
-    ) -> Result<Self> {
-        let quant = &quant.strict();
-        let norm = |name| residual_norm(config, quant, vb.pp(name));
-        let layer = Self {
-            attention_norm: norm("input_layernorm")?,
-            attention: Attention::load(config, index, quant, vb.pp("self_attn"))?,
-            feed_forward_norm: norm("post_attention_layernorm")?,
-            feed_forward: FeedForward::load(config, index, quant, &vb)?,
-        };
-        quant.check_all_read(&vb)?;
-        Ok(layer)
+    fn bytes_with(&self, of_mixer: impl Fn(&Mixer) -> usize) -> usize {
+        self.branches.iter().map(|branch| of_mixer(&branch.mixer)).sum::<usize>()
+            + self.layer_inputs.as_ref().map_or(0, |inputs| inputs.projection.weight_bytes())
+            + self.head.weight_bytes()
     }
 }

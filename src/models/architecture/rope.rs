@@ -1,11 +1,11 @@
-//! The frequencies of rotary position embeddings: plain, linear, YaRN and Llama 3's.
+//! The frequencies of rotary position embeddings: plain, linear, proportional, YaRN and Llama 3's.
 
 use crate::checkpoint::{Fields, non_finite, with_defaults};
 use candle_core::{Result, bail};
 use serde_json::{Map, Value, json};
 use std::f64::consts::TAU;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {
     /// Radians a position, for each pair of channels. Channels past these pairs are not rotated.
     pub frequencies: Vec<f32>,
@@ -17,6 +17,8 @@ pub(crate) struct Rope {
     pub deepseek_score_factor: f64,
     /// The positions that the angles serve: `max_position_embeddings`, or more under scaling.
     pub context: usize,
+    /// A `beta` and a period: queries are multiplied by `1 + beta * ln(1 + floor(position / period))`.
+    pub query_growth: Option<(f32, usize)>,
 }
 
 impl Rope {
@@ -24,6 +26,7 @@ impl Rope {
     pub(crate) fn new(config: &Value, width: usize, interleaved: bool) -> Result<Self> {
         match rotated_share(config)? {
             1. => Self::over(config, width, interleaved),
+            _ if is_proportional(config)? => Self::over(config, width, interleaved),
             share => bail!("`partial_rotary_factor` is {share}; expected 1 for this model type"),
         }
     }
@@ -32,9 +35,48 @@ impl Rope {
     pub(crate) fn partial(config: &Value, width: usize) -> Result<Self> {
         let share = rotated_share(config)?;
         match (width as f64 * share) as usize {
+            _ if is_proportional(config)? => Self::over(config, width, false),
             rotated if (1..=width).contains(&rotated) => Self::over(config, rotated, false),
             _ => bail!("`partial_rotary_factor` is {share}; expected a share of {width} channels"),
         }
+    }
+
+    /// [`Self::new`] for the `rotated` channels of a head of `width`, whose share the config may repeat.
+    pub(crate) fn of_part(
+        config: &Value,
+        (rotated, width): (usize, usize),
+        interleaved: bool,
+    ) -> Result<Self> {
+        match parameters(config)?.optional::<f64>("partial_rotary_factor")? {
+            Some(share) if (share * width as f64).round() != rotated as f64 => bail!(
+                "`partial_rotary_factor` is {share}; expected the share of `qk_rope_head_dim`, \
+                 {rotated} of {width} channels"
+            ),
+            _ => Self::over(config, rotated, interleaved),
+        }
+    }
+
+    /// For attention that does not know positions: one pair that never turns.
+    pub(crate) fn none(config: &Value) -> Result<Self> {
+        Ok(Self {
+            frequencies: vec![0.],
+            amplitude: 1.,
+            interleaved: false,
+            deepseek_score_factor: 1.,
+            context: config.size("max_position_embeddings", usize::MAX)?,
+            query_growth: None,
+        })
+    }
+
+    /// Queries grow by `llama_4_scaling_beta` with each multiple of the trained length.
+    pub(crate) fn with_query_growth(self, config: &Value) -> Result<Self> {
+        let rope = parameters(config)?;
+        let Some(beta) = nonzero(&rope, "llama_4_scaling_beta")? else { return Ok(self) };
+        if !(beta as f32).is_finite() {
+            bail!("`llama_4_scaling_beta` is {beta:e}; expected an F32 number")
+        }
+        let period = rope.size("original_max_position_embeddings", usize::MAX)?;
+        Ok(Self { query_growth: Some((beta as f32, period)), ..self })
     }
 
     fn over(config: &Value, width: usize, interleaved: bool) -> Result<Self> {
@@ -46,16 +88,24 @@ impl Rope {
         let rope = parameters(config)?;
         let theta = rope.positive("rope_theta")?;
         let plain = (0..width / 2).map(|pair| theta.powf(-2. * pair as f64 / width as f64));
-        let plain: Vec<f64> = plain.collect();
+        let mut plain: Vec<f64> = plain.collect();
 
         // Every scaling slows each pair by `factor`, except for a share of it that is kept.
-        let kind: String =
-            rope.required(if rope.has("rope_type") { "rope_type" } else { "type" })?;
+        let kind = kind(&rope)?;
         let (factor, kept) = match kind.as_str() {
             "default" => (1., vec![1.; plain.len()]),
             // Dynamic scaling sets in past `max_position_embeddings`, where the decoder stops.
             "dynamic" => (rope.positive("factor")?, vec![1.; plain.len()]),
             "linear" => (rope.positive("factor")?, vec![0.; plain.len()]),
+            // The frequencies are those of the whole head, and only a share of its pairs turn.
+            "proportional" => {
+                let share = rotated_share(config)?;
+                if !(0. ..=1.).contains(&share) {
+                    bail!("`partial_rotary_factor` is {share}; expected 0 to 1")
+                }
+                plain[(share * width as f64 / 2.) as usize..].fill(0.);
+                (rope.optional_positive("factor")?.unwrap_or(1.), vec![0.; plain.len()])
+            }
             "llama3" => (rope.positive("factor")?, llama3_shares(&rope, &plain)?),
             "yarn" => {
                 let stretch = limit as f64 / trained_length(&rope)?;
@@ -64,7 +114,7 @@ impl Rope {
             }
             _ => bail!(
                 "RoPE scaling `{kind}` is not supported; \
-                 expected default, dynamic, linear, llama3 or yarn"
+                 expected default, dynamic, linear, proportional, llama3 or yarn"
             ),
         };
         let scaled = plain.iter().zip(kept).map(|(f, kept)| f * (kept + (1. - kept) / factor));
@@ -83,7 +133,14 @@ impl Rope {
         }
         let deepseek_score_factor = gain(all_dim.unwrap_or(0.)).powi(2);
         let context = context(limit, &rope, &kind, factor)?;
-        Ok(Self { frequencies, amplitude, interleaved, deepseek_score_factor, context })
+        Ok(Self {
+            frequencies,
+            amplitude,
+            interleaved,
+            deepseek_score_factor,
+            context,
+            query_growth: None,
+        })
     }
 }
 
@@ -121,9 +178,19 @@ fn settings(config: &Value, key: &str) -> Result<Map<String, Value>> {
     given.retain(|_, value| !value.is_null());
     let is_nested = |value: &Value| value.is_object() && non_finite(value).is_none();
     if let Some((kind, _)) = given.iter().find(|(_, value)| is_nested(value)) {
-        bail!("RoPE settings for each kind of layer (`{kind}`) are not supported")
+        bail!(
+            "RoPE settings for each kind of layer (`{kind}`) are not supported in this model type"
+        )
     }
     Ok(given)
+}
+
+fn kind(rope: &Value) -> Result<String> {
+    rope.required(if rope.has("rope_type") { "rope_type" } else { "type" })
+}
+
+fn is_proportional(config: &Value) -> Result<bool> {
+    Ok(kind(&parameters(config)?)? == "proportional")
 }
 
 fn rotated_share(config: &Value) -> Result<f64> {

@@ -5,7 +5,7 @@ use super::moe::{
     experts, grouped_top_k, is_leading_dense_layer, require_scoring, scaled_top_k, shared_width,
 };
 use crate::checkpoint::Fields;
-use crate::models::architecture::{Architecture, AttentionConfig, Bias};
+use crate::models::architecture::{Architecture, AttentionConfig, MlpConfig};
 use crate::nn::MoeConfig;
 use candle_core::{Result, bail};
 use serde_json::{Value, json};
@@ -49,6 +49,5 @@ fn moe(config: &Value, layer: usize) -> Result<Option<MoeConfig>> {
 
 fn architecture(config: &Value) -> Result<Architecture> {
     let attention = AttentionConfig::latent(config, true)?.with_attention_bias(config)?;
-    let mlp_bias = Bias::by_key(config, "mlp_bias")?;
-    Ok(Architecture { mlp_bias, ..Architecture::new(config, attention)? })
+    Architecture::uniform(config, attention, MlpConfig::new(config)?.with_mlp_bias(config)?)
 }

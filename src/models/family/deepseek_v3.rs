@@ -5,7 +5,7 @@ use super::Family;
 use super::moe::{experts, grouped_top_k, is_leading_dense_layer, require_scoring, shared_width};
 use crate::checkpoint::Fields;
 use crate::format::{Routing, Scoring};
-use crate::models::architecture::{Architecture, AttentionConfig};
+use crate::models::architecture::{Architecture, AttentionConfig, MlpConfig};
 use crate::nn::MoeConfig;
 use candle_core::Result;
 use serde_json::{Value, json};
@@ -46,7 +46,7 @@ pub(super) fn routing(config: &Value) -> Result<Routing> {
     Ok(routing.with_renormalize(config.flag("norm_topk_prob")?))
 }
 
-fn architecture(config: &Value) -> Result<Architecture> {
+pub(super) fn architecture(config: &Value) -> Result<Architecture> {
     let attention = AttentionConfig::latent(config, config.flag("rope_interleave")?)?;
-    Architecture::new(config, attention.with_attention_bias(config)?)
+    Architecture::uniform(config, attention.with_attention_bias(config)?, MlpConfig::new(config)?)
 }

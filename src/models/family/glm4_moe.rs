@@ -2,7 +2,7 @@
 
 use super::{Family, deepseek_v3};
 use crate::checkpoint::Fields;
-use crate::models::architecture::{Architecture, AttentionConfig, Bias, QkNorm};
+use crate::models::architecture::{Architecture, AttentionConfig, Bias, MlpConfig, QkNorm};
 use candle_core::Result;
 use serde_json::{Value, json};
 
@@ -28,5 +28,5 @@ fn architecture(config: &Value) -> Result<Architecture> {
         input_bias: Bias::by_key(config, "attention_bias")?,
         ..AttentionConfig::grouped_with_partial_rope(config, qk_norm)?
     };
-    Architecture::new(config, attention)
+    Architecture::uniform(config, attention, MlpConfig::new(config)?)
 }

@@ -5,7 +5,9 @@ use super::Family;
 use super::moe::{experts_with, top_k};
 use crate::checkpoint::Fields;
 use crate::format::MlpActivation;
-use crate::models::architecture::{Architecture, AttentionConfig, QkNorm};
+use crate::models::architecture::{
+    Architecture, AttentionConfig, MlpConfig, QkNorm, windows_by_layer,
+};
 use crate::nn::MoeConfig;
 use candle_core::Result;
 use candle_nn::Activation;
@@ -49,8 +51,8 @@ pub(super) fn swiglu(config: &Value) -> Result<MlpActivation> {
 
 fn architecture(config: &Value) -> Result<Architecture> {
     let window = config.optional_size("sliding_window", usize::MAX)?;
-    let attention = AttentionConfig::grouped(config, QkNorm::None)?
-        .with_attention_bias(config)?
-        .with_window_by_layer(config, window, |layer| Ok(layer.is_multiple_of(2)))?;
-    Architecture::new(config, AttentionConfig { has_sinks: true, ..attention })
+    let windows = windows_by_layer(config, window, |layer| Ok(layer.is_multiple_of(2)))?;
+    let attention = AttentionConfig::grouped(config, QkNorm::None)?.with_attention_bias(config)?;
+    let attention = AttentionConfig { has_sinks: true, ..attention };
+    Architecture::with_windows(config, &windows, attention, MlpConfig::new(config)?)
 }

@@ -1,9 +1,8 @@
-//! Granite MoE: stacked experts, and four multipliers in place of the usual scales.
+//! Granite MoE: stacked experts, and Granite's multipliers.
 
-use super::Family;
 use super::moe::{experts, top_k};
-use crate::checkpoint::Fields;
-use crate::models::architecture::{Architecture, AttentionConfig, Multipliers, QkNorm};
+use super::{Family, granite};
+use crate::models::architecture::{Architecture, MlpConfig};
 use crate::nn::MoeConfig;
 use candle_core::Result;
 use serde_json::{Value, json};
@@ -26,18 +25,5 @@ fn moe(config: &Value, _: usize) -> Result<Option<MoeConfig>> {
 }
 
 fn architecture(config: &Value) -> Result<Architecture> {
-    let attention = AttentionConfig {
-        scale: config.positive("attention_multiplier")?,
-        ..AttentionConfig::grouped(config, QkNorm::None)?.with_attention_bias(config)?
-    };
-    let multiplier = |key| config.optional_positive(key).map(|value| value.unwrap_or(1.));
-    Ok(Architecture {
-        moe_name: "block_sparse_moe",
-        multipliers: Multipliers {
-            embedding: multiplier("embedding_multiplier")?,
-            residual: multiplier("residual_multiplier")?,
-            logits: 1. / multiplier("logits_scaling")?,
-        },
-        ..Architecture::new(config, attention)?
-    })
+    granite::with_mlp(config, MlpConfig::new(config)?.with_moe_name("block_sparse_moe"))
 }

@@ -1,7 +1,7 @@
 //! Llama 2 and 3: grouped-query attention and dense MLPs.
 
 use super::Family;
-use crate::models::architecture::{Architecture, AttentionConfig, Bias, QkNorm};
+use crate::models::architecture::{Architecture, AttentionConfig, MlpConfig, QkNorm};
 use candle_core::Result;
 use serde_json::{Value, json};
 
@@ -20,6 +20,5 @@ pub(super) const FAMILY: Family = Family {
 
 fn architecture(config: &Value) -> Result<Architecture> {
     let attention = AttentionConfig::grouped(config, QkNorm::None)?.with_attention_bias(config)?;
-    let mlp_bias = Bias::by_key(config, "mlp_bias")?;
-    Ok(Architecture { mlp_bias, ..Architecture::new(config, attention)? })
+    Architecture::uniform(config, attention, MlpConfig::new(config)?.with_mlp_bias(config)?)
 }

@@ -5,7 +5,7 @@ use super::Family;
 use super::moe::{experts, require_scoring, top_k};
 use crate::checkpoint::Fields;
 use crate::format::Scoring;
-use crate::models::architecture::{Architecture, AttentionConfig, QkNorm};
+use crate::models::architecture::{Architecture, AttentionConfig, MlpConfig, QkNorm};
 use crate::nn::MoeConfig;
 use candle_core::Result;
 use serde_json::{Value, json};
@@ -37,5 +37,9 @@ fn architecture(config: &Value) -> Result<Architecture> {
     // `defaults` cannot refuse it.
     config.optional_positive("rotary_dim")?;
     let attention = AttentionConfig::grouped_with_partial_rope(config, QkNorm::AllHeads)?;
-    Ok(Architecture { moe_name: "block_sparse_moe", ..Architecture::new(config, attention)? })
+    Architecture::uniform(
+        config,
+        attention,
+        MlpConfig::new(config)?.with_moe_name("block_sparse_moe"),
+    )
 }

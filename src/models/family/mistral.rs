@@ -2,7 +2,9 @@
 
 use super::Family;
 use crate::checkpoint::Fields;
-use crate::models::architecture::{Architecture, AttentionConfig, QkNorm};
+use crate::models::architecture::{
+    Architecture, AttentionConfig, MlpConfig, QkNorm, windows_by_layer,
+};
 use candle_core::Result;
 use serde_json::{Value, json};
 
@@ -20,7 +22,8 @@ pub(super) const FAMILY: Family = Family {
 
 fn architecture(config: &Value) -> Result<Architecture> {
     let window = config.optional_size("sliding_window", usize::MAX)?;
-    let attention = AttentionConfig::grouped(config, QkNorm::None)?;
     // With `layer_types`, transformers runs and saves the model as Ministral.
-    Architecture::new(config, attention.with_window_by_layer(config, window, |_| Ok(true))?)
+    let windows = windows_by_layer(config, window, |_| Ok(true))?;
+    let attention = AttentionConfig::grouped(config, QkNorm::None)?;
+    Architecture::with_windows(config, &windows, attention, MlpConfig::new(config)?)
 }

@@ -3,7 +3,7 @@
 use super::Family;
 use super::moe::{experts, top_k};
 use crate::checkpoint::Fields;
-use crate::models::architecture::{Architecture, AttentionConfig, QkNorm};
+use crate::models::architecture::{Architecture, AttentionConfig, MlpConfig, QkNorm};
 use crate::nn::MoeConfig;
 use candle_core::Result;
 use serde_json::{Value, json};
@@ -29,5 +29,9 @@ fn moe(config: &Value, _: usize) -> Result<Option<MoeConfig>> {
 fn architecture(config: &Value) -> Result<Architecture> {
     let window = config.optional_size("sliding_window", usize::MAX)?;
     let attention = AttentionConfig::grouped(config, QkNorm::None)?.with_window(window);
-    Ok(Architecture { moe_name: "block_sparse_moe", ..Architecture::new(config, attention)? })
+    Architecture::uniform(
+        config,
+        attention,
+        MlpConfig::new(config)?.with_moe_name("block_sparse_moe"),
+    )
 }

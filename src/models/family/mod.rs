@@ -22,9 +22,12 @@ families! {
     deepseek_v32,
     deepseek_v4,
     ernie4_5_moe,
+    gemma4,
     glm4_moe,
+    glm4_moe_lite,
     glm_moe_dsa,
     gpt_oss,
+    granite,
     granitemoe,
     hy_v3,
     lfm2_moe,
@@ -32,6 +35,7 @@ families! {
     llama4,
     minimax_m2,
     minimax_m3,
+    ministral3,
     mistral,
     mistral4,
     mixtral,
@@ -39,6 +43,7 @@ families! {
     qwen2,
     qwen2_moe,
     qwen3,
+    qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
     qwen3_next,
@@ -64,7 +69,7 @@ impl Family {
 /// A `config.json` whose family is known, with that family's defaults filled in.
 pub(crate) struct ModelConfig {
     pub keys: Value,
-    model_type: String,
+    pub model_type: String,
     family: &'static Family,
 }
 
@@ -81,7 +86,11 @@ impl ModelConfig {
 
     /// The error for an unknown family lists those that `would_serve` the caller.
     fn read(config: Value, would_serve: fn(&Family) -> bool) -> Result<Self> {
-        let keys = language_model_keys(config);
+        let mut keys = language_model_keys(config);
+        // Unlike other keys, this one takes its default when it is null.
+        if let Some(keys) = keys.as_object_mut() {
+            keys.retain(|key, value| key != "rope_parameters" || !value.is_null());
+        }
         let model_type = keys.required::<String>("model_type")?;
         let known = FAMILIES.iter().find(|family| family.model_types.contains(&&*model_type));
         let Some(family) = known else {
@@ -99,8 +108,11 @@ impl ModelConfig {
         if layer >= layers {
             bail!("there is no layer {layer}; expected 0 to {}", layers - 1)
         }
-        let moe = (self.family.moe)(&self.keys, layer)?;
-        moe.map(MoeConfig::completed).transpose()
+        self.moe_of_known_layer(layer)
+    }
+
+    pub(super) fn moe_of_known_layer(&self, layer: usize) -> Result<Option<MoeConfig>> {
+        (self.family.moe)(&self.keys, layer)?.map(MoeConfig::completed).transpose()
     }
 
     pub(super) fn architecture(&self) -> Result<Architecture> {
@@ -122,12 +134,18 @@ fn model_types(keep: fn(&Family) -> bool) -> String {
 
 /// A multimodal wrapper has its language model in `text_config`, but may state the tie outside it.
 fn language_model_keys(mut config: Value) -> Value {
-    let text = &config["text_config"];
+    const TIE: &str = "tie_word_embeddings";
+    let key = config.key_or_alias("text_config", "llm_config");
+    let text = &config[key];
     if !(text.has("model_type") || text.is_object() && !config.has("hidden_size")) {
         return config;
     }
-    let outer = json!({
-        "model_type": config["model_type"], "tie_word_embeddings": config["tie_word_embeddings"],
-    });
-    with_defaults(config["text_config"].take(), outer)
+    let mut keys = with_defaults(config[key].take(), json!({"model_type": config["model_type"]}));
+    // Mistral's wrapper ties by default, whatever its language model says.
+    let by_default = (config["model_type"] == "mistral3").then_some(&Value::Bool(true));
+    if let Some(tie) = config.field(TIE).or(by_default).filter(|&tie| tie == true || !keys.has(TIE))
+    {
+        keys[TIE] = tie.clone();
+    }
+    keys
 }

@@ -1,8 +1,7 @@
 //! Qwen2 and Qwen2.5: biases on q, k and v, dense MLPs, and an optional window in the last layers.
 
 use super::{Family, qwen3};
-use crate::checkpoint::Fields;
-use crate::models::architecture::{Architecture, AttentionConfig, Bias, QkNorm};
+use crate::models::architecture::{Architecture, AttentionConfig, Bias, MlpConfig, QkNorm};
 use candle_core::Result;
 use serde_json::{Value, json};
 
@@ -19,11 +18,7 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn architecture(config: &Value) -> Result<Architecture> {
-    let slides = |layer| Ok(layer >= config.required("max_window_layers")?);
-    let attention = AttentionConfig::grouped(config, QkNorm::None)?.with_window_by_layer(
-        config,
-        qwen3::window(config)?,
-        slides,
-    )?;
-    Architecture::new(config, AttentionConfig { input_bias: Bias::Always, ..attention })
+    let attention = AttentionConfig::grouped(config, QkNorm::None)?;
+    let attention = AttentionConfig { input_bias: Bias::Always, ..attention };
+    Architecture::with_windows(config, &qwen3::windows(config)?, attention, MlpConfig::new(config)?)
 }

@@ -2,7 +2,9 @@
 
 use super::{Family, qwen3, qwen3_moe};
 use crate::checkpoint::Fields;
-use crate::models::architecture::{Architecture, AttentionConfig, Bias, QkNorm};
+use crate::models::architecture::{
+    Architecture, AttentionConfig, Bias, MlpConfig, QkNorm, windows_by_layer,
+};
 use crate::nn::MoeConfig;
 use candle_core::Result;
 use serde_json::{Value, json};
@@ -37,11 +39,9 @@ pub(super) fn with_shared_expert(config: &Value, moe: MoeConfig) -> Result<MoeCo
 fn architecture(config: &Value) -> Result<Architecture> {
     let slides =
         |layer: usize| Ok(layer.is_multiple_of(2) && layer < config.required("max_window_layers")?);
-    let attention = AttentionConfig::grouped(config, QkNorm::None)?.with_window_by_layer(
-        config,
-        qwen3::window(config)?,
-        slides,
-    )?;
+    let windows = windows_by_layer(config, qwen3::window(config)?, slides)?;
     let input_bias = Bias::by_key(config, "qkv_bias")?;
-    Architecture::new(config, AttentionConfig { input_bias, ..attention })
+    let attention =
+        AttentionConfig { input_bias, ..AttentionConfig::grouped(config, QkNorm::None)? };
+    Architecture::with_windows(config, &windows, attention, MlpConfig::new(config)?)
 }

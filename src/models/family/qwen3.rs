@@ -2,7 +2,9 @@
 
 use super::Family;
 use crate::checkpoint::Fields;
-use crate::models::architecture::{Architecture, AttentionConfig, QkNorm};
+use crate::models::architecture::{
+    Architecture, AttentionConfig, MlpConfig, QkNorm, windows_by_layer,
+};
 use candle_core::Result;
 use serde_json::{Value, json};
 
@@ -20,11 +22,15 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn architecture(config: &Value) -> Result<Architecture> {
+    let attention =
+        AttentionConfig::grouped(config, QkNorm::PerHead)?.with_attention_bias(config)?;
+    Architecture::with_windows(config, &windows(config)?, attention, MlpConfig::new(config)?)
+}
+
+/// The layers from `max_window_layers` on slide.
+pub(super) fn windows(config: &Value) -> Result<Vec<Option<usize>>> {
     let slides = |layer| Ok(layer >= config.required("max_window_layers")?);
-    let attention = AttentionConfig::grouped(config, QkNorm::PerHead)?
-        .with_attention_bias(config)?
-        .with_window_by_layer(config, window(config)?, slides)?;
-    Architecture::new(config, attention)
+    windows_by_layer(config, window(config)?, slides)
 }
 
 /// In all Qwen families, `sliding_window` counts only with `use_sliding_window`.

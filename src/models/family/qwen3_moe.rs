@@ -3,7 +3,7 @@
 use super::moe::{experts, top_k};
 use super::{Family, qwen3};
 use crate::checkpoint::Fields;
-use crate::models::architecture::{Architecture, AttentionConfig, QkNorm};
+use crate::models::architecture::{Architecture, AttentionConfig, MlpConfig, QkNorm};
 use crate::nn::MoeConfig;
 use candle_core::Result;
 use serde_json::{Value, json};
@@ -40,5 +40,5 @@ fn architecture(config: &Value) -> Result<Architecture> {
     let attention = AttentionConfig::grouped(config, QkNorm::PerHead)?
         .with_attention_bias(config)?
         .with_window(qwen3::window(config)?);
-    Architecture::new(config, attention)
+    Architecture::uniform(config, attention, MlpConfig::new(config)?)
 }

@@ -1,11 +1,9 @@
-//! The second half of a layer: a gated MLP or a mixture of experts.
+//! An MLP or a mixture of experts.
 
-use crate::checkpoint::QuantConfig;
-use crate::models::architecture::Architecture;
-use crate::models::config::DecoderConfig;
-use crate::nn::{GatedMlp, SparseMoe};
+use crate::models::architecture::MlpConfig;
+use crate::models::loader::Loader;
+use crate::{GatedMlp, MlpWeights, MoeConfig, SparseMoe, Weight};
 use candle_core::{Module, Result, Tensor};
-use candle_nn::VarBuilder;
 
 /// The output is this rank's part of a sum.
 #[derive(Clone, Debug)]
@@ -15,36 +13,20 @@ pub(crate) enum FeedForward {
 }
 
 impl FeedForward {
-    /// `vb` is at the layer.
-    pub fn load(
-        model: &DecoderConfig,
-        layer: usize,
-        quant: &QuantConfig,
-        vb: &VarBuilder,
-    ) -> Result<Self> {
-        let Architecture { mlp_width, mlp_activation, mlp_bias, moe_name, .. } = model.architecture;
-        for mlp in ["mlp.", "mlp.shared_experts."] {
-            if quant.has_layer(&vb.pp(format!("{mlp}down_proj"))) {
-                let check = |name| mlp_bias.check(&vb.pp(format!("{mlp}{name}")));
-                ["gate_proj", "up_proj", "down_proj"].into_iter().try_for_each(check)?;
+    /// The block `moe` of a layer, or else its MLP.
+    pub fn load(mlp: MlpConfig, moe: Option<&MoeConfig>, layer: &Loader) -> Result<Self> {
+        let Loader { model, quant, vb } = layer;
+        let names = &["gate_proj", "up_proj", "down_proj"][usize::from(!mlp.is_gated)..];
+        for module in [vb.pp(mlp.name), vb.pp(mlp.name).pp("shared_experts")] {
+            if quant.has_layer(&module.pp("down_proj")) {
+                names.iter().try_for_each(|name| mlp.bias.check(&module.pp(name)))?;
             }
         }
-        let Some(moe) = &model.moe[layer] else {
-            let (hidden, shard, vb) = (model.hidden_size, model.shard(), vb.pp("mlp"));
-            let mlp = GatedMlp::load_shard(hidden, mlp_width, mlp_activation, shard, quant, vb)?;
-            return Ok(Self::Dense(mlp.into()));
-        };
+        let Some(moe) = moe else { return Ok(Self::Dense(load_mlp(mlp, layer)?.into())) };
         // transformers 5 can save Mixtral under the names that it uses in memory.
-        let name = if vb.contains_tensor("mlp.gate.weight") { "mlp" } else { moe_name };
+        let name = if vb.contains_tensor("mlp.gate.weight") { "mlp" } else { mlp.moe_name };
         let moe = SparseMoe::load(&moe.clone().with_split(model.split), quant, vb.pp(name))?;
         Ok(Self::Sparse(moe.into()))
-    }
-
-    pub fn weight_bytes_per_token(&self) -> usize {
-        match self {
-            Self::Dense(mlp) => mlp.weight_bytes(),
-            Self::Sparse(moe) => moe.weight_bytes_per_token(),
-        }
     }
 
     pub fn weight_bytes(&self) -> usize {
@@ -53,6 +35,17 @@ impl FeedForward {
             Self::Sparse(moe) => moe.weight_bytes(),
         }
     }
+}
+
+fn load_mlp(mlp: MlpConfig, layer: &Loader) -> Result<GatedMlp> {
+    let Loader { model, quant, vb } = &layer.at(mlp.name);
+    let (hidden, MlpConfig { width, activation, .. }) = (model.hidden_size, mlp);
+    if mlp.is_gated {
+        return GatedMlp::load_shard(hidden, width, activation, model.shard(), quant, vb.clone());
+    }
+    let up = Weight::load(hidden, width, quant, vb.pp("up_proj"))?;
+    let down = Weight::load(width, hidden, quant, vb.pp("down_proj"))?;
+    GatedMlp::new(&MlpWeights::ungated(up, down), activation, quant.policy(), vb.device())
 }
 
 impl Module for FeedForward {

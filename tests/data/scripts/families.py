@@ -181,7 +181,7 @@ def pack_deepseek_v4(model: Any, config: Keys, tensors: Tensors) -> None:
 def checkpoint(name: str, keys: Keys) -> tuple[Any, Keys, Tensors]:
     """A random F32 model, and its config and tensors as its publisher stores them."""
     settings = AutoConfig.for_model(name.split("-")[0], **keys)
-    build = Mistral4ForCausalLM._from_config if name == "mistral4" else AutoModelForCausalLM.from_config
+    build = Mistral4ForCausalLM._from_config if settings.model_type == "mistral4" else AutoModelForCausalLM.from_config
     model = build(settings, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32).eval()
     for key, value in model.state_dict().items():
         if value.is_floating_point():
@@ -193,6 +193,12 @@ def checkpoint(name: str, keys: Keys) -> tuple[Any, Keys, Tensors]:
                 else 1.5 / value.shape[-1] ** 0.5
             )
             value.copy_((torch.randn(value.shape) * spread + ("norm" in key)).bfloat16())
+        if key.endswith("A_log"):  # some heads remember hundreds of tokens, and others one
+            value.copy_(torch.linspace(-5, 1, len(value)).bfloat16())
+        elif key.endswith("k_norm.weight") and "gemma" in name:  # nothing else scales its scores
+            value.copy_(value / 4)
+        elif key.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            value.copy_((value.tanh() / 4 + (0.75 if "layer_scalar" in key else 1)).bfloat16())
     with tempfile.TemporaryDirectory() as tmp:
         model.save_pretrained(tmp)
         config = json.loads(Path(tmp, "config.json").read_text()) | dict(dtype="bfloat16")

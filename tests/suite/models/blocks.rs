@@ -375,6 +375,41 @@ fn a_stock_var_builder_is_told_that_i8_needs_a_checkpoints() -> Result<()> {
     })
 }
 
+/// The block's modules lie among the layer's, and its experts' factors may be negative.
+#[test]
+fn gemmas_block_is_its_experts_under_its_router() -> Result<()> {
+    let (dir, layer) = (Path::new("tests/data/models/gemma4_text-experts"), "model.layers.1");
+    let (config, x) = (MoeConfig::from_dir(dir, 1)?, crate::support::randn((5, 32), 0)?);
+    for (factors, format) in [
+        ([0.5f32, 2., 1., 3.], None),
+        ([0.5, 2., 1., 3.], Some(Format::Nvfp4)),
+        ([-1., 2., 0., 3.], Some(Format::FP8_BLOCK)),
+    ] {
+        let factors = Tensor::new(&factors, &Device::Cpu)?;
+        let copy = Fixture::read(dir)?
+            .with(format!("{layer}.router.per_expert_scale"), &factors)
+            .write()?;
+        let (quant, vb) = Way::OwnBackend.open(copy.path(), DType::F32, &Device::Cpu)?;
+        let (quant, vb) =
+            (quant.with_policy(Unquantized).with_quantize_on_load(format), vb.pp(layer));
+        let normed =
+            candle_nn::ops::rms_norm(&x, &(vb.get(32, "router.scale")? / 32f64.sqrt())?, 1e-6)?;
+        let logits = normed.matmul(&vb.get((4, 32), "router.proj.weight")?.t()?)?;
+        let (weights, ids) = candle_fp8::ops::route(&logits, &config.routing(), None)?;
+        let scaled = (&weights * factors.index_select(&ids.flatten_all()?, 0)?.reshape((5, 2))?)?;
+        let plain = MoeConfig::new(32, 16, 4, config.routing())
+            .with_activation(candle_nn::Activation::GeluPytorchTanh);
+        let expected = Experts::load(&plain, &quant, vb.clone())?.forward(&x, &ids, &scaled)?;
+        ensure_close(&x.apply(&SparseMoe::load(&config, &quant, vb.clone())?)?, &expected, BOUND)?;
+        ensure_close(
+            &Experts::load(&config, &quant, vb)?.forward(&x, &ids, &weights)?,
+            &expected,
+            BOUND,
+        )?;
+    }
+    Ok(())
+}
+
 #[test]
 fn from_dir_knows_which_layers_have_experts() -> Result<()> {
     let (dir, mut cases) = (tempfile::tempdir()?, Cases::default());
@@ -397,6 +432,7 @@ fn from_dir_knows_which_layers_have_experts() -> Result<()> {
             "dense",
         ),
         (of("qwen3_next", json!({"mlp_only_layers": [7]})), 6, 7, "dense"),
+        (of("glm4_moe_lite", json!({})), 1, 0, "dense"),
         (of("lfm2_moe", json!({})), 2, 1, "dense"),
         (of("hy_v3", json!({})), 1, 0, "dense"),
     ] {

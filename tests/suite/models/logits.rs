@@ -150,7 +150,7 @@ fn ensure_i8_error(kernel: &str, found: &Tensor, expected: &Tensor, bound: f64) 
 }
 
 /// The logits of `tokens` when they arrive `step` at a time.
-fn in_steps(model: &Decoder, tokens: &[u32], step: usize) -> Result<Tensor> {
+pub(super) fn in_steps(model: &Decoder, tokens: &[u32], step: usize) -> Result<Tensor> {
     let mut sequence = model.sequence()?;
     let parts = tokens.chunks(step).map(|part| sequence.forward(part));
     Ok(Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)?)

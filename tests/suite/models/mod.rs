@@ -2,11 +2,13 @@
 
 mod batches;
 mod blocks;
+mod families;
 mod layouts;
 mod logits;
 mod published;
 mod refusals;
 mod sharded;
+mod wrappers;
 
 use crate::support::{Cases, relative_error, values};
 use anyhow::{Context, Result, ensure};
@@ -20,6 +22,7 @@ use std::path::{Path, PathBuf};
 const SHIPPED: &str = "tests/data";
 
 /// A checkpoint, and what transformers computes from it.
+#[derive(Clone)]
 pub struct Folder {
     pub dir: PathBuf,
     pub name: String,
@@ -45,6 +48,11 @@ impl Folder {
 
     fn shipped(name: &str) -> Result<Self> {
         Self::open(&Path::new(SHIPPED).join(name))
+    }
+
+    /// With its weights in another folder.
+    fn moved_to(&self, dir: &Path) -> Self {
+        Self { dir: dir.into(), ..self.clone() }
     }
 
     fn config(&self) -> Result<DecoderConfig> {
@@ -89,6 +97,11 @@ impl Folder {
 /// Runs `body` on the shipped checkpoints, and on those in `CANDLE_FP8_CHECKPOINTS`.
 pub fn for_each_folder(body: impl Fn(&Folder) -> Result<()>) -> Result<()> {
     for_each_dir(SHIPPED, "CANDLE_FP8_CHECKPOINTS", |dir| body(&Folder::open(dir)?))
+}
+
+/// Runs `body` on the shipped models with longer prompts, and on those in `CANDLE_FP8_MODELS`.
+fn for_each_model(body: impl Fn(&Folder) -> Result<()>) -> Result<()> {
+    for_each_dir("tests/data/models", "CANDLE_FP8_MODELS", |dir| body(&Folder::open(dir)?))
 }
 
 /// Runs `body` on the folders in `shipped`, and in the folder that `variable` names.

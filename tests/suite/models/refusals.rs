@@ -14,6 +14,11 @@ use serde_json::{Map, Value, json};
 const DEEPSEEK: &str = "deepseek_v3-fp8-block";
 const MIXTRAL: &str = "mixtral-fp8-static";
 const QWEN3: &str = "qwen3-bf16";
+const QWEN3_5: &str = "models/qwen3_5_text-biased";
+const GEMMA: &str = "models/gemma4_text-sharing";
+const GEMMA_MOE: &str = "models/gemma4_text-experts";
+const NEMOTRON: &str = "models/nemotron_h-biased";
+const MISTRAL4: &str = "models/mistral4-small";
 
 fn keys(folder: &Folder) -> Result<Map<String, Value>> {
     Ok(serde_json::from_slice(&std::fs::read(folder.dir.join("config.json"))?)?)
@@ -30,7 +35,7 @@ fn impossible_and_unknown_configs_are_refused_by_name() -> Result<()> {
     let mut cases = Cases::default();
     for (name, changes, word) in [
         (MIXTRAL, json!({"model_type": "jamba"}), "jamba"),
-        (MIXTRAL, json!({"model_type": "qwen3_next"}), "cannot run model_type `qwen3_next`"),
+        (MIXTRAL, json!({"model_type": "hy_v3"}), "cannot run model_type `hy_v3`"),
         (
             "glm4_moe-bf16",
             json!({"rope_parameters": {"partial_rotary_factor": 2}}),
@@ -71,6 +76,30 @@ fn impossible_and_unknown_configs_are_refused_by_name() -> Result<()> {
         (QWEN3, json!({"layer_types": ["full_attention"]}), "layer_types"),
         (QWEN3, json!({"layer_types": ["full_attention", "linear_attention"]}), "linear_attention"),
         (QWEN3, json!({"tie_word_embeddings": false}), "lm_head"),
+        (QWEN3_5, json!({"hidden_act": "gelu"}), "hidden_act"),
+        (QWEN3_5, json!({"attn_output_gate": false}), "attn_output_gate"),
+        (QWEN3_5, json!({"output_gate_type": "sigmoid"}), "output_gate_type"),
+        (QWEN3_5, json!({"linear_num_key_heads": 4}), "linear_num_key_heads"),
+        (QWEN3_5, json!({"linear_conv_kernel_dim": 100}), "linear_conv_kernel_dim"),
+        (QWEN3_5, json!({"layer_types": ["mamba", "sliding_attention"]}), "sliding_attention"),
+        (GEMMA, json!({"use_bidirectional_attention": "all"}), "use_bidirectional_attention"),
+        (GEMMA, json!({"num_kv_shared_layers": 3}), "num_kv_shared_layers"),
+        (GEMMA, json!({"vocab_size_per_layer_input": 5}), "vocab_size_per_layer_input"),
+        (GEMMA, json!({"hidden_size_per_layer_input": 0}), "embed_tokens_per_layer"),
+        (GEMMA, json!({"per_layer_config": {"1": {"sliding_window": 3}}}), "sliding_window"),
+        (GEMMA, json!({"rope_parameters": {"rope_theta": 1e4}}), "sliding_attention"),
+        (GEMMA_MOE, json!({"top_k_experts": 5}), "top_k_experts"),
+        (GEMMA_MOE, json!({"enable_moe_block": false}), "layers.0.experts"),
+        (GEMMA_MOE, json!({"attention_k_eq_v": false}), "v_proj"),
+        (NEMOTRON, json!({"layers_block_type": null, "hybrid_override_pattern": "MX"}), "`x`"),
+        (NEMOTRON, json!({"layers_block_type": ["mamba", "moe"]}), "backbone.layers.2"),
+        (NEMOTRON, json!({"layers_block_type": []}), "layers_block_type"),
+        (NEMOTRON, json!({"mamba_hidden_act": "relu"}), "mamba_hidden_act"),
+        (NEMOTRON, json!({"n_groups": 4}), "n_groups"),
+        (NEMOTRON, json!({"time_step_limit": [2, 1]}), "time_step_limit"),
+        (NEMOTRON, json!({"use_bias": false}), "in_proj.bias"),
+        (NEMOTRON, json!({"use_conv_bias": false}), "conv1d.bias"),
+        (MISTRAL4, json!({"rope_parameters": {"partial_rotary_factor": 0.25}}), "partial_rotary"),
     ] {
         cases.check(changes.to_string(), || {
             let folder = Folder::shipped(name)?;
@@ -114,6 +143,13 @@ fn other_spellings_of_a_config_give_the_same_logits() -> Result<()> {
         ("gpt_oss-mxfp4", json!({"layer_types": null})),
         ("qwen2_moe-bf16", json!({"layer_types": null})),
         ("qwen2-bf16", json!({"layer_types": null})),
+        (QWEN3_5, json!({"layer_types": null, "full_attention_interval": 2})),
+        (QWEN3_5, json!({"rope_parameters": null, "output_gate_type": "swish"})),
+        (GEMMA, json!({"rope_parameters": null, "use_bidirectional_attention": "vision"})),
+        (GEMMA_MOE, json!({"layer_types": null})),
+        (NEMOTRON, json!({"layers_block_type": null, "hybrid_override_pattern": "ME*-M"})),
+        (NEMOTRON, json!({"layers_block_type": ["mamba", "moe", "attention", "mlp", "mamba"]})),
+        (NEMOTRON, json!({"num_hidden_layers": 2, "n_groups": 1, "mamba_n_groups": 3})),
         (QWEN3, json!({"rope_scaling": null, "rope_parameters": yarn})),
         (
             QWEN3,
@@ -127,6 +163,17 @@ fn other_spellings_of_a_config_give_the_same_logits() -> Result<()> {
         });
     }
     cases.finish()
+}
+
+#[test]
+fn gemmas_global_layers_may_have_keys_of_their_own() -> Result<()> {
+    let folder = Folder::shipped(GEMMA_MOE)?;
+    let mut config = keys(&folder)?;
+    config.remove("per_layer_config").context("no per_layer_config")?;
+    let mut config = Value::from(config);
+    (config["global_head_dim"], config["num_global_key_value_heads"]) = (32.into(), 1.into());
+    let model = folder.load_exact(&DecoderConfig::from_json(&config.to_string())?, &Device::Cpu)?;
+    ensure_close(&folder.one_pass(&model)?, &folder.logits, 1e-4)
 }
 
 #[test]
@@ -179,7 +226,7 @@ fn a_number_that_is_not_finite_is_named_unless_its_key_is_unused() -> Result<()>
         config.extend(changes.as_object().context("not an object")?.clone());
         check(config.into());
     }
-    for entry in std::fs::read_dir(SHIPPED)? {
+    for entry in std::fs::read_dir(SHIPPED)?.chain(std::fs::read_dir("tests/data/models")?) {
         let dir = entry?.path();
         if dir.join("config.json").exists() {
             check(keys(&Folder::open(&dir)?)?.into());
@@ -261,7 +308,8 @@ fn mutated_configs_are_refused_or_run() -> Result<()> {
     ]);
     let odd = odd.as_array().context("not a list")?;
     let (mut rng, mut ran, mut refused) = (SmallRng::seed_from_u64(0), 0, 0);
-    for name in [QWEN3, "qwen3_moe-fp8-stacked", "deepseek_v2-bf16", "deepseek_v3-fp8-ue8m0"] {
+    let older = [QWEN3, "qwen3_moe-fp8-stacked", "deepseek_v2-bf16", "deepseek_v3-fp8-ue8m0"];
+    for name in older.into_iter().chain([QWEN3_5, GEMMA, GEMMA_MOE, NEMOTRON]) {
         let folder = Folder::shipped(name)?;
         let clean = keys(&folder)?;
         let mut paths: Vec<String> = clean.keys().map(|key| format!("/{key}")).collect();

@@ -1,15 +1,13 @@
 //! The projections in front of DeepSeek's multi-head latent attention (MLA).
 
-use crate::models::architecture::{self, Bias};
-use crate::models::config::DecoderConfig;
-use crate::models::rms_norm;
+use crate::models::architecture::{self, AttentionConfig, Bias, Norm};
+use crate::models::loader::Loader;
 use crate::ops::{Attention, Batch, KvPages, RmsNorm, Rope};
-use crate::{KvShape, LatentAttention, LatentSizes, QuantConfig, QuantLinear, Shard};
+use crate::{KvShape, LatentAttention, LatentSizes, QuantLinear, Shard};
 use candle_core::{Result, Tensor};
-use candle_nn::VarBuilder;
 
 /// The norms of the latents do not follow `rms_norm_eps`.
-const NORM_EPS: f64 = 1e-6;
+const NORM: Norm = Norm::new(1e-6);
 
 #[derive(Clone, Debug)]
 pub(super) struct Latent {
@@ -22,11 +20,10 @@ pub(super) struct Latent {
 
 impl Latent {
     pub(super) fn load(
-        model: &DecoderConfig,
+        config: &AttentionConfig,
         sizes: architecture::LatentSizes,
         op: Attention,
-        quant: &QuantConfig,
-        vb: &VarBuilder,
+        at: &Loader,
     ) -> Result<Self> {
         let architecture::LatentSizes {
             q_rank,
@@ -35,12 +32,12 @@ impl Latent {
             rope_width,
             value_width,
         } = sizes;
-        let (config, shard) = (&model.architecture.attention, model.shard());
+        let (Loader { model, quant, vb }, shard) = (at, at.model.shard());
         let sizes = LatentSizes { heads: config.heads, rank, plain_width, rope_width, value_width };
         let q_width = config.heads * (plain_width + rope_width);
         let linear =
             |inputs, parts: &[_]| QuantLinear::load_column_shard(inputs, parts, quant, vb.clone());
-        let norm = |name, rank| rms_norm(rank, NORM_EPS, quant, vb.pp(name));
+        let norm = |name, rank| at.norm_with(NORM, name, rank, 1.);
 
         let (q_part, q_bias) = match q_rank {
             Some(rank) => (("q_a_proj", rank, Shard::WHOLE), config.input_bias),

@@ -8,6 +8,7 @@
 mod common;
 mod floor;
 mod layer_clock;
+mod layout;
 mod own;
 mod peak_memory;
 mod peer_cases;
@@ -32,7 +33,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 /// Times prompts and decoding. Without --model, the CPU runs Granite 3.1 1B-A400M, and a GPU runs
-/// six models of real size with random weights
+/// ten models of real size with random weights
 #[derive(Parser)]
 struct Args {
     #[command(flatten)]
@@ -40,7 +41,8 @@ struct Args {
     /// Runs only the GPU's cases that match, such as `qwen3-8b-fp8/decode`
     #[arg(default_value = "")]
     filter: Regex,
-    /// Gives models with random weights this many layers. On the CPU the model is Qwen3-30B-A3B
+    /// Gives models with random weights this many layers. On the CPU the model is the first that the
+    /// filter matches, by default Qwen3-30B-A3B
     #[arg(long, value_name = "LAYERS", conflicts_with = "model")]
     random_layers: Option<NonZeroUsize>,
     /// Tokens in the prompt [default: 256, or 2048 with random weights]
@@ -169,7 +171,7 @@ fn bandwidth(device: &Device) -> Result<f64> {
 fn time_one_model(args: Args, device: Device) -> Result<Value> {
     let (clock, bytes_per_s) = (LayerClock::install(&device)?, bandwidth(&device)?);
     let bench = Bench { args, device, clock, bytes_per_s };
-    let Bench { args: Args { model: options, random_layers, .. }, device, .. } = &bench;
+    let Bench { args: Args { model: options, random_layers, filter, .. }, device, .. } = &bench;
     if random_layers.is_none() && (options.model.is_some() || device.is_cpu()) {
         let dir = options.folder(common::GRANITE)?;
         let config = options.config(&dir)?;
@@ -180,10 +182,13 @@ fn time_one_model(args: Args, device: Device) -> Result<Value> {
         None => vec![Format::FP8_BLOCK, Format::Nvfp4],
     };
     let run = |&format: &Format| {
-        let (.., qwen3_30b) = peer_cases::MODELS[0];
-        let mut config = peer_cases::config(qwen3_30b, random_layers.map(NonZeroUsize::get))?;
+        let is_wanted = |(name, ..): &(&str, _, _)| filter.is_match(name).unwrap_or(false);
+        let wanted = peer_cases::MODELS.into_iter().find(is_wanted);
+        let (.., text) = wanted.with_context(|| format!("no model matches `{filter}`"))?;
+        let mut config = peer_cases::config(text, random_layers.map(NonZeroUsize::get))?;
+        let plain = Vec::from_iter(layout::plain_layers(&config).map(String::from));
         config["quantization_config"] =
-            candle_fp8::CheckpointWriter::quantization_config(format, &[]);
+            candle_fp8::CheckpointWriter::quantization_config(format, &plain);
         let mut weights = RandomModel::new(config, format, device)?;
         let dir = weights.write()?;
         Ok((format.to_string(), bench.run(|| weights.load(&dir, options), 2048)?))

@@ -8,7 +8,7 @@ use crate::steps::{Load, STEPS, Steps, WARM_STEPS};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::models::Decoder;
-use candle_fp8::{Format, KvCache, Routing, SequenceId, ops};
+use candle_fp8::{Capacity, Format, KvCache, Routing, SequenceId, ops};
 use fancy_regex::Regex;
 use serde_json::{Map, Value, json};
 use std::cell::RefCell;
@@ -22,13 +22,17 @@ macro_rules! model {
 }
 
 /// The name, the format and the config of each.
-pub const MODELS: [(&str, Format, &str); 6] = [
+pub const MODELS: [(&str, Format, &str); 10] = [
     model!("qwen3-30b-a3b-fp8", Format::FP8_BLOCK),
     model!("qwen3-30b-a3b-nvfp4", Format::Nvfp4),
     model!("qwen3-8b-fp8", Format::FP8_BLOCK),
     model!("mixtral-8x7b-fp8", Format::FP8_BLOCK),
     model!("deepseek-v2-lite-fp8", Format::Fp8Channel),
     model!("gpt-oss-20b-mxfp4", Format::Mxfp4),
+    model!("qwen3.5-35b-a3b-fp8", Format::FP8_BLOCK),
+    model!("qwen3.5-27b-fp8", Format::FP8_BLOCK),
+    model!("gemma-4-26b-a4b-nvfp4", Format::Nvfp4),
+    model!("nemotron-3-nano-nvfp4", Format::Nvfp4),
 ];
 const PROMPTS: [usize; 3] = [256, 2048, 16384];
 const ONE: Load = Load::greedy(1, 1024);
@@ -58,6 +62,10 @@ pub fn config(text: &str, layers: Option<usize>) -> Result<Value> {
             .and_then(Value::as_array_mut)
             .into_iter()
             .for_each(|types| types.truncate(layers));
+        if let Some(Value::String(letters)) = config.get_mut("hybrid_override_pattern") {
+            letters.truncate(layers);
+            config["num_hidden_layers"] = letters.len().into();
+        }
     }
     Ok(config)
 }
@@ -76,7 +84,7 @@ pub fn run(
         let prompts = PROMPTS.map(|tokens| (format!("prompt/{tokens}"), tokens));
         let prompts: Vec<_> = prompts.into_iter().filter(|(case, _)| is_wanted(case)).collect();
         let steps: Vec<_> = LOADS.into_iter().filter(|(case, _)| is_wanted(case)).collect();
-        let is_own = |&(case, _): &(&str, bool)| name.starts_with("qwen3") && is_wanted(case);
+        let is_own = |&(case, _): &(&str, bool)| name.starts_with("qwen3-") && is_wanted(case);
         let own: Vec<_> = OWN.into_iter().filter(is_own).collect();
         if prompts.len() + steps.len() + own.len() == 0 {
             continue;
@@ -94,8 +102,9 @@ pub fn run(
         loads.insert(name.into(), load);
 
         let room = LOADS.iter().map(|(_, load)| load.room()).max().unwrap_or(0);
-        let mut bench =
-            Bench { weights: &weights, steps: Steps::new(model.cache(room)?), model, bytes_per_s };
+        let states = steps.iter().map(|(_, load)| load.states()).fold(ONE.states(), usize::max);
+        let cache = model.cache_with(Capacity::new(room).with_recurrent_states(states))?;
+        let mut bench = Bench { weights: &weights, steps: Steps::new(cache), model, bytes_per_s };
         for (case, tokens) in prompts {
             report(&case, bench.prompt(tokens)?);
         }
@@ -105,7 +114,7 @@ pub fn run(
         drop(bench);
         for (case, has_candle_norms) in own {
             let (quant, vb) = weights.open(&dir, options)?;
-            let model = own::load(has_candle_norms, (dir.path(), &weights.config), &quant, vb)?;
+            let model = own::load(has_candle_norms, (dir.path(), &weights.layout.0), &quant, vb)?;
             let mut steps = Steps::new(KvCache::for_model(model, ONE.room(), device)?);
             report(case, rate(ONE, steps.decode(ONE)?.0));
         }
@@ -161,10 +170,17 @@ impl Bench<'_> {
         sequences: &[SequenceId],
         mut next: Vec<u32>,
     ) -> Result<Option<f64>> {
-        let Some(router) = &self.weights.router else { return Ok(None) };
+        let RandomModel { layout, layers, routers, .. } = self.weights;
+        if routers.iter().all(Option::is_none) {
+            return Ok(None);
+        }
         let on_host = |x: &Tensor| x.to_device(&Device::Cpu)?.to_dtype(DType::F32);
-        let (router, routing) =
-            (on_host(router)?.t()?, Routing::top_k(self.weights.size("num_experts_per_tok")));
+        let mut router_of_branch = Vec::new();
+        for (layer, router) in layers.iter().zip(routers) {
+            router_of_branch.extend(vec![None; layer.branches - 1]);
+            router_of_branch.push(router.as_ref().map(|router| on_host(router)?.t()).transpose()?);
+        }
+        let routing = Routing::top_k(layout.top_k());
         let mut counts = Vec::new();
         for _ in 0..WARM_STEPS {
             let parts = RefCell::new(Vec::new());
@@ -173,15 +189,13 @@ impl Bench<'_> {
             };
             let tokens: Vec<_> = sequences.iter().copied().zip(next.chunks(1)).collect();
             let logits = self.model.step_with_sum(&mut self.steps.cache, &tokens, watch)?;
-            let mut residual = on_host(
-                &self.weights.embedding.index_select(&Tensor::new(next, &Device::Cpu)?, 0)?,
-            )?;
-            for (index, part) in parts.into_inner().iter().enumerate() {
-                residual = (residual + part)?;
-                if index % 2 == 0 && index / 2 >= self.weights.dense_layers() {
-                    let (_, ids) = ops::route(&residual.matmul(&router)?, &routing, None)?;
+            let mut residual = on_host(&self.model.embed(&next)?)?;
+            for (part, router) in parts.into_inner().iter().zip(&router_of_branch) {
+                if let Some(router) = router {
+                    let (_, ids) = ops::route(&residual.matmul(router)?, &routing, None)?;
                     counts.push(HashSet::<u32>::from_iter(ids.flatten_all()?.to_vec1()?).len());
                 }
+                residual = (residual + part)?;
             }
             next = logits.argmax(1)?.to_vec1()?;
         }

@@ -37,6 +37,17 @@ impl Load {
     pub fn room(self) -> usize {
         self.sequences * (self.held + 256) + self.prompt
     }
+
+    /// The recurrent states that it needs room for: a sequence's own, and one for each new token.
+    pub fn states(self) -> usize {
+        self.sequences * (1 + self.tokens + usize::from(self.has_snapshots())) + 4
+    }
+
+    /// Whether each run can begin at a snapshot. Those of a larger batch would take tens of
+    /// gigabytes, so its prompts run again.
+    fn has_snapshots(self) -> bool {
+        self.sequences <= 32
+    }
 }
 
 pub struct Steps {
@@ -71,14 +82,12 @@ impl Steps {
     pub fn decode(&mut self, load: Load) -> Result<(f64, Vec<SequenceId>, Vec<u32>)> {
         let sequences: Vec<_> = (0..load.sequences).map(|_| self.cache.add()).collect();
         let prompts = self.random_tokens(load.sequences * load.held);
-        let prompts = sequences.iter().zip(prompts.chunks(load.held));
-        self.cache.sample(&prompts.map(|(&id, ids)| Input::new(id, ids)).collect::<Vec<_>>())?;
         let options = |seed| Sampling::new(0.7, seed).with_top_p(0.9);
         let options = |seed| if load.is_sampled { options(seed) } else { Sampling::greedy() };
         let options: Vec<_> = (0..load.sequences as u64).map(options).collect();
         let (replays, mut next) = (self.cache.replayed_steps(), Vec::new());
         let seconds = median(|| {
-            sequences.iter().try_for_each(|&id| self.cache.truncate(id, load.held))?;
+            self.hold(load, &sequences, &prompts)?;
             next = self.random_tokens(load.sequences * load.tokens);
             let mut start = Instant::now();
             for step in 0..WARM_STEPS + STEPS {
@@ -92,6 +101,20 @@ impl Steps {
         let replays = (self.cache.replayed_steps() - replays) as usize;
         ensure!(replays == 0 || replays >= REPEATS * STEPS, "only {replays} steps were replayed");
         Ok((seconds, sequences, next))
+    }
+
+    /// Leaves each sequence with its prompt and no more.
+    fn hold(&mut self, load: Load, sequences: &[SequenceId], prompts: &[u32]) -> Result<()> {
+        if sequences.iter().try_for_each(|&id| self.cache.truncate(id, load.held)).is_ok() {
+            return Ok(());
+        }
+        sequences.iter().try_for_each(|&id| self.cache.truncate(id, 0))?;
+        let prompts = sequences.iter().zip(prompts.chunks(load.held));
+        self.cache.sample(&prompts.map(|(&id, ids)| Input::new(id, ids)).collect::<Vec<_>>())?;
+        if load.has_snapshots() {
+            sequences.iter().try_for_each(|&id| self.cache.snapshot(id))?;
+        }
+        Ok(())
     }
 
     fn step(

@@ -41,6 +41,16 @@ impl<'a> Generator<'a> {
     /// Streams the text that follows `prompt`, after the prompt itself unless this is a chat, and
     /// returns the new text.
     pub fn complete(&mut self, prompt: &[u32], stdout: &mut impl Write) -> Result<String> {
+        self.complete_turn(prompt, 0, stdout)
+    }
+
+    /// [`Self::complete`] where the next prompt will begin with the first `lasting` tokens of this one.
+    pub fn complete_turn(
+        &mut self,
+        prompt: &[u32],
+        lasting: usize,
+        stdout: &mut impl Write,
+    ) -> Result<String> {
         let Args { chat, max_tokens, show_token_ids, .. } = *self.args;
         let ModelFiles { config, tokenizer, sampler, end_tokens, .. } = self.files;
         if show_token_ids {
@@ -48,6 +58,10 @@ impl<'a> Generator<'a> {
         }
         // The last token runs in any case, since its logits are needed.
         let (start, reused) = (Instant::now(), self.steps.rewind(&prompt[..prompt.len() - 1])?);
+        let lasting = lasting.min(prompt.len() - 1);
+        if lasting > reused {
+            self.steps.keep(&prompt[..lasting])?;
+        }
         let sampling = sampler.after(prompt.len());
         let mut tokens = [prompt, &self.steps.draw(prompt, 1, &sampling)?].concat();
         let prompt_rate = (prompt.len() - reused) as f64 / start.elapsed().as_secs_f64();

@@ -87,7 +87,10 @@ fn run(args: &Args, stdin: &mut impl BufRead, stdout: &mut impl Write) -> Result
     while let Some(question) = next_question(stdin)? {
         let earlier = messages.len();
         match files.encode(&mut messages, &question) {
-            Ok(prompt) => messages.push(Message::answer(&generator.complete(&prompt, stdout)?)),
+            Ok(prompt) => {
+                let lasting = files.lasting_tokens(&messages, &prompt);
+                messages.push(Message::answer(&generator.complete_turn(&prompt, lasting, stdout)?));
+            }
             Err(error) if error.is::<minijinja::Error>() => return Err(error),
             Err(error) => {
                 note!("This message is left out. With the chat so far, {error:#}");
@@ -128,6 +131,13 @@ impl ModelFiles {
         };
         messages.push(Message::new("user", text));
         tokens::encode_for(&self.config, &self.tokenizer, &template.render(messages)?, false)
+    }
+
+    /// How much of `prompt`, the tokens of `messages`, the template leaves as it is in the next turn.
+    fn lasting_tokens(&self, messages: &[Message], prompt: &[u32]) -> usize {
+        let mut later = [messages, &[Message::answer("?")]].concat();
+        // If no further turn fits, nothing needs to last.
+        self.encode(&mut later, "?").map_or(0, |next| steps::common_start(prompt, &next))
     }
 }
 

@@ -60,7 +60,7 @@ impl TemplateArgs {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Message {
     role: &'static str,
     content: String,
@@ -72,10 +72,14 @@ impl Message {
     }
 
     /// gpt-oss writes in channels, and its template takes back only the text of the final one.
+    /// Other templates open the reasoning in the prompt, and drop it later only if it has both tags.
     pub fn answer(text: &str) -> Self {
         let content = match text.rsplit_once("<|channel|>final<|message|>") {
             Some((_, last)) => last,
             None if text.starts_with("<|channel|>") => "",
+            None if text.contains("</think>") && !text.contains("<think>") => {
+                &format!("<think>\n{text}")
+            }
             None => text,
         };
         Self::new("assistant", content)

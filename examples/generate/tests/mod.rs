@@ -4,6 +4,7 @@ mod sampling;
 mod speculation;
 mod templates;
 mod text;
+mod turns;
 
 use super::generator::Generator;
 use super::stop::StopFilter;

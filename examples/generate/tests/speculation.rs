@@ -67,7 +67,10 @@ fn check_speculation(settings: &[(&str, &str)], device: &Device) -> Result<()> {
         "--temperature 0.3 --top-k 2 --seed 2 --repeat-penalty 1.02 --presence-penalty 0.02",
     ] {
         let (mut right, mut wrong) = (0, 0);
-        for name in ["qwen3-bf16", "mistral-bf16", "gpt_oss-mxfp4", "deepseek_v3-fp8-block"] {
+        let paged = ["qwen3-bf16", "mistral-bf16", "gpt_oss-mxfp4", "deepseek_v3-fp8-block"];
+        for name in
+            paged.into_iter().chain(["models/qwen3_5_text-biased", "models/nemotron_h-biased"])
+        {
             let dir = with_ascii_tokenizer(&format!("tests/data/{name}"), json!({}))?;
             let run =
                 |more: &str| complete(dir.path(), &format!("{options} {more}"), &prompt, device);

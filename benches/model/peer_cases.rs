@@ -49,6 +49,8 @@ const LOADS: [(&str, Load); 10] = [
     ("verify/4", Load { tokens: 4, ..ONE }),
     ("mixed/32x1024+64", Load { prompt: 64, ..BATCH }),
 ];
+/// Its cache takes 38 GB for Qwen3-8B, so it runs only if the filter names its size.
+const LONG_BATCH: (&str, Load) = ("decode/32x8192", Load::greedy(32, 8192));
 /// The model of `examples/converted`, and whether it has candle's own norms.
 const OWN: [(&str, bool); 2] = [("own/1x1024", false), ("own-candle-norms/1x1024", true)];
 
@@ -79,11 +81,13 @@ pub fn run(
 ) -> Result<[Map<String, Value>; 2]> {
     let (mut cases, mut loads) = (Map::new(), Map::new());
     let bytes_per_s = crate::bandwidth(device)?;
+    let all_loads =
+        LOADS.into_iter().chain(filter.as_str().contains("32x8192").then_some(LONG_BATCH));
     for (name, format, text) in MODELS {
         let is_wanted = |case: &str| filter.is_match(&format!("{name}/{case}")).unwrap_or(false);
         let prompts = PROMPTS.map(|tokens| (format!("prompt/{tokens}"), tokens));
         let prompts: Vec<_> = prompts.into_iter().filter(|(case, _)| is_wanted(case)).collect();
-        let steps: Vec<_> = LOADS.into_iter().filter(|(case, _)| is_wanted(case)).collect();
+        let steps: Vec<_> = all_loads.clone().filter(|(case, _)| is_wanted(case)).collect();
         let is_own = |&(case, _): &(&str, bool)| name.starts_with("qwen3-") && is_wanted(case);
         let own: Vec<_> = OWN.into_iter().filter(is_own).collect();
         if prompts.len() + steps.len() + own.len() == 0 {
@@ -101,10 +105,16 @@ pub fn run(
         println!("{name}/load {load}");
         loads.insert(name.into(), load);
 
-        let room = LOADS.iter().map(|(_, load)| load.room()).max().unwrap_or(0);
+        let room = all_loads.clone().map(|(_, load)| load.room()).max().unwrap_or(0);
         let states = steps.iter().map(|(_, load)| load.states()).fold(ONE.states(), usize::max);
         let cache = model.cache_with(Capacity::new(room).with_recurrent_states(states))?;
-        let mut bench = Bench { weights: &weights, steps: Steps::new(cache), model, bytes_per_s };
+        let mut bench = Bench {
+            weights: &weights,
+            steps: Steps::new(cache),
+            model,
+            bytes_per_s,
+            fp8_cache: options.fp8_cache,
+        };
         for (case, tokens) in prompts {
             report(&case, bench.prompt(tokens)?);
         }
@@ -132,6 +142,7 @@ struct Bench<'a> {
     model: Decoder,
     steps: Steps,
     bytes_per_s: f64,
+    fp8_cache: bool,
 }
 
 impl Bench<'_> {
@@ -144,7 +155,8 @@ impl Bench<'_> {
     fn decode(&mut self, load: Load) -> Result<Value> {
         let (seconds, sequences, next) = self.steps.decode(load)?;
         let (mut result, Load { sequences: count, held, .. }) = (rate(load, seconds), load);
-        if load.tokens_in_a_step() == count {
+        // The floor counts 16 bits for each cached value.
+        if load.tokens_in_a_step() == count && !self.fp8_cache {
             let experts = self.distinct_experts(&sequences, next)?;
             let floor = Floor::new(self.weights, &self.model);
             let bytes = floor.step_bytes(count, held + WARM_STEPS + STEPS / 2, experts);

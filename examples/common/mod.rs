@@ -44,6 +44,9 @@ pub struct ModelArgs {
     /// Quantizes the output layer to fp8-channel on load
     #[arg(long)]
     pub quantize_head: bool,
+    /// Caches keys and values in FP8
+    #[arg(long)]
+    pub fp8_cache: bool,
     /// Applies a LoRA adapter: a PEFT folder, or a safetensors file. Can be repeated
     #[arg(long, value_name = "DIR")]
     pub adapter: Vec<PathBuf>,
@@ -113,7 +116,9 @@ impl ModelArgs {
     }
 
     pub fn config(&self, dir: &Path) -> Result<DecoderConfig> {
-        Ok(DecoderConfig::from_dir(dir)?.with_quantized_head(self.quantize_head))
+        Ok(DecoderConfig::from_dir(dir)?
+            .with_quantized_head(self.quantize_head)
+            .with_fp8_cache(self.fp8_cache))
     }
 
     /// Without `--quantize`, a checkpoint that is not yet quantized becomes `default_format`.

@@ -88,6 +88,7 @@ fn run(args: &Args, stdout: &mut impl Write) -> Result<()> {
     let exact = ModelArgs {
         quantize: None,
         quantize_head: false,
+        fp8_cache: false,
         dtype: Some(Precision::F32),
         activations: ActivationPolicy::Unquantized,
         ..args.model.clone()

@@ -9,6 +9,7 @@ mod backend;
 mod config;
 mod dialect;
 mod files;
+mod kv_scales;
 mod layer;
 mod mlp;
 mod packed;

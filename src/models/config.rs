@@ -40,6 +40,7 @@ pub struct DecoderConfig {
     /// For each layer, its MoE block if it has one.
     pub(super) moe: Vec<Option<MoeConfig>>,
     pub(super) quantized_head: bool,
+    pub(super) fp8_cache: bool,
     pub(super) split: MoeSplit,
 }
 
@@ -75,6 +76,7 @@ impl DecoderConfig {
             architecture,
             moe: (0..layers).map(|layer| model.moe_of_known_layer(layer)).collect::<Result<_>>()?,
             quantized_head: false,
+            fp8_cache: false,
             split: MoeSplit::Width(Shard::WHOLE),
         })
     }
@@ -82,6 +84,12 @@ impl DecoderConfig {
     /// Quantizes a plain output layer to `fp8-channel` on load. By default it stays as it is stored.
     pub fn with_quantized_head(self, quantized_head: bool) -> Self {
         Self { quantized_head, ..self }
+    }
+
+    /// Caches keys and values [in FP8](crate::KvShape::with_fp8), with the checkpoint's scales if it
+    /// has any. By default they have the activations' dtype, whatever the checkpoint declares.
+    pub fn with_fp8_cache(self, fp8_cache: bool) -> Self {
+        Self { fp8_cache, ..self }
     }
 
     /// Loads one rank's share. Attention is split by heads and dense MLPs by width; `split` says

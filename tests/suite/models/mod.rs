@@ -3,6 +3,7 @@
 mod batches;
 mod blocks;
 mod families;
+mod fp8_cache;
 mod layouts;
 mod logits;
 mod published;

@@ -18,6 +18,8 @@ pub(crate) struct Attention {
     o_proj: QuantLinear,
     rope: Rope,
     window: Option<usize>,
+    /// Of keys and of values, if they are cached in FP8.
+    fp8_scales: Option<[f32; 2]>,
     /// The layer whose pages it reads, if they are not its own.
     shared_layer: Option<usize>,
 }
@@ -71,7 +73,15 @@ impl Attention {
         let o_proj = QuantLinear::load_row_shard(width, hidden, shard, &at.quant, vb.clone())?;
         config.output_bias.check(&vb)?;
         let rope = ropes.get(&config.rope, vb.device())?;
-        Ok(Self { heads, o_proj, rope, window: config.window, shared_layer: config.shared_layer() })
+        let fp8_scales = at.model.fp8_cache.then(|| at.quant.kv_scales(&at.vb)).transpose()?;
+        Ok(Self {
+            heads,
+            o_proj,
+            rope,
+            fp8_scales,
+            window: config.window,
+            shared_layer: config.shared_layer(),
+        })
     }
 
     pub fn state(&self, dtype: DType) -> Option<State> {
@@ -79,6 +89,7 @@ impl Attention {
             Heads::Grouped(heads) => heads.kv_shape(),
             Heads::Latent(heads) => heads.kv_shape(),
         };
+        let shape = self.fp8_scales.map_or(shape, |[keys, values]| shape.with_fp8(keys, values));
         self.shared_layer.is_none().then(|| State::paged(shape, dtype).with_window(self.window))
     }
 

@@ -4,9 +4,8 @@
 //! ours: each commit's listing, unfinished downloads, and which files have been checked.
 
 use super::listing::{Entry, Listing, is_hash};
-use crate::common::note;
+use crate::common::{note, open};
 use anyhow::{Context, Result, ensure};
-use candle_fp8::Checkpoint;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
@@ -29,12 +28,17 @@ impl Cache {
     pub fn whole_snapshot(&self) -> Result<PathBuf> {
         let commit = fs::read_to_string(self.dir.join("refs/main")).context("no download ended")?;
         let (commit, snapshot) = (commit.trim(), self.snapshot(commit.trim()));
-        let files = match fs::read(self.ours(commit, "json")) {
-            Ok(listing) => serde_json::from_slice::<Listing>(&listing)?.files,
+        let listing = fs::read(self.ours(commit, "json"));
+        let files = match &listing {
+            Ok(listing) => serde_json::from_slice::<Listing>(listing)?.files,
             Err(_) => unlisted_files(&snapshot)?,
         };
         for file in &files {
             ensure!(self.holds(commit, file)?, "{} is missing or damaged", file.name);
+        }
+        if listing.is_err() {
+            // Only the checkpoint itself can then tell whether all of its weights are there.
+            open(&snapshot)?;
         }
         Ok(snapshot)
     }
@@ -123,9 +127,7 @@ impl Cache {
 /// Another program made this snapshot, and may have fetched only what it needed. Gives the files
 /// that can be checked against the names of their blobs.
 fn unlisted_files(snapshot: &Path) -> Result<Vec<Entry>> {
-    let mut needed = Checkpoint::files(snapshot)?;
-    needed.extend(["config.json", "tokenizer.json"].map(|file| snapshot.join(file)));
-    for file in needed {
+    for file in ["config.json", "tokenizer.json"].map(|file| snapshot.join(file)) {
         ensure!(file.exists(), "{} is missing", file.display());
     }
     let files = snapshot.read_dir()?.flatten().filter_map(|file| {

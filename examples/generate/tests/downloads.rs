@@ -174,7 +174,12 @@ fn another_programs_snapshot_serves_offline_if_it_has_a_tokenizer() -> Result<()
     fs::write(hub.cache().join("refs/main"), "abc")?;
     for file in ["config.json", "model.safetensors", "tokenizer.json"] {
         ensure!(hub.snapshot(OFFLINE).is_err(), "it serves without {file}");
-        fs::write(snapshot.join(file), "{}")?;
+        fs::write(snapshot.join(file), &hub.state().files[file])?;
+    }
+    ensure!(hub.snapshot(OFFLINE)? == snapshot);
+
+    for file in ["adapter_config.json", "adapter_model.safetensors"] {
+        fs::copy(format!("tests/data/adapters/qwen3-bf16/{file}"), snapshot.join(file))?;
     }
     ensure!(hub.snapshot(OFFLINE)? == snapshot);
     Ok(())

@@ -89,7 +89,15 @@ fn run(args: &Args, stdin: &mut impl BufRead, stdout: &mut impl Write) -> Result
         match files.encode(&mut messages, &question) {
             Ok(prompt) => {
                 let lasting = files.lasting_tokens(&messages, &prompt);
-                messages.push(Message::answer(&generator.complete_turn(&prompt, lasting, stdout)?));
+                let answer = generator.complete_turn(&prompt, lasting, stdout)?;
+                messages.push(Message::answer(&answer));
+                // Mistral's templates raise on an empty answer, and would end the chat.
+                if answer.is_empty() && files.next_turn(&messages).is_err() {
+                    note!(
+                        "This turn is left out, since the chat cannot go on from its empty answer."
+                    );
+                    messages.truncate(earlier);
+                }
             }
             Err(error) if error.is::<minijinja::Error>() => return Err(error),
             Err(error) => {
@@ -135,9 +143,14 @@ impl ModelFiles {
 
     /// How much of `prompt`, the tokens of `messages`, the template leaves as it is in the next turn.
     fn lasting_tokens(&self, messages: &[Message], prompt: &[u32]) -> usize {
-        let mut later = [messages, &[Message::answer("?")]].concat();
+        let answered = [messages, &[Message::answer("?")]].concat();
         // If no further turn fits, nothing needs to last.
-        self.encode(&mut later, "?").map_or(0, |next| steps::common_start(prompt, &next))
+        self.next_turn(&answered).map_or(0, |next| steps::common_start(prompt, &next))
+    }
+
+    /// The tokens of `messages` and of one more question.
+    fn next_turn(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        self.encode(&mut messages.to_vec(), "?")
     }
 }
 

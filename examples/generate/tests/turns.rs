@@ -1,6 +1,6 @@
 //! Chats whose template rewrites the last turn, with layers that cannot go back.
 
-use super::{parse, write};
+use super::{continuation, generate, model, parse, write};
 use crate::ModelFiles;
 use crate::common::fixture::with_ascii_tokenizer;
 use crate::generator::Generator;
@@ -51,6 +51,21 @@ fn reasoning_that_the_prompt_opened_gets_its_tag() -> Result<()> {
         ("Yes", "Yes"),
     ] {
         ensure!(serde_json::to_value(Message::answer(text))?["content"] == content);
+    }
+    Ok(())
+}
+
+#[test]
+fn an_empty_answer_that_the_template_refuses_is_left_out() -> Result<()> {
+    const REFUSAL: &str = "{% for message in messages if not message.content %}\
+                           {{ raise_exception('The message is empty') }}{% endfor %}";
+    let dir = model(json!({}))?;
+    // The model sees only the chat's first message, and its answer to `Hi` stops at once.
+    let stop = format!("--stop={}", continuation(&dir, "Hi")?);
+    for (refusal, second) in [("", String::new()), (REFUSAL, continuation(&dir, "Well?")?)] {
+        let template = [refusal, "{{ messages[0].content }}"].concat();
+        write(&dir, "tokenizer_config.json", &json!({ "chat_template": template }))?;
+        ensure!(generate(&dir, &["--chat", &stop], b"Hi\nWell?\n")? == format!("\n{second}\n"));
     }
     Ok(())
 }

@@ -75,7 +75,7 @@ fn what_servers_merge_has_one_global_scale() -> Result<()> {
 
 #[test]
 fn routers_small_gates_and_towers_stay_plain() -> Result<()> {
-    let plain: [(&str, &[usize]); 8] = [
+    let plain: [(&str, &[usize]); 9] = [
         ("router.proj.weight", &[32, 64]),
         ("router.gate.weight", &[32, 64]),
         ("gate.wg.weight", &[32, 64]),
@@ -83,6 +83,7 @@ fn routers_small_gates_and_towers_stay_plain() -> Result<()> {
         ("g_proj.weight", &[4, 64]),
         ("one_output_for_each_expert.weight", &[12, 64]),
         ("vision_tower.layers.0.q_proj.weight", &[64, 64]),
+        ("sound_encoder.encoder.layers.0.q_proj.weight", &[64, 64]),
         ("eh_proj.weight", &[64, 128]),
     ];
     let quantized: [(&str, &[usize]); 4] = [

@@ -26,7 +26,7 @@ const PLAIN: [&str; 6] = [
 
 /// The parts of a language model that read other media, and a diffusion model's autoencoder. They
 /// stay plain, unless they are all there is.
-const TOWERS: &str = r"vision|visual|audio|projector|(^|\.)(vae|first_stage_model)\.";
+const TOWERS: &str = r"vision|visual|audio|sound|projector|(^|\.)(vae|first_stage_model)\.";
 
 /// Outside `layers.`, a matrix counts as a linear layer only in a numbered block, and only if it has
 /// a bias or one of these names. An embedding has the same shape and the same `weight`.

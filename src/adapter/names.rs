@@ -7,10 +7,11 @@ use std::collections::{BTreeSet, HashMap};
 
 /// What trainers and wrappers put in front of the main model's names. A text encoder's prefix is not
 /// among them, so its layers never pass for the main model's.
-const WRAPPERS: [&str; 9] = [
+const WRAPPERS: [&str; 10] = [
     "base_model.",
     "model.",
     "language_model.",
+    "backbone.",
     "diffusion_model.",
     "transformer.",
     "unet.",

@@ -1,7 +1,7 @@
 //! The MLP of dense layers and shared experts.
 
 use super::{QuantLinear, pack};
-use crate::checkpoint::{QuantConfig, Reader, WeightShape};
+use crate::checkpoint::{MlpLayout, QuantConfig, Reader, WeightShape};
 use crate::error::about;
 use crate::format::{FusedActivation, MlpActivation};
 use crate::ops::{self, Projection};
@@ -93,8 +93,22 @@ impl GatedMlp {
         quant: &QuantConfig,
         vb: VarBuilder,
     ) -> Result<Self> {
-        let weights = Reader::new(quant, &vb)
-            .read_whole_mlp(WeightShape::matrix(width, hidden_size), shard)?;
+        let layout = MlpLayout::gated(width, hidden_size);
+        let weights = Reader::new(quant, &vb).read_whole_mlp(layout, shard)?;
+        Self::new(&weights, activation, quant.policy, vb.device())
+    }
+
+    /// [`Self::load_shard`] for an MLP with no gate, such as Nemotron's `up_proj` and `down_proj`.
+    pub fn load_ungated(
+        hidden_size: usize,
+        width: usize,
+        activation: impl Into<MlpActivation>,
+        shard: Shard,
+        quant: &QuantConfig,
+        vb: VarBuilder,
+    ) -> Result<Self> {
+        let layout = MlpLayout { is_gated: false, ..MlpLayout::gated(width, hidden_size) };
+        let weights = Reader::new(quant, &vb).read_whole_mlp(layout, shard)?;
         Self::new(&weights, activation, quant.policy, vb.device())
     }
 

@@ -54,6 +54,7 @@ impl RoutedWeights {
             return Ok(Self { experts, first, latent: None, scales });
         };
         let (hidden, has_bias) = (config.hidden_size, config.biases.shared);
+        let reader = &reader.taking_adapters();
         let before = read_linear(reader, before, (*size, hidden), has_bias)?;
         let mut after = read_linear(reader, after, (hidden, *size), has_bias)?;
         // Every rank projects its own partial sum, and the total must hold the bias once.

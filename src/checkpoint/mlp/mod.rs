@@ -185,15 +185,14 @@ impl Reader<'_> {
         })
     }
 
-    /// A share of the width of the gated MLP at the reader's prefix, which must hold nothing else.
-    /// `shape` is the gate's.
-    pub(crate) fn read_whole_mlp(&self, shape: WeightShape, shard: Shard) -> Result<MlpWeights> {
-        let weights = self.read_mlp("", MlpLayout::gated(shape.rows, shape.cols), shard)?;
+    /// A share of the width of the MLP at the reader's prefix, which must hold nothing else.
+    pub(crate) fn read_whole_mlp(&self, layout: MlpLayout, shard: Shard) -> Result<MlpWeights> {
+        let weights = self.read_mlp("", layout, shard)?;
         self.audit(&self.path(""), Loaded::Block)?;
         Ok(weights)
     }
 
-    /// [`Self::read_whole_mlp`] with these names for gate, up and down.
+    /// [`Self::read_whole_mlp`] with these names for gate, up and down. `shape` is the gate's.
     pub(crate) fn read_named_mlp(
         &self,
         names: [&str; 3],

@@ -71,7 +71,7 @@ impl Roll {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::checkpoint::{QuantConfig, Reader, WeightShape};
+    use crate::checkpoint::{MlpLayout, QuantConfig, Reader};
     use candle_core::{DType, Device};
     use candle_nn::VarBuilder;
 
@@ -85,8 +85,8 @@ mod tests {
         let vb = VarBuilder::from_tensors(tensors.into(), DType::F32, &Device::Cpu);
         let quant = QuantConfig::default().with_quantize_on_load(format);
         let read = |rank| {
-            let (shape, shard) = (WeightShape::matrix(width, 128), Shard::new(rank, world)?);
-            let mlp = Reader::new(&quant, &vb).read_whole_mlp(shape, shard)?;
+            let (layout, shard) = (MlpLayout::gated(width, 128), Shard::new(rank, world)?);
+            let mlp = Reader::new(&quant, &vb).read_whole_mlp(layout, shard)?;
             let weights = [mlp.gate.as_ref().unwrap(), &mlp.up, &mlp.down];
             let [gate, up, down] = weights.map(|weight| weight.values.format().unwrap());
             assert_eq!((gate, up), (down, down));

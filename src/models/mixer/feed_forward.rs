@@ -2,7 +2,7 @@
 
 use crate::models::architecture::MlpConfig;
 use crate::models::loader::Loader;
-use crate::{GatedMlp, MlpWeights, MoeConfig, SparseMoe, Weight};
+use crate::{GatedMlp, MoeConfig, SparseMoe};
 use candle_core::{Module, Result, Tensor};
 
 /// The output is this rank's part of a sum.
@@ -40,12 +40,8 @@ impl FeedForward {
 fn load_mlp(mlp: MlpConfig, layer: &Loader) -> Result<GatedMlp> {
     let Loader { model, quant, vb } = &layer.at(mlp.name);
     let (hidden, MlpConfig { width, activation, .. }) = (model.hidden_size, mlp);
-    if mlp.is_gated {
-        return GatedMlp::load_shard(hidden, width, activation, model.shard(), quant, vb.clone());
-    }
-    let up = Weight::load(hidden, width, quant, vb.pp("up_proj"))?;
-    let down = Weight::load(width, hidden, quant, vb.pp("down_proj"))?;
-    GatedMlp::new(&MlpWeights::ungated(up, down), activation, quant.policy(), vb.device())
+    let load = if mlp.is_gated { GatedMlp::load_shard } else { GatedMlp::load_ungated };
+    load(hidden, width, activation, model.shard(), quant, vb.clone())
 }
 
 impl Module for FeedForward {

@@ -1,5 +1,6 @@
 //! LoRA: the layers against an F64 twin, whole models against PEFT, and the adapters' files.
 
+mod families;
 mod files;
 mod layers;
 mod peft;

@@ -17,11 +17,12 @@ pub(crate) struct GatedNorm<'a> {
 }
 
 impl GatedNorm<'_> {
-    /// `x` has the shape of `gate`.
+    /// `gate` has a row for each of `x`, which may be wider.
     pub(crate) fn run(&self, x: &mut [f32], gate: &Matrices) {
         let (kernel, cycles) = (Kernel::current(), 2 * x.len());
-        threads::for_each(x.chunks_mut(gate.cols).enumerate(), cycles, |(row, x)| {
-            let gates = &mut *Scratch::new(gate.cols);
+        let cols = x.len() / gate.rows;
+        threads::for_each(x.chunks_mut(cols).enumerate(), cycles, |(row, x)| {
+            let gates = &mut *Scratch::new(cols);
             with_simd!(kernel, |simd| {
                 gate.read_floats(simd, row, gates);
                 if self.gates_first {

@@ -43,3 +43,4 @@ pub(crate) use recurrent::{Conv, Scan, Span};
 pub(crate) use rope::{FloatsMut, HeadCopy, Turns};
 pub(crate) use route::{Routes, route};
 pub(crate) use sample::sample;
+pub(crate) use scratch::Scratch;

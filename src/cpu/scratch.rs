@@ -11,14 +11,14 @@ thread_local! {
     static IDLE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
 }
 
-pub(super) struct Scratch {
+pub(crate) struct Scratch {
     buffer: Vec<f32>,
     used: Range<usize>,
 }
 
 impl Scratch {
     /// `len` values that start on a cache line, left as the last user had them.
-    pub(super) fn new(len: usize) -> Self {
+    pub(crate) fn new(len: usize) -> Self {
         let idle = IDLE.try_with(|idle| idle.borrow_mut().pop()).ok().flatten();
         let buffer = idle.filter(|buffer| buffer.len() >= len + LANES);
         let buffer = buffer.unwrap_or_else(|| vec![0.; len.next_power_of_two() + LANES]);

@@ -129,17 +129,6 @@ pub(super) fn strided_input(
     if x.stride().last() == Some(&1) { Ok(x.clone()) } else { x.contiguous() }
 }
 
-/// [`strided_input`] for an op whose CPU kernel takes only contiguous tensors.
-pub(super) fn rows_in_place(
-    name: &str,
-    x: &Tensor,
-    dims: &[usize],
-    device: &Device,
-) -> Result<Tensor> {
-    let x = strided_input(name, x, dims, device)?;
-    if device.is_cpu() { x.contiguous() } else { Ok(x) }
-}
-
 pub(crate) fn expert_count(name: &str, experts: usize) -> Result<()> {
     if !(1..=MAX_EXPERTS).contains(&experts) {
         bail!("{name} has {experts} experts; expected 1 to {MAX_EXPERTS}")

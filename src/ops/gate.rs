@@ -76,7 +76,7 @@ impl GatedNorm {
         let (weight, &Self { width, gates_first, .. }) = (Locked::new(&self.norm.weight), self);
         let norm =
             cpu::GatedNorm { weight: weight.slice()?, eps: self.norm.eps, width, gates_first };
-        norm.run(x, &gate.matrices()?);
+        norm.run(x, &gate.spaced_rows()?);
         Ok(())
     }
 
@@ -90,7 +90,7 @@ impl GatedNorm {
 fn checked_gate(gate: &Tensor, x: &Tensor) -> Result<Tensor> {
     check::dtype("the gate", gate, x.dtype())?;
     check::detached("the gate", gate)?;
-    check::rows_in_place("the gate", gate, x.dims(), x.device())
+    check::strided_input("the gate", gate, x.dims(), x.device())
 }
 
 /// `x * sigmoid(gate)`, for a contiguous `x [tokens, heads, width]`.
@@ -112,10 +112,9 @@ impl CustomOp1 for Gate {
 
     fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
         let mut out = cpu::widen(&Locked::input(x, layout).matrices()?);
-        let gate = Locked::new(&self.gate);
         match &self.norm {
-            Some(norm) => norm.on_cpu(&mut out, &gate)?,
-            None => cpu::sigmoid_gate(&mut out, &gate.matrices()?),
+            Some(norm) => norm.on_cpu(&mut out, &Locked::new(&self.gate))?,
+            None => cpu::sigmoid_gate(&mut out, &Locked::new(&self.gate.contiguous()?).matrices()?),
         }
         Ok((host::float_storage(out, self.x.dtype()), self.x.shape().clone()))
     }

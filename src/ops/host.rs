@@ -9,6 +9,7 @@ use candle_core::{
 };
 use float8::F8E4M3;
 use std::cell::RefCell;
+use std::ops::Range;
 
 /// Keeps a tensor's elements borrowed.
 pub(super) struct Locked<'a>(Lock<'a>, &'a Layout);
@@ -55,11 +56,19 @@ impl<'a> Locked<'a> {
 
     /// The elements' bytes, as `T`.
     pub(super) fn slice<T: Pod>(&self) -> Result<&[T]> {
-        let (storage, Some((start, end))) = (self.storage()?, self.1.contiguous_offsets()) else {
+        self.part(self.range()?)
+    }
+
+    fn range(&self) -> Result<Range<usize>> {
+        let Some((start, end)) = self.1.contiguous_offsets() else {
             bail!("a CPU kernel got a tensor that is strided")
         };
         // An empty view may start past the end of its storage.
-        let range = if start == end { 0..0 } else { start..end };
+        Ok(if start == end { 0..0 } else { start..end })
+    }
+
+    fn part<T: Pod>(&self, range: Range<usize>) -> Result<&[T]> {
+        let storage = self.storage()?;
         Ok(match storage {
             CpuStorage::U8(all) | CpuStorage::F8E8M0(all) => cast_slice(&all[range]),
             CpuStorage::F8E4M3(all) => cast_slice(&all[range]),
@@ -74,12 +83,23 @@ impl<'a> Locked<'a> {
 
     /// F32, F16 or BF16 elements as a stack of matrices.
     pub(super) fn matrices(&self) -> Result<Matrices<'_>> {
-        let values = match self.storage()?.dtype() {
-            DType::F16 => Values::F16(self.slice()?),
-            DType::BF16 => Values::Bf16(self.slice()?),
-            _ => Values::F32(self.slice()?),
-        };
-        Ok(Matrices::new(self.1.dims(), values))
+        Ok(Matrices::new(self.1.dims(), self.floats(self.range()?)?))
+    }
+
+    /// A matrix of one or more contiguous rows, which may be columns of a wider one. The result's
+    /// rows are as wide as their stride, so only their starts may be read.
+    pub(super) fn spaced_rows(&self) -> Result<Matrices<'_>> {
+        let ((rows, cols), start, stride) =
+            (self.1.shape().dims2()?, self.1.start_offset(), self.1.stride()[0]);
+        Ok(Matrices::new(&[rows, stride], self.floats(start..start + (rows - 1) * stride + cols)?))
+    }
+
+    fn floats(&self, range: Range<usize>) -> Result<Values<'_>> {
+        Ok(match self.storage()?.dtype() {
+            DType::F16 => Values::F16(self.part(range)?),
+            DType::BF16 => Values::Bf16(self.part(range)?),
+            _ => Values::F32(self.part(range)?),
+        })
     }
 }
 
@@ -134,31 +154,27 @@ pub(super) fn floats(tensor: Option<&Tensor>) -> Result<Option<Vec<f32>>> {
     tensor.map(|tensor| tensor.flatten_all()?.to_vec1()).transpose()
 }
 
-/// The elements of a contiguous float tensor.
+/// The elements of a float tensor.
 pub(super) fn widened(tensor: &Tensor) -> Result<Vec<f32>> {
-    Ok(cpu::widen(&Locked::new(tensor).matrices()?))
+    Ok(cpu::widen(&Locked::new(&tensor.contiguous()?).matrices()?))
 }
 
 /// Lends all of an F32 tensor's storage for writing, which candle does only for an op.
-pub(super) fn with_f32_mut(
-    tensor: &Tensor,
-    body: impl Fn(&mut [f32]) -> Vec<f32>,
-) -> Result<Vec<f32>> {
-    struct Lend<Body>(Body, RefCell<Vec<f32>>);
+pub(super) fn with_f32_mut(tensor: &Tensor, body: impl FnMut(&mut [f32])) -> Result<()> {
+    struct Lend<Body>(RefCell<Body>);
 
-    impl<Body: Fn(&mut [f32]) -> Vec<f32>> InplaceOp1 for Lend<Body> {
+    impl<Body: FnMut(&mut [f32])> InplaceOp1 for Lend<Body> {
         fn name(&self) -> &'static str {
             "candle-fp8 state"
         }
 
         fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
             let CpuStorage::F32(all) = storage else { bail!("a state is not F32") };
-            self.1.replace(self.0(all));
+            self.0.borrow_mut()(all);
             Ok(())
         }
     }
-    let op = Lend(body, RefCell::default());
-    tensor.inplace_op1(&op).map(|()| op.1.take())
+    tensor.inplace_op1(&Lend(body.into()))
 }
 
 /// The bits of a U32 or I32 tensor.

@@ -15,9 +15,9 @@ pub(crate) struct Conv<'a> {
 }
 
 impl Conv<'_> {
-    pub(crate) fn run(&self, x: &Matrices, spans: &[Span], pool: &mut [f32]) -> Vec<f32> {
-        let (kernel, channels) = (Kernel::current(), x.cols);
-        let mut out = vec![0.; x.total_rows() * channels];
+    /// The rows of `x` may be wider than those of `out`.
+    pub(crate) fn run(&self, x: &Matrices, spans: &[Span], pool: &mut [f32], out: &mut [f32]) {
+        let (kernel, channels) = (Kernel::current(), self.bias.len());
         let rows = spans.iter().flat_map(|span| span.rows.clone().map(move |row| (span, row)));
         let cycles = 2 * out.len();
         threads::for_each(rows.zip(out.chunks_mut(channels)), cycles, |((span, row), out)| {
@@ -46,7 +46,6 @@ impl Conv<'_> {
                 }
             }
         }
-        out
     }
 
     /// The inputs in a state.
@@ -66,7 +65,7 @@ impl Conv<'_> {
     ) {
         let (index, held) = (row - span.rows.start, self.held());
         if index < held {
-            out.copy_from_slice(&pool[(span.before * held + index) * x.cols..][..x.cols]);
+            out.copy_from_slice(&pool[(span.before * held + index) * out.len()..][..out.len()]);
         } else {
             x.read_floats(simd, row - held, out);
         }

@@ -41,13 +41,11 @@ struct Task<'a> {
 }
 
 impl Scan<'_> {
-    pub(crate) fn run(&self, spans: &[Span], pool: &mut [f32]) -> Vec<f32> {
-        let mut out = vec![0.; self.x.total_rows() * self.heads.values()];
+    pub(crate) fn run(&self, spans: &[Span], pool: &mut [f32], out: &mut [f32]) {
         let (kernel, cycles) = (Kernel::current(), out.len() * self.heads.key_width / 8);
-        threads::for_each(self.tasks(spans, pool, &mut out).into_iter(), cycles, |task| {
+        threads::for_each(self.tasks(spans, pool, out).into_iter(), cycles, |task| {
             with_simd!(kernel, |simd| self.scan_head(simd, task))
         });
-        out
     }
 
     /// Deals out the pool's and the output's memory. Forks may start from the same state.

@@ -72,10 +72,11 @@ impl ShortConv {
         x: &Matrices,
         spans: &[cpu::Span],
         pool: &Tensor,
-    ) -> Result<Vec<f32>> {
+        out: &mut [f32],
+    ) -> Result<()> {
         let (weight, bias) = (Locked::new(&self.weight), Locked::new(&self.bias));
         let conv = cpu::Conv { weight: weight.slice()?, bias: bias.slice()? };
-        host::with_f32_mut(pool, |pool| conv.run(x, spans, pool))
+        host::with_f32_mut(pool, |pool| conv.run(x, spans, pool, out))
     }
 
     #[cfg(feature = "cuda")]
@@ -97,8 +98,8 @@ impl CustomOp1 for Convolve {
     }
 
     fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        let x = Locked::input(x, layout);
-        let out = self.conv.on_cpu(&x.matrices()?, &self.spans.on_cpu()?, &self.pool)?;
+        let (x, mut out) = (Locked::input(x, layout), vec![0.; self.x.elem_count()]);
+        self.conv.on_cpu(&x.spaced_rows()?, &self.spans.on_cpu()?, &self.pool, &mut out)?;
         Ok((host::float_storage(out, self.x.dtype()), self.x.shape().clone()))
     }
 

@@ -73,7 +73,7 @@ pub struct Scan {
 }
 
 /// The projections of a step's tokens, for a [`Scan`]. Each has a row for each token, and all have
-/// one dtype. They may be columns of one matrix, which a GPU reads in place.
+/// one dtype. They may be columns of one matrix, which are read in place.
 #[derive(Clone, Copy, Debug)]
 pub struct ScanInput<'a> {
     x: &'a Tensor,
@@ -228,9 +228,12 @@ impl CustomOp1 for Run {
     fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
         let Scan { rule, heads, step_limits, constants, conv, norm } = &self.scan;
         let (x, spans) = (Locked::input(x, layout), self.spans.on_cpu()?);
-        let x = x.matrices()?;
-        let convolved = conv.as_ref().map(|conv| conv.on_cpu(&x, &spans, &self.pools[1]));
-        let convolved = convolved.transpose()?;
+        let (mut x, mut convolved) = (x.spaced_rows()?, None);
+        if let Some(conv) = conv {
+            let all = convolved.insert(cpu::Scratch::new(self.x.elem_count()));
+            conv.on_cpu(&x, &spans, &self.pools[1], all)?;
+            x = Matrices::new(self.x.dims(), Values::F32(all));
+        }
         let (steps, betas) = (host::widened(&self.steps)?, self.betas.as_ref().map(host::widened));
         let (betas, constants) = (betas.transpose()?, Locked::new(constants));
         let scan = cpu::Scan {
@@ -238,11 +241,12 @@ impl CustomOp1 for Run {
             heads: *heads,
             constants: constants.slice::<f32>()?.as_chunks().0,
             step_limits: *step_limits,
-            x: convolved.as_ref().map_or(x, |all| Matrices { values: Values::F32(all), ..x }),
+            x,
             steps: &steps,
             betas: betas.as_deref().unwrap_or_default(),
         };
-        let mut out = host::with_f32_mut(&self.pools[0], |pool| scan.run(&spans, pool))?;
+        let mut out = vec![0.; self.shape().elem_count()];
+        host::with_f32_mut(&self.pools[0], |pool| scan.run(&spans, pool, &mut out))?;
         if let Some((norm, gate)) = norm.as_ref().zip(self.gate.as_ref()) {
             norm.on_cpu(&mut out, &Locked::new(gate))?;
         }

@@ -137,7 +137,7 @@ impl Recurrent<'_> {
     /// One of an op's inputs: a row of `cols` floats for each token.
     pub(super) fn input(&self, name: &str, x: &Tensor, cols: usize) -> Result<Tensor> {
         let saves = &self.spans.saves;
-        check::rows_in_place(name, x, &[saves.elem_count(), cols], saves.device())
+        check::strided_input(name, x, &[saves.elem_count(), cols], saves.device())
     }
 
     /// Runs an op that takes the pools of `state`, and writes all the states that the pass saves.

@@ -16,6 +16,7 @@ use candle_core::{Result, bail};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -57,6 +58,10 @@ pub struct QuantConfig {
     /// How many have been logged, by this config and its clones.
     pub(super) warnings: Arc<AtomicUsize>,
 }
+
+// candle's tensors are not marked so, but nothing writes to those of an adapter.
+impl UnwindSafe for QuantConfig {}
+impl RefUnwindSafe for QuantConfig {}
 
 impl QuantConfig {
     /// Reads the scheme from `config.json`, `hf_quant_config.json` or `params.json`, and checks the

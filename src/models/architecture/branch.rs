@@ -106,7 +106,7 @@ impl ScanSizes {
             let [keys, values] = heads;
             bail!("`{keys}` is {key_heads}; expected a divisor of `{values}`, {value_heads}")
         }
-        if activation(config, conv[1])? != Activation::Silu {
+        if activation(config, conv[1]).ok() != Some(Activation::Silu) {
             bail!("`{}` is {}; expected silu in a recurrent layer", conv[1], config[conv[1]])
         }
         let key_width = config.size(widths[0], MAX_SCAN_KEY_WIDTH)?;

@@ -37,7 +37,7 @@ impl Mixers {
     ) -> Result<Self> {
         let dtype = if device.is_cuda() { DType::BF16 } else { DType::F32 };
         let random = |dims: &[usize]| Tensor::rand(-1f32, 1., dims, device);
-        let [channels, values] = widths(heads);
+        let (channels, values) = (heads.channels(), heads.values());
         let packed = |rows, cols: usize| {
             let values = ops::quantize(
                 &(random(&[rows, cols])? / (cols as f64).sqrt())?,
@@ -87,12 +87,6 @@ impl Mixers {
     }
 }
 
-/// Of the convolution's channels, and of the output.
-fn widths(heads: ScanHeads) -> [usize; 2] {
-    let values = heads.value_heads * heads.value_width;
-    [2 * heads.key_heads * heads.key_width + values, values]
-}
-
 impl Model for Mixers {
     fn states(&self) -> Vec<State> {
         vec![
@@ -110,8 +104,8 @@ impl Model for Mixers {
     }
 
     fn forward(&self, step: &Step, x: &Tensor) -> Result<Tensor> {
-        let ([channels, values], heads, mut out) =
-            (widths(self.heads), self.heads.value_heads, x.clone());
+        let (channels, values) = (self.heads.channels(), self.heads.values());
+        let (heads, mut out) = (self.heads.value_heads, x.clone());
         for (layer, [inward, outward]) in self.matrices.iter().enumerate() {
             let all = x.apply(inward)?;
             let (qkv, gate) = (all.narrow(1, 0, channels)?, all.narrow(1, channels, values)?);

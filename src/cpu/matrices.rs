@@ -256,10 +256,3 @@ pub(crate) fn narrow<T: Float>(values: &[f32]) -> Vec<T> {
     });
     out
 }
-
-/// All of a stack of floats.
-pub(crate) fn widen(x: &Matrices) -> Vec<f32> {
-    let mut out = vec![0.; x.total_rows() * x.cols];
-    with_simd!(Kernel::current(), |simd| x.read_floats(simd, 0, &mut out));
-    out
-}

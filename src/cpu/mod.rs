@@ -35,7 +35,7 @@ pub(crate) use gate::{GatedNorm, sigmoid_gate};
 pub(crate) use head_matmul::head_matmul;
 pub(crate) use kernel::kernel_names;
 pub(crate) use linear::Linear;
-pub(crate) use matrices::{Matrices, Scaled, Values, dequantize, narrow, widen};
+pub(crate) use matrices::{Matrices, Scaled, Values, dequantize, narrow};
 pub(crate) use mlp::{Mlp, SharedExpert, masked_matmul};
 pub(crate) use norm::Norm;
 pub(crate) use quantize::{Quantizer, largest_magnitude_of};

@@ -19,12 +19,13 @@ impl ScanHeads {
         self.key_heads * self.key_width
     }
 
-    pub(crate) fn values(self) -> usize {
+    /// The channels of all values, which the scan's output and its gate have too.
+    pub fn values(self) -> usize {
         self.value_heads * self.value_width
     }
 
-    /// Of queries, keys and values together.
-    pub(crate) fn channels(self) -> usize {
+    /// The channels of all queries, keys and values, which a convolution before the scan takes.
+    pub fn channels(self) -> usize {
         2 * self.keys() + self.values()
     }
 }

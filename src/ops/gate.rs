@@ -111,7 +111,7 @@ impl CustomOp1 for Gate {
     }
 
     fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        let mut out = cpu::widen(&Locked::input(x, layout).matrices()?);
+        let mut out = cpu::dequantize(&Locked::input(x, layout).matrices()?);
         match &self.norm {
             Some(norm) => norm.on_cpu(&mut out, &Locked::new(&self.gate))?,
             None => cpu::sigmoid_gate(&mut out, &Locked::new(&self.gate.contiguous()?).matrices()?),

@@ -156,7 +156,7 @@ pub(super) fn floats(tensor: Option<&Tensor>) -> Result<Option<Vec<f32>>> {
 
 /// The elements of a float tensor.
 pub(super) fn widened(tensor: &Tensor) -> Result<Vec<f32>> {
-    Ok(cpu::widen(&Locked::new(&tensor.contiguous()?).matrices()?))
+    Ok(cpu::dequantize(&Locked::new(&tensor.contiguous()?).matrices()?))
 }
 
 /// Lends all of an F32 tensor's storage for writing, which candle does only for an op.

@@ -114,14 +114,4 @@ impl ScanSizes {
         let heads = ScanHeads { key_heads, value_heads, key_width, value_width };
         Ok(Self { heads, taps: config.size(conv[0], MAX_CONV_TAPS)? })
     }
-
-    /// The channels of all values.
-    pub(crate) fn values(self) -> usize {
-        self.heads.value_heads * self.heads.value_width
-    }
-
-    /// The channels of all queries, keys and values, which are convolved.
-    pub(crate) fn channels(self) -> usize {
-        2 * self.heads.key_heads * self.heads.key_width + self.values()
-    }
 }

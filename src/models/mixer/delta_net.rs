@@ -3,7 +3,7 @@
 use crate::QuantLinear;
 use crate::models::architecture::{Bias, DeltaNetConfig, ScanSizes};
 use crate::models::loader::Loader;
-use crate::ops::{GatedNorm, Recurrent, Scan, ScanInput, ShortConv};
+use crate::ops::{GatedNorm, Recurrent, Scan, ScanHeads, ScanInput, ShortConv};
 use candle_core::{Result, Tensor};
 
 #[derive(Debug)]
@@ -15,7 +15,7 @@ pub(crate) struct DeltaNet {
     ba: Projection,
     pub scan: Scan,
     out_proj: QuantLinear,
-    sizes: ScanSizes,
+    heads: ScanHeads,
 }
 
 /// A linear layer whose outputs are several parts, one after the other.
@@ -52,8 +52,8 @@ impl Projection {
 
 impl DeltaNet {
     pub fn load(config: DeltaNetConfig, layer: &Loader) -> Result<Self> {
-        let (at, sizes @ ScanSizes { heads, taps }) = (&layer.at("linear_attn"), config.sizes);
-        let (channels, values, count) = (sizes.channels(), sizes.values(), heads.value_heads);
+        let (at, ScanSizes { heads, taps }) = (&layer.at("linear_attn"), config.sizes);
+        let (channels, values, count) = (heads.channels(), heads.values(), heads.value_heads);
         let small = &at.without_quantizing();
         let (qkvz, ba) = if config.is_interleaved {
             let (keys, groups) = (heads.key_heads * heads.key_width, heads.key_heads);
@@ -73,14 +73,14 @@ impl DeltaNet {
         let scan =
             Scan::delta_rule(heads, &at.tensor("A_log", count)?, &at.tensor("dt_bias", count)?)?;
         let out_proj = at.linear(values, &[("out_proj", at.model.hidden_size)], Bias::Never)?;
-        Ok(Self { qkvz, ba, scan: scan.with_conv(conv)?.with_norm(norm)?, out_proj, sizes })
+        Ok(Self { qkvz, ba, scan: scan.with_conv(conv)?.with_norm(norm)?, out_proj, heads })
     }
 
     pub fn forward(&self, x: &Tensor, state: Recurrent) -> Result<Tensor> {
         let (ba, qkvz) = (self.ba.forward(x)?, self.qkvz.forward(x)?);
-        let (channels, count) = (self.sizes.channels(), self.sizes.heads.value_heads);
+        let (channels, count) = (self.heads.channels(), self.heads.value_heads);
         let (qkv, z) =
-            (qkvz.narrow(1, 0, channels)?, qkvz.narrow(1, channels, self.sizes.values())?);
+            (qkvz.narrow(1, 0, channels)?, qkvz.narrow(1, channels, self.heads.values())?);
         let (b, a) = (ba.narrow(1, 0, count)?, ba.narrow(1, count, count)?);
         let input = ScanInput::delta_rule(&qkv, &a, &b).with_gate(&z);
         self.scan.forward(input, state)?.apply(&self.out_proj)

@@ -3,7 +3,7 @@
 use crate::QuantLinear;
 use crate::models::architecture::{Mamba2Config, ScanSizes};
 use crate::models::loader::Loader;
-use crate::ops::{GatedNorm, Recurrent, Scan, ScanInput, ShortConv};
+use crate::ops::{GatedNorm, Recurrent, Scan, ScanHeads, ScanInput, ShortConv};
 use candle_core::{Result, Tensor};
 
 #[derive(Debug)]
@@ -12,13 +12,13 @@ pub(crate) struct Mamba2 {
     in_proj: QuantLinear,
     pub scan: Scan,
     out_proj: QuantLinear,
-    sizes: ScanSizes,
+    heads: ScanHeads,
 }
 
 impl Mamba2 {
     pub fn load(config: Mamba2Config, layer: &Loader) -> Result<Self> {
-        let (at, sizes @ ScanSizes { heads, taps }) = (layer.at("mixer"), config.sizes);
-        let (channels, values, count) = (sizes.channels(), sizes.values(), heads.value_heads);
+        let (at, ScanSizes { heads, taps }) = (layer.at("mixer"), config.sizes);
+        let (channels, values, count) = (heads.channels(), heads.values(), heads.value_heads);
         let (hidden, bias) = (at.model.hidden_size, config.projection_bias);
         let in_proj = at.linear(hidden, &[("in_proj", values + channels + count)], bias)?;
         let out_proj = at.linear(values, &[("out_proj", hidden)], bias)?;
@@ -36,14 +36,14 @@ impl Mamba2 {
                 .with_step_limits(least, most)?
                 .with_conv(conv)?
                 .with_norm(GatedNorm::after_gate(&weight, heads.key_heads, eps)?)?;
-        Ok(Self { in_proj, scan, out_proj, sizes })
+        Ok(Self { in_proj, scan, out_proj, heads })
     }
 
     pub fn forward(&self, x: &Tensor, state: Recurrent) -> Result<Tensor> {
         let (all, values, channels) =
-            (x.apply(&self.in_proj)?, self.sizes.values(), self.sizes.channels());
+            (x.apply(&self.in_proj)?, self.heads.values(), self.heads.channels());
         let (z, xbc) = (all.narrow(1, 0, values)?, all.narrow(1, values, channels)?);
-        let dt = all.narrow(1, values + channels, self.sizes.heads.value_heads)?;
+        let dt = all.narrow(1, values + channels, self.heads.value_heads)?;
         self.scan.forward(ScanInput::mamba2(&xbc, &dt).with_gate(&z), state)?.apply(&self.out_proj)
     }
 

@@ -3,7 +3,7 @@
 use crate::cpu;
 #[cfg(feature = "cuda")]
 use crate::cuda;
-use crate::ops::host::Locked;
+use crate::ops::host::words;
 use crate::ops::{check, zeros};
 use candle_core::{DType, Result, Shape, Tensor, bail};
 use std::cell::Cell;
@@ -62,7 +62,6 @@ pub(crate) struct Spans {
 
 impl Spans {
     pub(super) fn on_cpu(&self) -> Result<Vec<cpu::Span>> {
-        let words = |tensor| Ok::<_, candle_core::Error>(Locked::new(tensor).slice()?.to_vec());
         Ok(cpu::Span::all(&words(&self.starts)?, &words(&self.before)?, &words(&self.saves)?))
     }
 

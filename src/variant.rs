@@ -56,6 +56,10 @@ pub(crate) struct Tuning {
     pub low_latency: bool,
     /// `gemv=0|1`: the kernel for a few tokens.
     pub gemv: Option<bool>,
+    /// `matvec=0|1`: the kernels for one or two tokens.
+    pub matvec: Option<bool>,
+    /// `fuse=0|1`: in a graph, a kernel does the work of a small one before it.
+    pub fuse: Option<bool>,
     /// `tokens=8|16|32|64|128`: tokens in a tile.
     pub tokens: Option<usize>,
     /// `width=64|128|160|192|256`: weight rows in a tile.
@@ -104,6 +108,8 @@ impl Tuning {
                 ("fp8", Ok(flag @ 0..=1)) => tuning.fp8 = Some(flag == 1),
                 ("fold", Ok(flag @ 0..=1)) => tuning.fold = Some(flag == 1),
                 ("gemv", Ok(flag @ 0..=1)) => tuning.gemv = Some(flag == 1),
+                ("matvec", Ok(flag @ 0..=1)) => tuning.matvec = Some(flag == 1),
+                ("fuse", Ok(flag @ 0..=1)) => tuning.fuse = Some(flag == 1),
                 ("latency", Ok(flag @ 0..=1)) => tuning.low_latency = flag == 1,
                 ("pair", Ok(flag @ 0..=1)) => tuning.paired = Some(flag == 1),
                 ("tma", Ok(flag @ 0..=1)) => tuning.tma = Some(flag == 1),

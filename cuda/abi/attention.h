@@ -89,6 +89,8 @@ struct RopeAndCache {
   // Queries are multiplied by `1 + growth * ln(1 + position / growth_period)`, unless that is 0.
   int32_t growth_period;
   float growth;
+  // Every run of eight channels is aligned, and lies on one side of each edge of the rotation.
+  int32_t is_vectorized;
 };
 
 // Consecutive tokens of one sequence.
@@ -138,6 +140,13 @@ struct Attend {
   float value_scale;
 };
 
+// Both in one launch, for a step of one token and a 16-bit cache with values. The copies are the
+// whole heads of the keys, the values and the queries, in that order, and are vectorized.
+struct RopeAndAttend {
+  RopeAndCache rope;
+  Attend attend;
+};
+
 extern "C" {
 
 extern cudaError_t fp8_store_rows(const StoreRows *args, const Queue *queue);
@@ -147,6 +156,8 @@ extern cudaError_t fp8_load_rows(const LoadRows *args, const Queue *queue);
 extern cudaError_t fp8_rope_and_cache(const RopeAndCache *args, const Queue *queue);
 
 extern cudaError_t fp8_attend_decode(const Attend *args, const Queue *queue);
+
+extern cudaError_t fp8_rope_and_attend(const RopeAndAttend *args, const Queue *queue);
 
 extern cudaError_t fp8_attend_flash_mma(const Attend *args, const Queue *queue);
 

@@ -4,6 +4,7 @@
 #include "abi/common.h"
 #include "abi/gate.h"
 #include "abi/gemm.h"
+#include "abi/matvec.h"
 #include "abi/moe.h"
 #include "abi/quantize.h"
 #include "abi/recurrent.h"
@@ -72,7 +73,7 @@ OFFSET(HeadCopy, eps, 56);
 OFFSET(HeadCopy, rotates, 60);
 OFFSET(HeadCopy, to_cache, 64);
 OFFSET(HeadCopy, grows, 68);
-SIZE(RopeAndCache, 408);
+SIZE(RopeAndCache, 416);
 OFFSET(RopeAndCache, copies, 0);
 OFFSET(RopeAndCache, queries, 360);
 OFFSET(RopeAndCache, frequencies, 368);
@@ -84,6 +85,7 @@ OFFSET(RopeAndCache, interleaved, 392);
 OFFSET(RopeAndCache, amplitude, 396);
 OFFSET(RopeAndCache, growth_period, 400);
 OFFSET(RopeAndCache, growth, 404);
+OFFSET(RopeAndCache, is_vectorized, 408);
 SIZE(QueryTile, 8);
 OFFSET(QueryTile, first_query, 0);
 OFFSET(QueryTile, queries, 4);
@@ -114,6 +116,9 @@ OFFSET(Attend, sms, 128);
 OFFSET(Attend, releasing_lanes, 132);
 OFFSET(Attend, is_fp8, 136);
 OFFSET(Attend, value_scale, 140);
+SIZE(RopeAndAttend, 560);
+OFFSET(RopeAndAttend, rope, 0);
+OFFSET(RopeAndAttend, attend, 416);
 SIZE(ChipLimits, 12);
 OFFSET(ChipLimits, shared_bytes, 0);
 OFFSET(ChipLimits, cluster_blocks, 4);
@@ -249,6 +254,28 @@ OFFSET(Gemm, tokens, 56);
 OFFSET(Gemm, out, 104);
 OFFSET(Gemm, schedule, 200);
 OFFSET(Gemm, stream_k, 296);
+SIZE(Matvec, 184);
+OFFSET(Matvec, weights, 0);
+OFFSET(Matvec, x, 56);
+OFFSET(Matvec, out, 64);
+OFFSET(Matvec, tokens, 160);
+OFFSET(Matvec, row_bytes, 164);
+OFFSET(Matvec, strips, 168);
+OFFSET(Matvec, shared_bytes, 172);
+OFFSET(Matvec, pdl_lead, 176);
+SIZE(DenseMatvec, 256);
+OFFSET(DenseMatvec, matvec, 0);
+OFFSET(DenseMatvec, norm, 184);
+SIZE(ExpertMatvec, 312);
+OFFSET(ExpertMatvec, matvec, 0);
+OFFSET(ExpertMatvec, route, 184);
+OFFSET(ExpertMatvec, shared_output, 256);
+OFFSET(ExpertMatvec, shared_gate, 264);
+OFFSET(ExpertMatvec, first_expert, 288);
+OFFSET(ExpertMatvec, experts, 292);
+OFFSET(ExpertMatvec, shared_experts, 296);
+OFFSET(ExpertMatvec, shared_type, 300);
+OFFSET(ExpertMatvec, weight_on_input, 304);
 SIZE(Route, 72);
 OFFSET(Route, logits, 0);
 OFFSET(Route, bias, 8);

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "attention/merge.cuh"
+#include "attention/new_token.cuh"
 #include "attention/split_kv.cuh"
 #include "attention/tile_ring.cuh"
 
@@ -15,13 +16,14 @@ constexpr int kWarps = 4, kThreads = 32 * kWarps, kHeadTile = 16;
 // The tiles that a block asks L2 for before it waits for the new keys.
 constexpr int kPrefetchedTiles = 3;
 
-// In a latent cache (MLA) the values are the first channels of the keys.
+// In a latent cache (MLA) the values are the first channels of the keys. With `kDoesRope` the kernel
+// takes a `RopeAndAttend`.
 template <class Number, int kKeyCount, int kKeyChannels, int kValueChannels, bool kIsLatent,
-          bool kIsFp8>
+          bool kIsFp8, bool kDoesRope = false>
 struct Shared {
   using T = Number;
   static constexpr int kKeys = kKeyCount, kKeyWidth = kKeyChannels, kValueWidth = kValueChannels;
-  static constexpr bool kLatent = kIsLatent, kFp8 = kIsFp8;
+  static constexpr bool kLatent = kIsLatent, kFp8 = kIsFp8, kRope = kDoesRope;
   static constexpr int kStages = kKeyWidth == 64 ? 4 : 2;
 
   // A wider query would not fit a warp's registers, so two warps halve its channels.
@@ -29,10 +31,12 @@ struct Shared {
   using QueryFragments = uint32_t[kKeyWidth / 16 / kParts][4];
 
   using Ring = TileRing<T, kKeys, kKeyWidth, kStages, kFp8>;
+  using Token = std::conditional_t<kRope, NewToken<T, kKeyWidth, kThreads>, CachedToken>;
 
   Ring rings[kLatent ? 1 : 2];
   KvTile<T, kHeadTile, kKeyWidth> q;
   float scores[kParts][kHeadTile][kKeys + 8];  // The padding spreads four rows over all banks.
+  typename Token::Shared token;
 
   DEVICE Ring& keys() { return rings[0]; }
   DEVICE Ring& values() { return rings[kLatent ? 0 : 1]; }
@@ -74,7 +78,8 @@ __host__ DEVICE int head_tiles(const Attend& p) {
 }
 
 template <class Shared>
-__global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__ Attend p) {
+__global__ void __launch_bounds__(kThreads)
+    attend_split(const __grid_constant__ Attend p, const __grid_constant__ RopeAndCache rope) {
   using T = typename Shared::T;
   constexpr int kKeys = Shared::kKeys, kStages = Shared::kStages;
   constexpr int kOwnCols = Shared::kValueWidth / kWarps;
@@ -124,12 +129,22 @@ __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__
   for (int stage = 0; stage < kStages; ++stage) first_rows[stage] = row_of(begin + stage);
   int64_t next_row = row_of(begin + kStages);
   const int64_t first_out = int64_t{query.token} * p.heads + first_head;
+  const int last_tile = query.position / kKeys;
+  const typename Shared::Token token(rope, query, shared.token, shared.q);
+  if (Shared::kRope) __syncthreads();
   pdl_wait();
 
-  shared.q.template load<kThreads>(static_cast<const T*>(p.q) + first_out * p.key_width, heads,
-                                   p.key_width);
+  if (!Shared::kRope) {
+    shared.q.template load<kThreads>(static_cast<const T*>(p.q) + first_out * p.key_width, heads,
+                                     p.key_width);
+  }
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) load(begin + stage, first_rows[stage]);
+  if constexpr (Shared::kRope) {
+    token.finish({kv_head, first_head, min(heads, kHeadTile), end > last_tile,
+                  split == splits.first, skipped_heads == 0},
+                 shared.q);
+  }
   cp_async_wait<kStages - 1>();
   __syncthreads();
   typename Shared::QueryFragments q;
@@ -145,9 +160,15 @@ __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__
       for (auto& ring : shared.rings) ring.template widen<kThreads>(stage, rows_of(tile));
       __syncthreads();
     }
+    if constexpr (Shared::kRope) {
+      if (tile == last_tile) {
+        token.put(query.position % kKeys, shared.keys()[stage], shared.values()[stage]);
+        __syncthreads();
+      }
+    }
     float scores[kKeys / 2];
     score_tile(shared, stage, q, scores);
-    if (tile == visible.first || tile == query.position / kKeys) {
+    if (tile == visible.first || tile == last_tile) {
       mask_scores(scores, tile * kKeys, {query.position, query.position}, p.window);
     }
     softmax.exponentiate(scores);
@@ -187,26 +208,37 @@ __global__ void __launch_bounds__(kThreads) attend_split(const __grid_constant__
 }
 
 template <class Shared>
-cudaError_t launch_decode(const Attend& p, const Queue& queue) {
+cudaError_t launch_decode(const Attend& p, const RopeAndCache& rope, const Queue& queue) {
   const unsigned blocks = (p.splits + p.query_count) * p.kv_heads * head_tiles(p);
   const cudaError_t status =
-      launch<attend_split<Shared>>({blocks, kThreads, sizeof(Shared)}, queue, p);
+      launch<attend_split<Shared>>({blocks, kThreads, sizeof(Shared)}, queue, p, rope);
   if (status || p.splits == 0) return status;
   return launch_merge<typename Shared::T, Shared::kKeys>(p, queue);
 }
 
+// A head that is narrower than its kernel is padded with zeros in shared memory.
+template <class T, bool kFp8, bool kRope>
+cudaError_t launch_by_width(const Attend& p, const RopeAndCache& rope, const Queue& queue) {
+  const int width = std::max(p.key_width, p.value_width);
+  if (width <= 64) return launch_decode<Shared<T, 64, 64, 64, false, kFp8, kRope>>(p, rope, queue);
+  if (width <= 128) return launch_decode<Shared<T, 64, 128, 128, false, kFp8, kRope>>(p, rope, queue);
+  if (width <= 256) return launch_decode<Shared<T, 32, 256, 256, false, kFp8, kRope>>(p, rope, queue);
+  return launch_decode<Shared<T, 16, 512, 512, false, kFp8, kRope>>(p, rope, queue);
+}
+
 }  // namespace
 
-// A head that is narrower than its kernel is padded with zeros in shared memory.
 extern "C" cudaError_t fp8_attend_decode(const Attend* p, const Queue* queue) {
   return with_cache_type(*p, [&](auto tag, auto is_fp8) {
     using T = decltype(tag);
     constexpr bool kFp8 = decltype(is_fp8)::value;
-    const int width = std::max(p->key_width, p->value_width);
-    if (!p->values) return launch_decode<Shared<T, 32, 576, 512, true, kFp8>>(*p, *queue);
-    if (width <= 64) return launch_decode<Shared<T, 64, 64, 64, false, kFp8>>(*p, *queue);
-    if (width <= 128) return launch_decode<Shared<T, 64, 128, 128, false, kFp8>>(*p, *queue);
-    if (width <= 256) return launch_decode<Shared<T, 32, 256, 256, false, kFp8>>(*p, *queue);
-    return launch_decode<Shared<T, 16, 512, 512, false, kFp8>>(*p, *queue);
+    return p->values ? launch_by_width<T, kFp8, false>(*p, {}, *queue)
+                     : launch_decode<Shared<T, 32, 576, 512, true, kFp8>>(*p, {}, *queue);
+  });
+}
+
+extern "C" cudaError_t fp8_rope_and_attend(const RopeAndAttend* p, const Queue* queue) {
+  return with_half_type(p->attend.dtype, [&](auto tag) {
+    return launch_by_width<decltype(tag), false, true>(p->attend, p->rope, *queue);
   });
 }

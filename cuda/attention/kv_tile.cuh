@@ -37,6 +37,11 @@ struct alignas(128) KvTile {
     }
   }
 
+  // Eight channels from a multiple of eight on.
+  DEVICE T* channels(int row, int col) {
+    return reinterpret_cast<T*>(panels[col / 64] + swizzled(row, col / 8 % 8));
+  }
+
   // Rows `first_row` to `first_row + 16` as A operands. With two parts, a part is every other run
   // of 32 channels.
   template <int kParts = 1>

@@ -24,7 +24,7 @@ struct TileRing {
     tiles[stage].template load<kThreads>(start(from), from.rows, from.width - from.skipped, from.width);
   }
 
-  DEVICE const auto& operator[](int stage) const { return tiles[stage]; }
+  DEVICE auto& operator[](int stage) { return tiles[stage]; }
 
  private:
   static DEVICE const T* start(const CachedTile& from) {

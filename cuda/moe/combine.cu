@@ -1,42 +1,21 @@
 // The end of a MoE layer: adds up each token's rows, in the order of its choices.
-#include "abi/moe.h"
 #include "common/launch.cuh"
-#include "common/numbers.cuh"
+#include "moe/shared_gate.cuh"
 
 namespace {
 
 constexpr int kThreads = 128, kCols = 8, kRowsInFlight = 8;
 
-// The sigmoid of the token's dot product with the gate, in every thread. Each block of a token
-// works it out for itself, which costs less than a launch.
-DEVICE float shared_expert_weight(const Combine& p, int64_t token) {
-  __shared__ float of_warp[kThreads / 32];
-  float sum = 0;
-  with_float_type(p.shared_gate.dtype, [&](auto tag) {
-    const auto* x = static_cast<const decltype(tag)*>(p.shared_gate.tokens) + token * p.cols;
-#pragma unroll 16
-    for (int col = threadIdx.x; col < p.cols; col += kThreads) {
-      sum = fmaf(float(__ldcg(x + col)), __ldg(p.shared_gate.weight + col), sum);
-    }
-  });
-  sum = warp_sum(sum);
-  if (lane_id() == 0) of_warp[threadIdx.x / 32] = sum;
-  __syncthreads();
-  float logit = p.shared_gate.bias;
-  for (float part : of_warp) logit += part;
-  return 1 / (1 + expf(-logit));
-}
-
 template <class Row>
 __global__ void __launch_bounds__(kThreads) combine(const Combine p) {
   // Routed experts first. Null for one that is held elsewhere.
   __shared__ const Row* rows[kThreads];
-  __shared__ float weights[kThreads];
+  __shared__ float weights[kThreads], of_warp[kThreads / 32];
   pdl_launch_dependents();
   const int64_t token = blockIdx.x;
   const int slots = p.top_k + p.shared_experts, count = slots + (p.shared_output != nullptr);
   // The plan and the layer's input are older than the GEMM before this kernel.
-  const float shared_weight = p.shared_gate.weight ? shared_expert_weight(p, token) : 1;
+  const float shared_weight = shared_expert_weight(p.shared_gate, token, p.cols, of_warp);
   if (const int choice = threadIdx.x; choice < count) {
     const bool is_slot = choice < slots, is_routed = choice < p.top_k;
     const int64_t row = is_slot ? __ldcg(p.slot_row + token * slots + choice) : token;

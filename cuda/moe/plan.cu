@@ -16,7 +16,8 @@ DEVICE void route_tokens(const Route& p, uint32_t* ids, uint32_t* shared) {
   TokenRouter<kEach> router(p, shared + warp * router_words(p));
 #pragma unroll 1
   for (int token = blockIdx.x * warps + warp; token < p.tokens; token += gridDim.x * warps) {
-    router.route(token, ids);
+    const int64_t first = int64_t{token} * p.top_k;
+    router.route(token, ids + first, p.weights + first);
   }
 }
 

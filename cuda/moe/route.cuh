@@ -35,12 +35,12 @@ class TokenRouter {
         shared_keys_(shared + p.experts),
         group_keys_(shared + 2 * p.experts) {}
 
-  // Writes the token's weights and ids.
-  DEVICE void route(int64_t token, uint32_t* ids) {
+  // Writes the token's `top_k` ids and weights.
+  DEVICE void route(int64_t token, uint32_t* ids, float* weights) {
     // Passing over a NaN would hide a damaged router, which has lost that expert.
     const float factor = score(token) ? NAN : p_.scaling_factor;
     if (p_.kept_groups < p_.groups) exclude_weak_groups();
-    choose(token, factor, ids);
+    choose(factor, ids, weights);
     __syncwarp();
   }
 
@@ -114,7 +114,7 @@ class TokenRouter {
     });
   }
 
-  DEVICE void choose(int64_t token, float factor, uint32_t* ids) {
+  DEVICE void choose(float factor, uint32_t* ids, float* weights) {
     uint32_t chosen[2] = {};  // Lane l keeps choices l and l + 32.
 #pragma unroll 1
     for (int choice = 0; choice < p_.top_k; ++choice) {
@@ -135,9 +135,8 @@ class TokenRouter {
     for (int choice = lane_id(); choice < p_.top_k; choice += 32) {
       const uint32_t expert = choice < 32 ? chosen[0] : chosen[1];
       const float score = scores_[expert];
-      ids[token * p_.top_k + choice] = expert;
-      p_.weights[token * p_.top_k + choice] =
-          (p_.renormalize && sum > 0 ? score / sum : score) * factor;
+      ids[choice] = expert;
+      weights[choice] = (p_.renormalize && sum > 0 ? score / sum : score) * factor;
     }
   }
 

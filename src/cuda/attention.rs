@@ -4,6 +4,7 @@ use super::abi::{self, Type};
 use super::batch::Batch;
 use super::cache::Pages;
 use super::call::Call;
+use super::graph::Prologue;
 use crate::format::{KvShape, Side};
 use candle_core::{CudaDevice, CudaStorage, Result, Tensor};
 
@@ -111,6 +112,28 @@ impl Attention<'_> {
             ..args
         };
         // SAFETY: there are partial sums for as many splits as the kernel can make.
-        unsafe { call.launch(abi::fp8_attend_decode, &args) }
+        unsafe {
+            match call.offered() {
+                Some(Prologue::RopeAndCache(rope)) if can_run(&rope, &args) => {
+                    let both = abi::RopeAndAttend { rope: *rope, attend: args };
+                    call.launch_fused(abi::fp8_rope_and_attend, &both)
+                }
+                _ => call.launch(abi::fp8_attend_decode, &args),
+            }
+        }
     }
+}
+
+/// Whether `rope` is what [`abi::RopeAndAttend`] asks for, and makes the inputs of `attend`.
+fn can_run(rope: &abi::RopeAndCache, attend: &abi::Attend) -> bool {
+    let whole_heads = [
+        (attend.keys, attend.kv_heads, attend.key_width),
+        (attend.values, attend.kv_heads, attend.value_width),
+        (attend.q, attend.heads, attend.key_width),
+    ];
+    let copies = rope.copies[..rope.copy_count as usize].iter();
+    (rope.query_count, attend.tokens) == (1, 1)
+        && (rope.queries, rope.dtype) == (attend.queries, attend.dtype)
+        && rope.is_vectorized != 0
+        && copies.map(|copy| (copy.out, copy.heads, copy.width)).eq(whole_heads)
 }

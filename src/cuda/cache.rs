@@ -3,6 +3,7 @@
 use super::abi::{self, Pointer};
 use super::batch::Batch;
 use super::call::Call;
+use super::graph::Prologue;
 use crate::format::{Fp8Rows, KvShape, QueryGrowth, Rotation, Side};
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 
@@ -101,16 +102,29 @@ pub(crate) fn rope_and_cache(
                 .map_or((q, q_width), |side| (outs[side as usize], pages.shape.width(side)));
             *args = copy.args(call, out, copy.side.is_some() && !is_fp8)?;
         }
+        args.is_vectorized = is_vectorized(&args).into();
         // SAFETY: the op checked that each copy fits its heads, and that the pages are in the pool.
         unsafe {
             call.launch(abi::fp8_rope_and_cache, &args)?;
             if is_fp8 {
-                call.launch(abi::fp8_store_rows, &abi::StoreRows { rows: outs, ..store })
-            } else {
-                Ok(())
+                return call.launch(abi::fp8_store_rows, &abi::StoreRows { rows: outs, ..store });
             }
         }
+        let norms = copies.iter().filter_map(|copy| Some(copy.norm?.0));
+        let inputs = copies.iter().map(|copy| copy.source).chain(norms);
+        let inputs = inputs.chain(rope.map(|(_, frequencies)| frequencies));
+        call.offer(|| (Prologue::RopeAndCache(args.into()), inputs.cloned().collect()));
+        Ok(())
     })
+}
+
+fn is_vectorized(args: &abi::RopeAndCache) -> bool {
+    let is_aligned = |copy: &abi::HeadCopy| {
+        (copy.source | copy.out | copy.norm).is_multiple_of(16)
+            && (copy.token_stride | copy.head_stride) % 8 == 0
+            && (copy.width | copy.out_width | copy.first_col) % 8 == 0
+    };
+    args.pairs % 8 == 0 && args.copies.iter().all(is_aligned)
 }
 
 fn fp8_pool(bytes: Pointer, Fp8Rows { width, scale }: Fp8Rows) -> abi::Fp8Pool {

@@ -3,7 +3,7 @@
 use super::abi::{self, Pointer};
 use super::chip::Chip;
 use super::ffi::{self, Launcher};
-use super::graph::note_own_launches;
+use super::graph::{self, Prologue, note_own_launches};
 use super::storage::with_storage;
 use crate::tensor::Operand;
 use crate::variant::Tuning;
@@ -269,6 +269,33 @@ impl Call {
         let launch = || unsafe { launcher(args, &queue) };
         let status = note_own_launches(&self.stream, queue.dependent != 0, launch);
         ffi::check(std::any::type_name::<Args>(), status)
+    }
+
+    /// In a graph, lets the next op run the kernel that was just launched as its own prologue.
+    /// `make` gives its arguments, and every tensor that it reads and that may soon be freed.
+    pub fn offer(&self, make: impl FnOnce() -> (Prologue, Vec<Tensor>)) {
+        if self.scratch.is_some() && self.tuning.fuse.unwrap_or(true) {
+            graph::offer(&self.stream, make);
+        }
+    }
+
+    /// What the op before has offered, if that was the last work to be queued.
+    pub fn offered(&self) -> Option<Prologue> {
+        self.scratch.and_then(|_| graph::offered(&self.stream))
+    }
+
+    /// [`Self::launch`] for a kernel that also does what was [`Self::offered`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::launch`].
+    pub unsafe fn launch_fused<Args>(
+        &mut self,
+        launcher: Launcher<Args>,
+        args: &Args,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.launch(launcher, args) }.map(|()| graph::note_fusion(&self.stream))
     }
 
     pub fn record(&self, event: &CudaEvent) -> Result<()> {

@@ -16,7 +16,7 @@ use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 pub(crate) struct Mlp {
     pub(super) device: CudaDevice,
     experts: usize,
-    activation: FusedActivation,
+    pub(super) activation: FusedActivation,
     /// The rows of gate and up alternate, so that one thread has both.
     pub(super) gate_up: Product,
     pub(super) down: Product,

@@ -15,6 +15,7 @@ mod gemv;
 mod graph;
 mod heuristics;
 mod linear;
+mod matvec;
 mod mlp;
 mod moe;
 mod product;

@@ -3,7 +3,9 @@
 use super::abi::{self, Pointer};
 use super::call::Call;
 use super::heuristics::{GemmKernel, ProblemShape};
+use super::matvec::{Matvec, Work, knob};
 use super::mlp::Mlp;
+use super::product::Product;
 use super::route::Router;
 use crate::format::Dispatch;
 use candle_core::{CudaStorage, DType, Result, Tensor};
@@ -48,6 +50,10 @@ impl Mlp {
             shape.group_rows = tokens * dispatch.top_k;
         }
         Call::produce(&self.device, (dtype, x.elem_count()), |call, out| {
+            if let Some(matvecs) = self.matvecs(call, tokens, dispatch, x.dtype()) {
+                let out = abi::Output::new(out, dtype);
+                return self.run_matvecs(call, matvecs, x, (routes, dispatch, shared), out);
+            }
             let mut gemms = self.gemms(call, shape, None);
             let mut plan = routes.plan(call, tokens, dispatch)?;
             gemms.tiles.list_by(call, |call, tiles, tile_count, tiling| {
@@ -88,6 +94,68 @@ impl Mlp {
         })
     }
 
+    /// The two products, if each token is best multiplied by its experts alone.
+    fn matvecs(
+        &self,
+        call: &Call,
+        tokens: usize,
+        Dispatch { top_k, experts, shared, .. }: Dispatch,
+        dtype: DType,
+    ) -> Option<[Matvec; 2]> {
+        let slots = top_k + shared;
+        let pays = tokens <= knob("MV_MOE_TOKENS", 2);
+        let is_possible = slots <= abi::MATVEC_STRIPS
+            && experts <= abi::MATVEC_EXPERTS
+            && abi::Activation::from(self.activation).is_fused()
+            && self.down.weights.cols().is_multiple_of(8);
+        let matvec = |product: &Product, work| {
+            Matvec::new((&call.chip, &call.tuning), product.weights.tiles(), tokens, work)
+                .filter(|_| pays && is_possible && product.quantizer.is_one_term(dtype))
+        };
+        Some([
+            matvec(&self.gate_up, Work::Up { slots })?,
+            matvec(&self.down, Work::Down { slots })?,
+        ])
+    }
+
+    fn run_matvecs(
+        &self,
+        call: &mut Call,
+        [up, down]: [Matvec; 2],
+        x: &Tensor,
+        (routes, dispatch, shared): (&Routes, Dispatch, &SharedExpert),
+        out: abi::Output,
+    ) -> Result<()> {
+        let (tokens, width) = (x.elem_count() / self.down.weights.rows(), self.down.weights.cols());
+        let input = abi::InputRows::new(call.source(&x.into())?, abi::Rows::all(tokens));
+        let input =
+            self.gate_up.quantizer.prepare(call, input, None, GemmKernel::Gemv, x.dtype())?;
+        let rows = tokens * (dispatch.top_k + dispatch.shared);
+        let inner = abi::Tokens::new(call.scratch(2 * rows * width), rows, 2 * width, 1);
+        let activated = abi::Output {
+            activation: self.activation.into(),
+            ..abi::Output::new(inner.data, DType::BF16)
+        };
+        let first = abi::ExpertMatvec {
+            matvec: up.args(&input, self.gate_up.with_bias(call, activated)?),
+            route: routes.args(call, tokens, dispatch.top_k)?,
+            shared_output: call.read_optional(shared.output)?,
+            shared_type: shared.output.map_or(DType::F32, Tensor::dtype).into(),
+            shared_gate: shared.gate_args(call, x)?,
+            first_expert: dispatch.first as i32,
+            experts: dispatch.held as i32,
+            shared_experts: dispatch.shared as i32,
+            weight_on_input: dispatch.weight_on_input.into(),
+        };
+        let matvec = down.args(&inner, self.down.with_bias(call, out)?);
+        // SAFETY: `inner` has a row for every slot, and `out` and the shared expert's output are as
+        // large as `x`. The kernels skip the ids of experts that are not held here.
+        unsafe {
+            call.launch(abi::fp8_experts_up, &first)?;
+            call.launch(abi::fp8_experts_down, &abi::ExpertMatvec { matvec, ..first })
+        }
+    }
+
     /// The first GEMM's token operand, and the routing weights that its epilogue has yet to apply.
     fn routed_tokens(
         &self,
@@ -125,24 +193,27 @@ impl Mlp {
 }
 
 impl Routes<'_> {
-    /// The plan's arguments, but for its list of tiles.
-    fn plan(&self, call: &mut Call, tokens: usize, dispatch: Dispatch) -> Result<abi::Plan> {
-        let bytes = 4 * tokens * (dispatch.top_k + dispatch.shared);
-        let route = match self {
+    fn args(&self, call: &mut Call, tokens: usize, top_k: usize) -> Result<abi::Route> {
+        match self {
             Self::Logits(router) => {
-                let (weights, ids) = (call.scratch(bytes), call.scratch(bytes));
-                router.args(call, weights, ids)?
+                let [weights, ids] = [(); 2].map(|()| call.scratch(4 * tokens * top_k));
+                router.args(call, weights, ids)
             }
-            Self::Given { ids, weights } => abi::Route {
+            Self::Given { ids, weights } => Ok(abi::Route {
                 ids: call.read(ids)?,
                 weights: call.read(weights)?,
                 tokens: tokens as i32,
-                top_k: dispatch.top_k as i32,
+                top_k: top_k as i32,
                 ..Default::default()
-            },
-        };
+            }),
+        }
+    }
+
+    /// The plan's arguments, but for its list of tiles.
+    fn plan(&self, call: &mut Call, tokens: usize, dispatch: Dispatch) -> Result<abi::Plan> {
+        let bytes = 4 * tokens * (dispatch.top_k + dispatch.shared);
         Ok(abi::Plan {
-            route,
+            route: self.args(call, tokens, dispatch.top_k)?,
             source_row: call.scratch(bytes),
             groups: call.scratch(bytes),
             row_weights: if dispatch.weight_on_input { call.scratch(bytes) } else { 0 },

@@ -5,6 +5,7 @@ use super::call::Call;
 use super::ffi::Launcher;
 use super::fold::Fold;
 use super::heuristics::{Fp8Tokens, GemmKernel, Heuristics, ProblemShape, Tiling};
+use super::matvec::{Matvec, Work};
 use super::schedule::{Limits, Scheduler};
 use super::tokens::InputQuantizer;
 use super::weights::{Part, WIDEST_TILE, Weights};
@@ -155,6 +156,10 @@ impl Product {
         quantize.prefetching(scheduler.prefetch()).launch(call)
     }
 
+    pub fn with_bias(&self, call: &mut Call, out: abi::Output) -> Result<abi::Output> {
+        Ok(abi::Output { bias: call.read_optional(self.bias.as_ref())?, ..out })
+    }
+
     /// # Safety
     ///
     /// `tokens` is an operand for `kernel`, as wide as the weights. It and `out` have every row that
@@ -172,7 +177,16 @@ impl Product {
             Some(fold) if kernel.takes_fp8() => fold.launch(call)?,
             _ => *self.weights.tiles(),
         };
-        let out = abi::Output { bias: call.read_optional(self.bias.as_ref())?, ..out };
+        let out = self.with_bias(call, out)?;
+        let Heuristics { chip, tuning, shape } = &tiles.heuristics;
+        if shape.is_dense
+            && !kernel.takes_fp8()
+            && (tokens.terms, tokens.row_scales) == (1, 0)
+            && let Some(matvec) = Matvec::new((chip, tuning), &weights, shape.rows, Work::Dense)
+        {
+            // SAFETY: the caller vouches for it.
+            return unsafe { matvec.launch(call, &tokens, out) };
+        }
         let unsplit = blocks.is_some() || out.completed != 0;
         let limits = Limits { wide: out.dtype == abi::Type::E4M3, unsplit, blocks };
         let may_truncate =

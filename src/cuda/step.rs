@@ -2,6 +2,7 @@
 
 use super::abi;
 use super::call::Call;
+use super::graph::Prologue;
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 
 /// With a residual and the scale of `x`, the result is the norms and then the sums.
@@ -31,7 +32,10 @@ pub(crate) fn rms_norm(
             eps,
         };
         // SAFETY: the op checked the shapes, and there are sums only with a residual.
-        unsafe { call.launch(abi::fp8_rms_norm, &args) }
+        unsafe { call.launch(abi::fp8_rms_norm, &args) }?;
+        let inputs = [&matrix, weight].into_iter().chain(residual.map(|(residual, _)| residual));
+        call.offer(|| (Prologue::Norm(args), inputs.cloned().collect()));
+        Ok(())
     })
 }
 

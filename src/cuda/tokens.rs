@@ -102,6 +102,11 @@ impl InputQuantizer {
         }
     }
 
+    /// Whether an activation of a model in `dtype` is one BF16 number, unless a kernel wants FP8.
+    pub fn is_one_term(&self, dtype: DType) -> bool {
+        !self.must_round() && self.terms(dtype) == 1
+    }
+
     /// Whether values may be rounded to BF16 on their way to `kernel`.
     pub fn takes_bf16(&self, kernel: GemmKernel, dtype: DType) -> bool {
         self.allows_fp8_error() || (self.recipe(kernel).is_none() && self.terms(dtype) == 1)
@@ -260,7 +265,7 @@ impl abi::Tokens {
         Self { readable_rows: readable_rows as i32, ..Self::new(data, rows, row_bytes, terms) }
     }
 
-    fn new(data: abi::Pointer, rows: usize, row_bytes: usize, terms: usize) -> Self {
+    pub(super) fn new(data: abi::Pointer, rows: usize, row_bytes: usize, terms: usize) -> Self {
         Self {
             data,
             rows: rows as i32,

@@ -60,6 +60,14 @@ impl<'a> Graph<'a> {
     pub fn is_recorded(&self) -> bool {
         self.recording.is_ready()
     }
+
+    /// The kernels and copies of one replay, once there is a graph.
+    pub fn launches(&self) -> Option<usize> {
+        #[cfg(feature = "cuda")]
+        return self.recording.graphs.first().map(|graph| graph.launches);
+        #[cfg(not(feature = "cuda"))]
+        None
+    }
 }
 
 impl fmt::Debug for Graph<'_> {

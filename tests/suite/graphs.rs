@@ -147,13 +147,13 @@ fn check_launches(device: &Device) -> Result<()> {
         let found = [
             launches(&mlp(Auto)?, device)?,
             launches(&mlp(Checkpoint)?, device)?,
-            // The router, the plan, two products and the sum.
+            // The router and two products.
             launches(&moe, device)?,
             launches(&moe.with_shared_expert(mlp(Auto)?), device)?,
         ];
         // Only Hopper's FP8 product can round its own output.
         let rounding = if ops::kernel_variants(device)?[0] == "mma" { 2 } else { 1 };
-        ensure!(found == [2, 2 + rounding, 5, 7], "{activation:?}: {found:?}");
+        ensure!(found == [2, 2 + rounding, 3, 5], "{activation:?}: {found:?}");
     }
     Ok(())
 }

@@ -11,6 +11,8 @@ mod checkpoint;
 mod converted;
 mod faults;
 #[cfg(feature = "cuda")]
+mod fusion;
+#[cfg(feature = "cuda")]
 mod graphs;
 mod layers;
 mod models;

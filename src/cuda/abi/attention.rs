@@ -114,6 +114,8 @@ pub struct RopeAndCache {
     /// Queries are multiplied by `1 + growth * ln(1 + position / growth_period)`, unless that is 0.
     pub growth_period: i32,
     pub growth: f32,
+    /// Every run of eight channels is aligned, and lies on one side of each edge of the rotation.
+    pub is_vectorized: i32,
 }
 
 /// The keys or the values of an FP8 cache.
@@ -150,11 +152,21 @@ pub struct LoadRows {
     pub count: i32,
 }
 
+/// Both in one launch, for a step of one token and a 16-bit cache with values. The copies are the
+/// whole heads of the keys, the values and the queries, in that order, and are vectorized.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RopeAndAttend {
+    pub rope: RopeAndCache,
+    pub attend: Attend,
+}
+
 unsafe extern "C" {
     pub fn fp8_store_rows(args: &StoreRows, queue: &Queue) -> Status;
     pub fn fp8_load_rows(args: &LoadRows, queue: &Queue) -> Status;
     pub fn fp8_rope_and_cache(args: &RopeAndCache, queue: &Queue) -> Status;
     pub fn fp8_attend_decode(args: &Attend, queue: &Queue) -> Status;
+    pub fn fp8_rope_and_attend(args: &RopeAndAttend, queue: &Queue) -> Status;
     pub fn fp8_attend_flash_mma(args: &Attend, queue: &Queue) -> Status;
     pub fn fp8_attend_flash_wgmma(args: &Attend, queue: &Queue) -> Status;
     pub fn fp8_attend_scalar(args: &Attend, queue: &Queue) -> Status;

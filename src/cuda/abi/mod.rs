@@ -11,6 +11,7 @@ mod gate;
 mod gemm;
 #[rustfmt::skip]
 mod layout;
+mod matvec;
 mod moe;
 mod quantize;
 mod recurrent;
@@ -19,8 +20,8 @@ mod step;
 mod weights;
 
 pub(super) use {
-    adapter::*, attention::*, common::*, gate::*, gemm::*, moe::*, quantize::*, recurrent::*,
-    sample::*, step::*, weights::*,
+    adapter::*, attention::*, common::*, gate::*, gemm::*, matvec::*, moe::*, quantize::*,
+    recurrent::*, sample::*, step::*, weights::*,
 };
 
 /// A device address, as cudarc gives it.

@@ -10,10 +10,11 @@
 //! the two is state on the host, such as the offset of a random generator, which a graph would freeze.
 
 mod capture;
+mod launches;
 mod node;
 mod relocation;
 
-pub(super) use capture::note_own_launches;
+pub(super) use launches::{Prologue, note_fusion, note_own_launches, offer, offered};
 
 use super::abi::Pointer;
 use super::call::Buffer;
@@ -63,6 +64,7 @@ impl GraphMemory {
 pub(crate) struct Graph {
     executable: sys::CUgraphExec,
     device: CudaDevice,
+    pub launches: usize,
     result: (Pointer, DType, Shape),
     /// candle keeps what a function uploads with the thread, and the graph may copy from that.
     only_on: Option<ThreadId>,
@@ -118,11 +120,12 @@ impl Graph {
         let (start, dtype, shape) = first.result.clone();
         let start = relocate(start, second.result.0).ok_or_else(|| differs("their result"))?;
         let (executable, device) = (nodes.instantiate()?, device.clone());
-        Ok(Self { executable, device, result: (start, dtype, shape), only_on, _memory: memory })
+        let (launches, result) = (first.nodes.len(), (start, dtype, shape));
+        Ok(Self { executable, device, launches, result, only_on, _memory: memory })
     }
 
     pub fn is_recording(device: &CudaDevice) -> bool {
-        capture::is_open(&device.cuda_stream())
+        launches::is_open(&device.cuda_stream())
     }
 
     pub fn suits_this_thread(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Reads the nodes of one graph, and appends them to another.
 
+use super::launches::Origin;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::result;
 use candle_core::cuda::cudarc::driver::sys::{self, CUgraphNode, CUgraphNodeType, CUresult};
@@ -39,23 +40,18 @@ struct Kernel {
     /// Where each argument begins. cuBLAS passes one buffer, and has none.
     offsets: Vec<usize>,
     bytes: usize,
-    /// For this crate's kernels, whether the launch was dependent.
-    own: Option<bool>,
+    origin: Origin,
 }
 
 impl Node {
     /// # Safety
     ///
     /// `node` has the type `kind`, and its graph outlives the result.
-    pub unsafe fn read(
-        node: CUgraphNode,
-        kind: CUgraphNodeType,
-        own: Option<bool>,
-    ) -> Result<Self> {
+    pub unsafe fn read(node: CUgraphNode, kind: CUgraphNodeType, origin: Origin) -> Result<Self> {
         // SAFETY: each call suits the type of the node.
         unsafe {
             Ok(match kind {
-                CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL => Self::read_kernel(node, own)?,
+                CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL => Self::read_kernel(node, origin)?,
                 CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMCPY => {
                     let copy = query(|to| sys::cuGraphMemcpyNodeGetParams(node, to))?;
                     let device = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE;
@@ -76,7 +72,7 @@ impl Node {
     /// # Safety
     ///
     /// As for [`Self::read`].
-    unsafe fn read_kernel(captured: CUgraphNode, own: Option<bool>) -> Result<Self> {
+    unsafe fn read_kernel(captured: CUgraphNode, origin: Origin) -> Result<Self> {
         let (mut arguments, mut offsets) = (Vec::<u8>::new(), Vec::new());
         // SAFETY: the node has a pointer to each argument, or a list of keys and values that ends.
         let launch = unsafe {
@@ -106,7 +102,8 @@ impl Node {
             }
             launch
         };
-        let kind = Kind::Kernel(Kernel { captured, launch, offsets, bytes: arguments.len(), own });
+        let kind =
+            Kind::Kernel(Kernel { captured, launch, offsets, bytes: arguments.len(), origin });
         Ok(Self { kind, words: bytemuck::pod_collect_to_vec(&arguments) })
     }
 
@@ -142,7 +139,8 @@ impl Node {
     pub fn relocate(&mut self, twin: &Self, to: impl Fn(u64, u64) -> Option<u64>) -> Option<()> {
         (self.extent() == twin.extent()).then_some(())?;
         // The structs of this crate's kernels have padding, which may hold anything.
-        let has_padding = matches!(self.kind, Kind::Kernel(Kernel { own: Some(_), .. }));
+        let has_padding =
+            matches!(self.kind, Kind::Kernel(Kernel { origin: Origin::Own { .. }, .. }));
         for (word, &other) in self.words.iter_mut().zip(&twin.words) {
             *word = to(*word, other).or(has_padding.then_some(*word))?;
         }
@@ -196,7 +194,12 @@ impl Nodes {
         let Some((previous, follows_kernel)) = last else { return Ok(()) };
         let mut edge =
             sys::CUgraphEdgeData { from_port: 0, to_port: 0, type_: 0, reserved: [0; 5] };
-        if follows_kernel && matches!(kind, Kind::Kernel(Kernel { own: Some(true), .. })) {
+        if follows_kernel
+            && matches!(
+                kind,
+                Kind::Kernel(Kernel { origin: Origin::Own { is_dependent: true }, .. })
+            )
+        {
             edge.from_port = sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8;
             edge.type_ = sys::CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8;
         }

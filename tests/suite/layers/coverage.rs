@@ -9,14 +9,28 @@ use crate::reference::route;
 use crate::support::{Cases, for_each_kernel, randn, values};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Module, Tensor};
-use candle_fp8::ActivationPolicy::{self, Auto, Checkpoint};
+use candle_fp8::ActivationPolicy::{self, Auto, Checkpoint, Unquantized};
 use candle_fp8::{MaskedMoe, QuantLinear, Routing, SparseMoe, ops};
 use candle_nn::Activation::Silu;
 
-on_every_device!(few_tokens, many_tokens, wide_tokens, routed_experts, masked_experts);
+on_every_device!(
+    one_or_two_tokens,
+    few_tokens,
+    many_tokens,
+    wide_tokens,
+    routed_experts,
+    masked_experts
+);
 
 const HIDDEN: usize = 288;
 const WIDTH: usize = 160;
+
+/// On a GPU, a block has one strip of rows that wraps its ring, or several that its warps share.
+fn one_or_two_tokens(device: &Device) -> Result<()> {
+    let (loads, is_usual) = ([(1, Unquantized), (2, Auto)], |kernel: &str| !kernel.contains('='));
+    linear_layers(&loads, (39, 100 * 128 + 32), is_usual, device)?;
+    linear_layers(&loads, (9000, 288), is_usual, device)
+}
 
 /// K wraps the deepest ring of stages.
 fn few_tokens(device: &Device) -> Result<()> {
@@ -75,9 +89,14 @@ fn linear_layers(
 fn routed_experts(device: &Device) -> Result<()> {
     let routing = Routing::top_k(2).with_groups(2, 1);
     let mut table = Vec::new();
-    for (scheme, count, policy) in
-        [(BLOCK, 150, Auto), (MXFP4, 70, Auto), (NVFP4, 3, Auto), (PER_TENSOR, 40, Checkpoint)]
-    {
+    for (scheme, count, policy) in [
+        (BLOCK, 150, Auto),
+        (MXFP4, 70, Auto),
+        (NVFP4, 3, Auto),
+        (BLOCK, 1, Auto),
+        (MXFP4, 2, Auto),
+        (PER_TENSOR, 40, Checkpoint),
+    ] {
         let experts = Expert::many(scheme, 4, HIDDEN, WIDTH)?;
         let (x, logits) = (tokens(count, HIDDEN, DType::BF16)?, randn((count, 4), 2)?);
         let routes: Vec<_> =

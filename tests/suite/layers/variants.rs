@@ -28,7 +28,8 @@ const HIDDEN: usize = 160;
 const WIDTH: usize = 288;
 const SILU: MlpActivation = MlpActivation::new(Silu);
 const GPT_OSS: MlpActivation = SILU.with_limit(0.8).with_alpha(1.702).with_up_offset(1.);
-const INPUTS: [(usize, DType); 3] = [(2, DType::F32), (5, DType::BF16), (140, DType::BF16)];
+const INPUTS: [(usize, DType); 4] =
+    [(1, DType::BF16), (2, DType::F32), (5, DType::BF16), (140, DType::BF16)];
 
 type Route = Vec<(usize, f64)>;
 

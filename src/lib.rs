@@ -14,6 +14,7 @@
 //! | Write a quantized checkpoint | [`CheckpointWriter`] |
 //! | Run a whole model | [`models`] |
 //! | Run a model of your own with batches, CUDA graphs and sampling | [`Model`], [`KvCache`], [`ops::Attention`], [`Sampling`] |
+//! | Run a MoE model that is larger than the GPU | [`Offload`] |
 //! | Load one rank's share | [`Shard`], [`MoeSplit`]; the `nccl` feature adds `all_reduce` |
 //! | Quantize and multiply tensors | [`ops`], [`Format`], [`ScaledTensor`] |
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
@@ -37,11 +38,11 @@ mod weight;
 
 pub use adapter::{Adapter, Adapters};
 pub use checkpoint::{
-    Checkpoint, CheckpointWriter, PackedExperts, QuantConfig, WriteEvent, WriteReport,
+    Checkpoint, CheckpointWriter, Footprint, PackedExperts, QuantConfig, WriteEvent, WriteReport,
 };
 pub use format::{
-    Format, KvShape, LatentSizes, MlpActivation, Recipe, Routing, Sampled, Sampling, ScaleLayout,
-    ScaleRounding, Scoring,
+    Format, KvShape, LatentSizes, MlpActivation, OffloadUsage, Recipe, Routing, Sampled, Sampling,
+    ScaleLayout, ScaleRounding, Scoring,
 };
 #[cfg(feature = "nccl")]
 pub use nn::all_reduce;
@@ -50,6 +51,7 @@ pub use nn::{
     MaskedMoe, MoeConfig, MoeSplit, QuantLinear, Router, SparseMoe, SparseMoeLayer, load_layers,
 };
 pub use ops::attention::SequenceId;
+pub use ops::offload::Offload;
 pub use shard::Shard;
 pub use step::{CacheError, Capacity, Input, KvCache, Model, State, Step};
 pub use tensor::{Operand, ScaledTensor};
@@ -61,6 +63,7 @@ pub use weight::{ActivationPolicy, MlpWeights, Weight};
 #[doc = include_str!("../docs/attention.md")]
 #[doc = include_str!("../docs/converting.md")]
 #[doc = include_str!("../docs/models.md")]
+#[doc = include_str!("../docs/offload.md")]
 #[doc = include_str!("../docs/ops.md")]
 #[doc = include_str!("../docs/recurrent.md")]
 #[doc = include_str!("../docs/steps.md")]

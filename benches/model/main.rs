@@ -9,6 +9,8 @@ mod common;
 mod floor;
 mod layer_clock;
 mod layout;
+#[cfg(feature = "cuda")]
+mod offload_cases;
 mod own;
 mod peak_memory;
 mod peer_cases;
@@ -45,6 +47,10 @@ struct Args {
     /// filter matches, by default Qwen3-30B-A3B
     #[arg(long, value_name = "LAYERS", conflicts_with = "model")]
     random_layers: Option<NonZeroUsize>,
+    /// Runs three models within --gpu-memory, by default 19 GiB, with their experts in host memory
+    #[cfg(feature = "cuda")]
+    #[arg(long, conflicts_with_all = ["model", "quantize", "cpu"])]
+    offload: bool,
     /// Tokens in the prompt [default: 256, or 2048 with random weights]
     #[arg(long, short)]
     prompt: Option<NonZeroUsize>,
@@ -207,6 +213,15 @@ fn gpu_name(device: &Device) -> Result<String> {
 fn main() -> Result<()> {
     let args = Args::parse();
     let (device, options, mut path) = (args.model.device(), &args.model, args.json.clone());
+    #[cfg(feature = "cuda")]
+    if args.offload {
+        common::show_log();
+        let layers = args.random_layers.map(NonZeroUsize::get);
+        if args.filter.as_str().is_empty() && layers.is_none() && options.gpu_memory.is_none() {
+            path.get_or_insert("benches/results/offload.json".into());
+        }
+        return write(&offload_cases::run(&args.filter, layers, options, &device)?, path);
+    }
     let results = if device.is_cpu() || options.model.is_some() || options.quantize.is_some() {
         time_one_model(args, device).inspect(|results| println!("{results:#}"))?
     } else {
@@ -218,6 +233,10 @@ fn main() -> Result<()> {
         let [cases, loads] = peer_cases::run(&args.filter, layers, options, &device)?;
         json!({"gpu": gpu_name(&device)?, "cases": cases, "loads": loads})
     };
+    write(&results, path)
+}
+
+fn write(results: &Value, path: Option<PathBuf>) -> Result<()> {
     if let Some(path) = path {
         std::fs::write(&path, format!("{results:#}\n"))
             .with_context(|| path.display().to_string())?;

@@ -6,6 +6,7 @@
 #include "abi/gemm.h"
 #include "abi/matvec.h"
 #include "abi/moe.h"
+#include "abi/offload.h"
 #include "abi/quantize.h"
 #include "abi/recurrent.h"
 #include "abi/sample.h"
@@ -334,6 +335,47 @@ OFFSET(Combine, tokens, 72);
 OFFSET(Combine, top_k, 76);
 OFFSET(Combine, shared_experts, 80);
 OFFSET(Combine, cols, 84);
+SIZE(Standing, 8);
+OFFSET(Standing, seat, 0);
+OFFSET(Standing, score, 4);
+SIZE(Miss, 8);
+OFFSET(Miss, expert, 0);
+OFFSET(Miss, slot, 4);
+SIZE(CacheCounters, 24);
+OFFSET(CacheCounters, hits, 0);
+OFFSET(CacheCounters, misses, 8);
+OFFSET(CacheCounters, missed_bytes, 16);
+SIZE(PlaceExperts, 72);
+OFFSET(PlaceExperts, tiles, 0);
+OFFSET(PlaceExperts, tile_count, 8);
+OFFSET(PlaceExperts, standings, 16);
+OFFSET(PlaceExperts, misses, 24);
+OFFSET(PlaceExperts, miss_count, 32);
+OFFSET(PlaceExperts, counters, 40);
+OFFSET(PlaceExperts, expert_bytes, 48);
+OFFSET(PlaceExperts, experts, 56);
+OFFSET(PlaceExperts, cache_slots, 60);
+OFFSET(PlaceExperts, first_staging_slot, 64);
+OFFSET(PlaceExperts, may_evict, 68);
+SIZE(ExpertArray, 24);
+OFFSET(ExpertArray, slots, 0);
+OFFSET(ExpertArray, offset, 8);
+OFFSET(ExpertArray, bytes, 16);
+SIZE(FetchExperts, 240);
+OFFSET(FetchExperts, host, 0);
+OFFSET(FetchExperts, misses, 8);
+OFFSET(FetchExperts, miss_count, 16);
+OFFSET(FetchExperts, arrays, 24);
+OFFSET(FetchExperts, stride, 216);
+OFFSET(FetchExperts, first_byte, 224);
+OFFSET(FetchExperts, blocks, 232);
+SIZE(FetchRows, 40);
+OFFSET(FetchRows, table, 0);
+OFFSET(FetchRows, ids, 8);
+OFFSET(FetchRows, out, 16);
+OFFSET(FetchRows, table_rows, 24);
+OFFSET(FetchRows, rows, 28);
+OFFSET(FetchRows, row_bytes, 32);
 SIZE(Amax, 168);
 OFFSET(Amax, input, 0);
 OFFSET(Amax, table, 144);

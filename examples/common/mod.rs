@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 pub mod files;
+pub mod fit;
 #[cfg(test)]
 pub mod fixture;
 pub mod hub;
@@ -9,7 +10,7 @@ pub mod tokens;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
-use candle_fp8::models::{Decoder, DecoderConfig};
+use candle_fp8::models::{Decoder, DecoderConfig, DecoderSize};
 use candle_fp8::{ActivationPolicy, Adapter, Adapters, Checkpoint, Format, Recipe};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::io::{self, Stdout};
@@ -59,6 +60,10 @@ pub struct ModelArgs {
     /// Whether layers round their input
     #[arg(long, value_name = "auto|checkpoint|unquantized", default_value = "auto")]
     pub activations: ActivationPolicy,
+    /// The most GPU memory for the weights. Experts that do not fit stay in host memory
+    /// [default: what is free, less an eighth or 2 GiB]
+    #[arg(long, value_name = "GIB", value_parser = fit::gibibytes)]
+    pub gpu_memory: Option<usize>,
     /// Runs on the CPU even if there is a GPU
     #[arg(long)]
     pub cpu: bool,
@@ -140,8 +145,14 @@ impl ModelArgs {
         let quant =
             quant.with_recipe_on_load(format.map(|format| recipe(format, self.no_scale_search)));
         let vb = checkpoint.var_builder(self.dtype(device), device);
+        let size = DecoderSize::of(config, &quant, &vb);
+        let budget =
+            fit::free_bytes(device)?.and_then(|free| fit::budget(size, self.gpu_memory, free));
+        let config = &config.clone().with_gpu_budget(budget);
         let bar = progress_bar(config.layers() as u64, "Loading {wide_bar} {pos}/{len} layers")?;
         let model = Decoder::load_with_progress(config, &quant, vb, || bar.inc(1))?;
+        bar.finish_and_clear();
+        fit::report(&model)?;
         for (index, (adapter, strength)) in to_add.iter().enumerate() {
             let added = adapters.add(&index.to_string(), adapter, *strength);
             added.with_context(|| self.adapter[index].display().to_string())?;

@@ -11,6 +11,7 @@ use super::read_log::ReadLog;
 use crate::adapter::{Adapters, ByLayer};
 use crate::error::about;
 use crate::format::{Format, Recipe};
+use crate::ops::offload::Offload;
 use crate::weight::ActivationPolicy;
 use candle_core::{Result, bail};
 use serde::{Deserialize, Deserializer};
@@ -51,6 +52,7 @@ pub struct QuantConfig {
     /// The PEFT adapter beside the weights.
     pub(super) own_adapter: Arc<ByLayer>,
     pub(super) adapters: Option<Adapters>,
+    pub(crate) offload: Option<Offload>,
     /// Set while a layer loads, so that the layers inside it add to one log.
     pub(super) read_log: Option<Arc<ReadLog>>,
     pub(super) allows_unused: bool,
@@ -107,6 +109,12 @@ impl QuantConfig {
     /// hold now or later. Such an MLP takes one launch more, also while it has no adapter.
     pub fn with_adapters(self, adapters: &Adapters) -> Self {
         Self { adapters: Some(adapters.clone()), ..self }
+    }
+
+    /// The routed experts and embeddings that load with this config stay in host memory, and share
+    /// the GPU memory of `offload`.
+    pub fn with_offload(self, offload: &Offload) -> Self {
+        Self { offload: Some(offload.clone()), ..self }
     }
 
     /// With `false`, says that your model loads the modules that a layer leaves unread.

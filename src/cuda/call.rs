@@ -298,8 +298,13 @@ impl Call {
         unsafe { self.launch(launcher, args) }.map(|()| graph::note_fusion(&self.stream))
     }
 
+    /// For what is no launch. The dry run leaves it out.
+    pub fn on_stream(&self, work: impl FnOnce(&CudaStream) -> Result<()>) -> Result<()> {
+        if self.scratch.is_some() { work(&self.stream) } else { Ok(()) }
+    }
+
     pub fn record(&self, event: &CudaEvent) -> Result<()> {
-        if self.scratch.is_some() { event.record(&self.stream).w() } else { Ok(()) }
+        self.on_stream(|stream| event.record(stream).w())
     }
 }
 

@@ -15,7 +15,7 @@ use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor};
 #[derive(Debug)]
 pub(crate) struct Mlp {
     pub(super) device: CudaDevice,
-    experts: usize,
+    pub(super) experts: usize,
     pub(super) activation: FusedActivation,
     /// The rows of gate and up alternate, so that one thread has both.
     pub(super) gate_up: Product,

@@ -5,6 +5,7 @@ use super::call::Call;
 use super::heuristics::{GemmKernel, ProblemShape};
 use super::matvec::{Matvec, Work, knob};
 use super::mlp::Mlp;
+use super::offload::Fetch;
 use super::product::Product;
 use super::route::Router;
 use crate::format::Dispatch;
@@ -33,7 +34,8 @@ pub(crate) struct SharedExpert<'a> {
 }
 
 impl Mlp {
-    /// Sums the weighted outputs of each token's experts, into `dtype`.
+    /// Sums the weighted outputs of each token's experts, into `dtype`. `fetch` brings those that
+    /// are in host memory.
     pub fn forward_routed(
         &self,
         x: &Tensor,
@@ -41,6 +43,7 @@ impl Mlp {
         dispatch: Dispatch,
         shared: &SharedExpert,
         dtype: DType,
+        fetch: Option<Fetch>,
     ) -> Result<CudaStorage> {
         let hidden = self.down.weights.rows();
         let tokens = x.elem_count() / hidden;
@@ -50,7 +53,9 @@ impl Mlp {
             shape.group_rows = tokens * dispatch.top_k;
         }
         Call::produce(&self.device, (dtype, x.elem_count()), |call, out| {
-            if let Some(matvecs) = self.matvecs(call, tokens, dispatch, x.dtype()) {
+            if let Some(matvecs) =
+                self.matvecs(call, tokens, dispatch, x.dtype()).filter(|_| fetch.is_none())
+            {
                 let out = abi::Output::new(out, dtype);
                 return self.run_matvecs(call, matvecs, x, (routes, dispatch, shared), out);
             }
@@ -60,7 +65,10 @@ impl Mlp {
                 (plan.tiles, plan.tile_count) = (tiles, tile_count);
                 (plan.tile_rows, plan.row_step) = (tiling.rows() as i32, tiling.row_step() as i32);
                 // SAFETY: each array has an entry for every slot, and the list room for any routing.
-                unsafe { call.launch(abi::fp8_plan, &plan) }
+                unsafe {
+                    call.launch(abi::fp8_plan, &plan)?;
+                    fetch.as_ref().map_or(Ok(()), |fetch| fetch.launch(call, tiles, tile_count))
+                }
             })?;
             let sorted = abi::Rows { groups: plan.groups, ..abi::Rows::all(shape.rows) };
             let (input, row_weights) =

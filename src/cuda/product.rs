@@ -21,9 +21,9 @@ const MOST_UNPROMOTED_K_TILES: i32 = 64;
 pub(super) struct Product {
     pub weights: Weights,
     pub quantizer: InputQuantizer,
-    fold: Option<Fold>,
+    pub fold: Option<Fold>,
     /// F32, with each group padded to whole panels.
-    bias: Option<Tensor>,
+    pub bias: Option<Tensor>,
 }
 
 /// The rows of one or more GEMMs, cut into tiles.

@@ -38,7 +38,7 @@ pub(super) struct Weights {
     tiles: abi::Weights,
     cols: usize,
     bytes: usize,
-    _memory: Buffer,
+    _memory: Option<Buffer>,
 }
 
 impl Weights {
@@ -103,7 +103,19 @@ impl Weights {
                 unsafe { call.launch(abi::fp8_pack, &pack) }
             })?;
         }
-        Ok(Self { tiles, cols, bytes, _memory: memory })
+        Ok(Self { tiles, cols, bytes, _memory: Some(memory) })
+    }
+
+    /// Packed weights in memory that another owner keeps and counts.
+    pub fn borrowed(tiles: abi::Weights, cols: usize) -> Self {
+        Self { tiles, cols, bytes: 0, _memory: None }
+    }
+
+    /// The bytes of one group's codes and of its scales.
+    pub fn group_bytes(&self) -> (usize, usize) {
+        let abi::Weights { format, panels, k_tiles, blocks, .. } = self.tiles;
+        let (codes, scales) = format.panel_bytes(k_tiles as usize, blocks as usize);
+        (panels as usize * codes, panels as usize * scales)
     }
 
     pub fn tiles(&self) -> &abi::Weights {

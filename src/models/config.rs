@@ -4,6 +4,7 @@ use super::architecture::{Architecture, hidden_size};
 use super::family::ModelConfig;
 use crate::checkpoint::{Fields, parse_json, read_json};
 use crate::error::about;
+use crate::format::Format;
 use crate::format::limits::MAX_FEATURES;
 use crate::nn::{MoeConfig, MoeSplit};
 use crate::shard::Shard;
@@ -42,6 +43,7 @@ pub struct DecoderConfig {
     pub(super) quantized_head: bool,
     pub(super) fp8_cache: bool,
     pub(super) split: MoeSplit,
+    pub(super) gpu_budget: Option<usize>,
 }
 
 impl DecoderConfig {
@@ -78,6 +80,7 @@ impl DecoderConfig {
             quantized_head: false,
             fp8_cache: false,
             split: MoeSplit::Width(Shard::WHOLE),
+            gpu_budget: None,
         })
     }
 
@@ -99,6 +102,13 @@ impl DecoderConfig {
         Self { split, ..self }
     }
 
+    /// Keeps the weights within `bytes` of GPU memory, through an [`Offload`](crate::Offload) of the
+    /// routed experts and the embeddings. KV caches and activations come on top. On the CPU it has
+    /// no effect.
+    pub fn with_gpu_budget(self, bytes: impl Into<Option<usize>>) -> Self {
+        Self { gpu_budget: bytes.into(), ..self }
+    }
+
     /// Token ids are below this.
     pub fn vocab_size(&self) -> usize {
         self.vocab_size
@@ -113,6 +123,10 @@ impl DecoderConfig {
     /// RoPE scaling stretches the trained context to, if that is more.
     pub fn context(&self) -> usize {
         self.context
+    }
+
+    pub(super) fn head_format(&self) -> Option<Format> {
+        self.quantized_head.then_some(Format::Fp8Channel)
     }
 
     pub(super) fn shard(&self) -> Shard {

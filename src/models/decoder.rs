@@ -1,8 +1,10 @@
 //! The bundled model, and short forms of its cache's steps.
 
 use super::config::DecoderConfig;
+use super::memory::DecoderSize;
 use super::transformer::Transformer;
-use crate::{Capacity, Input, KvCache, Model, QuantConfig, SequenceId};
+use crate::error::about;
+use crate::{Capacity, Input, KvCache, Model, Offload, QuantConfig, SequenceId};
 use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::sync::Arc;
@@ -13,7 +15,10 @@ const RECURRENT_BYTES: usize = 256 << 20;
 /// A decoder's weights, or one rank's share of them. Any number of
 /// [`Sequence`](super::Sequence)s and [`KvCache`]s can use them, on any threads. Clones share them.
 #[derive(Clone, Debug)]
-pub struct Decoder(Arc<Transformer>);
+pub struct Decoder {
+    model: Arc<Transformer>,
+    offload: Option<Offload>,
+}
 
 impl Decoder {
     /// Loads the model at the root of `vb`, whose dtype is that of the activations.
@@ -35,22 +40,45 @@ impl Decoder {
         vb: VarBuilder<'static>,
         layer_done: impl FnMut(),
     ) -> Result<Self> {
-        Transformer::load(config, quant, vb, layer_done).map(Arc::new).map(Self)
+        let Some(budget) = config.gpu_budget.filter(|_| vb.device().is_cuda()) else {
+            let model = Transformer::load(config, quant, vb, layer_done)?.into();
+            return Ok(Self { model, offload: None });
+        };
+        DecoderSize::of(config, quant, &vb).check(budget)?;
+        let offload = Offload::new(0, vb.device())?;
+        let model =
+            Transformer::load(config, &quant.clone().with_offload(&offload), vb, layer_done)?;
+        // The experts get what the other weights leave.
+        let others = model.weight_bytes() - offload.usage()?.host_bytes;
+        let Some(rest) = budget.checked_sub(others) else {
+            bail!(
+                "the budget is {budget} bytes; expected over the {others} that must be on the GPU"
+            )
+        };
+        let subject = format_args!("other weights take {others} of the budget's {budget} bytes");
+        offload.set_budget(rest).map_err(|error| about(subject, error))?;
+        Ok(Self { model: model.into(), offload: Some(offload) })
+    }
+
+    /// The offload that [`DecoderConfig::with_gpu_budget`] has made. Its budget is the experts' part.
+    pub fn offload(&self) -> Option<&Offload> {
+        self.offload.as_ref()
     }
 
     /// What the decoder was loaded with.
     pub fn config(&self) -> &DecoderConfig {
-        &self.0.config
+        &self.model.config
     }
 
-    /// Bytes of memory that the matrices take. An embedding that is read from its file takes none.
+    /// Bytes of memory that the matrices take, offloaded ones on the host. An embedding that is read
+    /// from its file takes none.
     pub fn weight_bytes(&self) -> usize {
-        self.0.weight_bytes()
+        self.model.weight_bytes()
     }
 
     /// Bytes of weights that one token is multiplied by, which bounds the speed of decoding.
     pub fn weight_bytes_per_token(&self) -> usize {
-        self.0.weight_bytes_per_token()
+        self.model.weight_bytes_per_token()
     }
 
     /// The embeddings of token ids, `[tokens, hidden]`, as [`Input::embedded`] takes them. Where
@@ -60,7 +88,7 @@ impl Decoder {
         if let Some(id) = ids.iter().find(|&&id| id as usize >= vocab_size) {
             bail!("token id {id} is outside the vocabulary; expected 0 to {}", vocab_size - 1)
         }
-        self.0.embed(&Tensor::new(ids, &self.0.device)?)
+        self.model.embed(&Tensor::new(ids, &self.model.device)?)
     }
 
     /// A KV cache that runs this decoder, with room for `tokens` tokens of all its sequences together.
@@ -68,7 +96,7 @@ impl Decoder {
     /// A sequence needs two states of each recurrent layer. There are 8 or, as far as the tokens
     /// can use them, as many as 256 MiB hold.
     pub fn cache(&self, tokens: usize) -> Result<KvCache> {
-        let affordable = RECURRENT_BYTES.checked_div(self.0.recurrent_bytes()).unwrap_or(0);
+        let affordable = RECURRENT_BYTES.checked_div(self.model.recurrent_bytes()).unwrap_or(0);
         let states = affordable.min(2 * tokens.div_ceil(64)).max(8);
         self.cache_with(Capacity::new(tokens).with_recurrent_states(states))
     }
@@ -76,7 +104,7 @@ impl Decoder {
     /// [`Self::cache`] with less room for the layers that have a sliding window, or with another
     /// number of recurrent states.
     pub fn cache_with(&self, capacity: Capacity) -> Result<KvCache> {
-        KvCache::for_model(self.0.clone(), capacity, &self.0.device)
+        KvCache::for_model(self.model.clone(), capacity, &self.model.device)
     }
 
     /// Appends tokens to sequences of `cache`, and gives the logits after the last token of each:
@@ -126,7 +154,7 @@ impl Decoder {
         cache: &KvCache,
         tokens: &[(SequenceId, &'a [u32])],
     ) -> Result<Vec<Input<'a>>> {
-        if !cache.runs(&self.0) {
+        if !cache.runs(&self.model) {
             bail!("the KV cache is not this decoder's; expected one from its `cache` method")
         }
         Ok(tokens.iter().map(|&(sequence, ids)| Input::new(sequence, ids)).collect())

@@ -9,7 +9,7 @@ use super::mixer::{Mixer, Place, Ropes};
 use super::prefixes::Prefixes;
 use super::residual::{Residual, scaled};
 use crate::ops::RmsNorm;
-use crate::{Embedding, Format, Model, QuantConfig, QuantLinear, State, Step, load_layers};
+use crate::{Embedding, Model, QuantConfig, QuantLinear, State, Step, load_layers};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
@@ -111,8 +111,7 @@ impl Transformer {
         let quant = &quant.strict();
         let prefixes = Prefixes::find(config, quant, &vb);
         // The head goes first: its staging copy is the largest, and nothing else is held yet.
-        let head_format = config.quantized_head.then_some(Format::Fp8Channel);
-        let head_quant = quant.clone().with_quantize_on_load(head_format);
+        let head_quant = quant.clone().with_quantize_on_load(config.head_format());
         let (vocab_size, hidden_size) = (config.vocab_size, config.hidden_size);
         let head = QuantLinear::load(hidden_size, vocab_size, &head_quant, vb.pp(&prefixes.head))?;
         let embedding =

@@ -1,6 +1,7 @@
 //! The table of token embeddings.
 
 use crate::checkpoint::{EmbeddingTable, QuantConfig, Reader};
+use crate::ops::HostTable;
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
@@ -8,7 +9,8 @@ use candle_nn::VarBuilder;
 ///
 /// A quantized table gets its scales. On the CPU, with the `VarBuilder` of a
 /// [`Checkpoint`](crate::Checkpoint), a plain table stays in its mapped file, so a tied output layer
-/// is the only copy in memory.
+/// is the only copy in memory. With an [`Offload`](crate::Offload), a GPU reads the table from host
+/// memory.
 ///
 /// ```
 /// use candle_core::{DType, Device, Tensor};
@@ -28,6 +30,7 @@ pub struct Embedding(Table);
 enum Table {
     OnHost(EmbeddingTable, DType),
     OnDevice(Tensor),
+    Offloaded(HostTable),
 }
 
 impl Embedding {
@@ -39,10 +42,13 @@ impl Embedding {
         vb: VarBuilder<'static>,
     ) -> Result<Self> {
         let table = EmbeddingTable::open(&Reader::new(quant, &vb), (vocab_size, hidden_size))?;
-        Ok(Self(if vb.device().is_cpu() {
-            Table::OnHost(table, vb.dtype())
-        } else {
-            Table::OnDevice(table.all_rows()?.to_dtype(vb.dtype())?.to_device(vb.device())?)
+        if vb.device().is_cpu() {
+            return Ok(Self(Table::OnHost(table, vb.dtype())));
+        }
+        let rows = table.all_rows()?.to_dtype(vb.dtype())?;
+        Ok(Self(match &quant.offload {
+            Some(offload) => Table::Offloaded(offload.add_table(&rows.contiguous()?, vb.device())?),
+            None => Table::OnDevice(rows.to_device(vb.device())?),
         }))
     }
 
@@ -51,6 +57,7 @@ impl Embedding {
         match &self.0 {
             Table::OnHost(table, _) => table.bytes_in_memory(),
             Table::OnDevice(table) => table.elem_count() * table.dtype().size_in_bytes(),
+            Table::Offloaded(table) => table.bytes,
         }
     }
 }
@@ -63,6 +70,7 @@ impl Module for Embedding {
         match &self.0 {
             Table::OnHost(table, dtype) => table.rows(&ids.to_vec1()?)?.to_dtype(*dtype),
             Table::OnDevice(table) => table.index_select(&ids.contiguous()?, 0),
+            Table::Offloaded(table) => table.rows(&ids.contiguous()?),
         }
     }
 }

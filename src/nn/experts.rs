@@ -7,7 +7,8 @@ use super::{MoeConfig, QuantLinear, pack};
 use crate::checkpoint::QuantConfig;
 use crate::error::about;
 use crate::format::{Dispatch, Format, MlpActivation};
-use crate::ops::{self, Routes, SharedExpert, check, partial_sum_dtype};
+use crate::ops::offload::Offload;
+use crate::ops::{self, Offloading, Routes, SharedExpert, check, partial_sum_dtype};
 use crate::weight::{ActivationPolicy, MlpWeights};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
@@ -73,8 +74,9 @@ pub(super) struct Settings<'a> {
     pub activation: MlpActivation,
     pub policy: ActivationPolicy,
     pub device: &'a Device,
-    /// For errors and warnings.
+    /// For errors and warnings, and for the order of an offload's layers.
     pub name: &'a str,
+    pub offload: Option<&'a Offload>,
 }
 
 impl Experts {
@@ -86,7 +88,14 @@ impl Experts {
         device: &Device,
     ) -> Result<Self> {
         let activation = activation.into();
-        let settings = Settings { mode: Mode::Sparse, activation, policy, device, name: "experts" };
+        let settings = Settings {
+            mode: Mode::Sparse,
+            activation,
+            policy,
+            device,
+            name: "experts",
+            offload: None,
+        };
         Self::pack(&RoutedWeights::whole(experts), experts.len(), None, settings)
     }
 
@@ -95,9 +104,10 @@ impl Experts {
     pub fn load(config: &MoeConfig, quant: &QuantConfig, vb: VarBuilder) -> Result<Self> {
         let (weights, name) =
             (RoutedWeights::load(config, &config.reader(quant, &vb)?)?, &vb.prefix());
-        let (activation, policy) = (config.activation, quant.policy);
+        let (activation, policy, offload) =
+            (config.activation, quant.policy, quant.offload.as_ref());
         let settings =
-            Settings { mode: Mode::Sparse, activation, policy, device: vb.device(), name };
+            Settings { mode: Mode::Sparse, activation, policy, device: vb.device(), name, offload };
         let experts = Self::pack(&weights, config.experts, None, settings)?;
         Ok(experts.with_weight_on_input(config.routing.weight_on_input))
     }
@@ -181,7 +191,7 @@ impl Experts {
         matches!(self.packed, Packed::Grouped(_))
     }
 
-    /// Bytes that the weights take on the device.
+    /// Bytes that the weights take on the device, or in host memory if they are offloaded.
     pub fn weight_bytes(&self) -> usize {
         self.latent.iter().flatten().map(QuantLinear::weight_bytes).sum::<usize>()
             + self.packed.weight_bytes()
@@ -237,17 +247,20 @@ impl Packed {
         experts: &[MlpWeights],
         first: usize,
         shared: Option<&MlpWeights>,
-        Settings { mode, activation, policy, device, name }: Settings,
+        Settings { mode, activation, policy, device, name, offload }: Settings,
     ) -> Result<(Self, usize)> {
         if let Mode::Sparse = mode {
+            let group = |experts: &[MlpWeights], shared| {
+                let offloading = offload.map(|offload| Offloading { offload, name, shared });
+                pack::grouped(experts, activation, policy, device, offloading)
+            };
             let parts = shared.map(|shared| pack::shared_parts(shared, &experts[0], policy));
             if let Some(parts) = parts.transpose()?.flatten()
-                && let Ok(mlp) =
-                    pack::grouped(&[experts, &parts].concat(), activation, policy, device)?
+                && let Ok(mlp) = group(&[experts, &parts].concat(), parts.len())?
             {
                 return Ok((Self::Grouped(mlp), parts.len()));
             }
-            match pack::grouped(experts, activation, policy, device)? {
+            match group(experts, 0)? {
                 Ok(mlp) => return Ok((Self::Grouped(mlp), 0)),
                 Err(reason) => {
                     tracing::warn!("{name} falls back to DenseMoe, which is slow: {reason}")

@@ -52,7 +52,7 @@ impl MaskedMoe {
             .iter()
             .map(|expert| expert.gate.as_ref().unwrap_or(&expert.up).nvfp4_input_scale())
             .collect();
-        let experts = match pack::grouped(experts, activation.into(), policy, device)? {
+        let experts = match pack::grouped(experts, activation.into(), policy, device, None)? {
             Ok(experts) => experts,
             Err(reason) => bail!("{reason}; expected experts that can share one grouped product"),
         };

@@ -52,23 +52,23 @@ impl GatedMlp {
         device: &Device,
     ) -> Result<Self> {
         let activation = activation.into();
-        let packed = match pack::grouped(std::slice::from_ref(weights), activation, policy, device)?
-        {
-            Ok(mlp) => Packed::Fused(mlp),
-            Err(_) => {
-                let gate_up: Vec<Weight> = weights.gate_and_up().cloned().collect();
-                let gate_up = QuantLinear::new_fused(&gate_up, None, policy, device)?;
-                let activation = FusedActivation::new(activation, weights.gate.is_some())?;
-                let down = std::slice::from_ref(&weights.down);
-                if weights.takes_adapters() {
-                    let down = QuantLinear::new_fused(down, None, policy, device)?;
-                    Packed::Adaptable { layers: [gate_up, down].into(), activation }
-                } else {
-                    let down = pack::projections(down, policy, device)?.remove(0).into();
-                    Packed::Separate { gate_up, activation, down }
+        let packed =
+            match pack::grouped(std::slice::from_ref(weights), activation, policy, device, None)? {
+                Ok(mlp) => Packed::Fused(mlp),
+                Err(_) => {
+                    let gate_up: Vec<Weight> = weights.gate_and_up().cloned().collect();
+                    let gate_up = QuantLinear::new_fused(&gate_up, None, policy, device)?;
+                    let activation = FusedActivation::new(activation, weights.gate.is_some())?;
+                    let down = std::slice::from_ref(&weights.down);
+                    if weights.takes_adapters() {
+                        let down = QuantLinear::new_fused(down, None, policy, device)?;
+                        Packed::Adaptable { layers: [gate_up, down].into(), activation }
+                    } else {
+                        let down = pack::projections(down, policy, device)?.remove(0).into();
+                        Packed::Separate { gate_up, activation, down }
+                    }
                 }
-            }
-        };
+            };
         Ok(Self { packed, name: weights.up.name.clone(), span: tracing::trace_span!("mlp") })
     }
 

@@ -53,7 +53,10 @@ impl MoeBlock {
             shared: None,
             shared_gate: None,
         };
-        Self::pack(weights, Settings { mode, activation, policy, device, name: "moe" })
+        Self::pack(
+            weights,
+            Settings { mode, activation, policy, device, name: "moe", offload: None },
+        )
     }
 
     /// `check` sees the routed experts before they are packed.
@@ -67,7 +70,8 @@ impl MoeBlock {
         let weights = MoeWeights::load(config, quant, vb)?;
         check(&weights.routed.experts)?;
         let (activation, policy, name) = (config.activation, quant.policy, &vb.prefix());
-        Self::pack(weights, Settings { mode, activation, policy, device: vb.device(), name })
+        let (device, offload) = (vb.device(), quant.offload.as_ref());
+        Self::pack(weights, Settings { mode, activation, policy, device, name, offload })
     }
 
     fn pack(weights: MoeWeights, settings: Settings) -> Result<Self> {

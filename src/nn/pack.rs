@@ -4,7 +4,7 @@ use crate::adapter::Slot;
 use crate::format::element::Element;
 use crate::format::limits::MAX_SHARED_PARTS;
 use crate::format::{Format, FusedActivation, InputRounding, MlpActivation, Recipe};
-use crate::ops::{LowRank, Mlp, Projection};
+use crate::ops::{LowRank, Mlp, Offloading, Projection};
 use crate::tensor::{Operand, WeightStack};
 use crate::weight::{ActivationPolicy, MlpWeights, Weight};
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -86,6 +86,7 @@ pub(super) fn grouped(
     activation: MlpActivation,
     policy: ActivationPolicy,
     device: &Device,
+    offloading: Option<Offloading>,
 ) -> Result<OrReason<Mlp>> {
     let Some(first) = experts.first() else { bail!("there are no experts; expected one or more") };
     let activation = FusedActivation::new(activation, first.gate.is_some())?;
@@ -104,7 +105,7 @@ pub(super) fn grouped(
     let gate_ups: Vec<_> = experts.iter().flat_map(MlpWeights::gate_and_up).collect();
     let downs: Vec<_> = experts.iter().map(|expert| &expert.down).collect();
     match (stack(&gate_ups, activation.inputs(), policy)?, stack(&downs, 1, policy)?) {
-        (Ok(gate_up), Ok(down)) => Mlp::new(gate_up, down, activation, device).map(Ok),
+        (Ok(gate_up), Ok(down)) => Mlp::new(gate_up, down, activation, device, offloading).map(Ok),
         (Err(reason), _) | (_, Err(reason)) => Ok(Err(reason)),
     }
 }

@@ -90,7 +90,8 @@ impl<const FP8_ONLY: bool> SparseMoeLayer<FP8_ONLY> {
         &self.0.experts
     }
 
-    /// Bytes that the weights take on the device, the router's and the shared experts' too.
+    /// Bytes that the weights take, the router's and the shared experts' too. Offloaded experts
+    /// count with their host memory.
     pub fn weight_bytes(&self) -> usize {
         self.0.weight_bytes()
     }

@@ -129,6 +129,8 @@ impl Recording {
         let launch = || {
             #[cfg(feature = "cuda")]
             if let Some(graph) = self.graphs.iter_mut().find(|graph| graph.suits_this_thread()) {
+                let turns = self.revisions.offloads.values().map(|offload| offload.turn());
+                let _turns = turns.collect::<Result<Vec<_>>>()?;
                 let (storage, shape) = graph.launch()?;
                 return Ok(Some(super::from_cuda(storage, shape)));
             }

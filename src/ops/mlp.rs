@@ -4,14 +4,14 @@
 
 use super::host::{self, Locked};
 use super::projection::joinable;
-use super::{Overlap, check};
+use super::{Offloading, Overlap, check};
 use crate::cpu;
 use crate::format::FusedActivation;
 use crate::tensor::{Operand, WeightStack};
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Result, Shape, Tensor, bail};
 use std::sync::Arc;
 #[cfg(feature = "cuda")]
-use {crate::cuda, candle_core::CudaStorage};
+use {super::offload::HostExperts, crate::cuda, crate::format::Dispatch, candle_core::CudaStorage};
 
 /// The experts of one layer, packed for one device. A dense MLP is one expert. Clones share them.
 #[derive(Clone, Debug)]
@@ -27,16 +27,21 @@ enum Packed {
     Cpu(Box<cpu::Mlp>),
     #[cfg(feature = "cuda")]
     Cuda(Box<cuda::Mlp>),
+    /// For routed tokens only.
+    #[cfg(feature = "cuda")]
+    Offloaded(HostExperts),
 }
 
 impl Mlp {
     /// `gate_up` has each expert's gate, if `activation` takes one, and then its up. They are
     /// `[width, hidden]`, and the weights of `down` are `[hidden, width]`.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
     pub(crate) fn new(
         gate_up: WeightStack,
         down: WeightStack,
         activation: FusedActivation,
         device: &Device,
+        offloading: Option<Offloading>,
     ) -> Result<Self> {
         let experts = down.weights.len();
         check::supported(device)?;
@@ -57,6 +62,10 @@ impl Mlp {
             )
         }
         let packed = match device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(_) if let Some(to) = offloading => {
+                Packed::Offloaded(HostExperts::new(to, [&gate_up, &down], activation, device)?)
+            }
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => {
                 Packed::Cuda(Box::new(cuda::Mlp::new(device, &gate_up, &down, activation)?))
@@ -112,6 +121,8 @@ impl Mlp {
             Packed::Cpu(mlp) => mlp.weight_bytes(),
             #[cfg(feature = "cuda")]
             Packed::Cuda(mlp) => mlp.weight_bytes(),
+            #[cfg(feature = "cuda")]
+            Packed::Offloaded(experts) => experts.bytes,
         }
     }
 
@@ -119,7 +130,9 @@ impl Mlp {
         match &*self.packed {
             Packed::Cpu(mlp) => Ok(mlp),
             #[cfg(feature = "cuda")]
-            Packed::Cuda(_) => bail!("x is on the CPU; expected it on the weights' GPU"),
+            Packed::Cuda(_) | Packed::Offloaded(_) => {
+                bail!("x is on the CPU; expected it on the weights' GPU")
+            }
         }
     }
 
@@ -128,6 +141,22 @@ impl Mlp {
         match &*self.packed {
             Packed::Cuda(mlp) => Ok(mlp),
             Packed::Cpu(_) => bail!("x is on a GPU; expected it on the CPU, with the weights"),
+            Packed::Offloaded(_) => bail!("the experts are in host memory; expected routed tokens"),
+        }
+    }
+
+    /// [`Self::on_cuda`] for the routed tokens `x`, whose experts may have to be fetched.
+    #[cfg(feature = "cuda")]
+    pub(super) fn with_routed_on_cuda<T>(
+        &self,
+        (x, dispatch): (&Tensor, Dispatch),
+        run: impl FnOnce(&cuda::Mlp, Option<cuda::Fetch>) -> Result<T>,
+    ) -> Result<T> {
+        match &*self.packed {
+            Packed::Offloaded(experts) => {
+                experts.with_layer((x.elem_count() / self.hidden, dispatch), run)
+            }
+            _ => run(self.on_cuda()?, None),
         }
     }
 }

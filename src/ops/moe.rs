@@ -198,7 +198,9 @@ impl CustomOp2 for Routed {
             output: shared.output.as_ref(),
             gate: shared.gate.as_ref().map(|gate| (&gate.weight, gate.bias)),
         };
-        let out = mlp.on_cuda()?.forward_routed(x, &routes, *dispatch, &shared, *dtype)?;
+        let out = mlp.with_routed_on_cuda((x, *dispatch), |mlp, fetch| {
+            mlp.forward_routed(x, &routes, *dispatch, &shared, *dtype, fetch)
+        })?;
         Ok((out, x.shape().clone()))
     }
 }

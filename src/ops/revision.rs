@@ -1,7 +1,9 @@
-//! Tells a graph that tensors which it reads have been replaced.
+//! Tells a graph that tensors which it reads have been replaced, and whose turn it must wait for.
 
 use std::cell::RefCell;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+#[cfg(feature = "cuda")]
+use {crate::cuda, std::collections::BTreeMap};
 
 thread_local! {
     /// What the function that this thread is recording has used so far. A layer's `forward` has no
@@ -18,7 +20,7 @@ impl Revision {
     /// before taking them.
     pub(crate) fn note(self: &Arc<Self>) {
         NOTED.with_borrow_mut(|noted| {
-            if let Some(Revisions(noted)) = noted
+            if let Some(Revisions { counts: noted, .. }) = noted
                 && !noted.iter().any(|(other, _)| Arc::ptr_eq(other, self))
             {
                 noted.push((self.clone(), *self.read()));
@@ -27,10 +29,10 @@ impl Revision {
     }
 
     /// Calls `replace`. No graph that has the earlier tensors is launched from then on.
-    pub(crate) fn advance(&self, replace: impl FnOnce()) {
+    pub(crate) fn advance<T>(&self, replace: impl FnOnce() -> T) -> T {
         let mut count = self.0.write().unwrap_or_else(PoisonError::into_inner);
         *count += 1;
-        replace();
+        replace()
     }
 
     fn read(&self) -> RwLockReadGuard<'_, u64> {
@@ -38,9 +40,24 @@ impl Revision {
     }
 }
 
+/// Makes each launch of the graph that this thread may be recording take a turn at `offload`.
+#[cfg(feature = "cuda")]
+pub(super) fn note_offload(offload: &Arc<cuda::Offload>) {
+    NOTED.with_borrow_mut(|noted| {
+        if let Some(Revisions { offloads, .. }) = noted {
+            offloads.insert(Arc::as_ptr(offload).addr(), offload.clone());
+        }
+    });
+}
+
 /// The revisions that a graph was recorded with.
 #[derive(Debug, Default)]
-pub(super) struct Revisions(Vec<(Arc<Revision>, u64)>);
+pub(super) struct Revisions {
+    counts: Vec<(Arc<Revision>, u64)>,
+    /// By address, so that all graphs take their turns in one order.
+    #[cfg(feature = "cuda")]
+    pub offloads: BTreeMap<usize, Arc<cuda::Offload>>,
+}
 
 impl Revisions {
     /// Calls `record`, and adds what it notes.
@@ -55,7 +72,7 @@ impl Revisions {
     /// Calls `launch` unless something has been replaced. Nothing is replaced meanwhile.
     pub(super) fn if_current<T>(&self, launch: impl FnOnce() -> T) -> Option<T> {
         let held = self
-            .0
+            .counts
             .iter()
             .map(|(revision, noted)| Some(revision.read()).filter(|now| **now == *noted));
         held.collect::<Option<Vec<_>>>().map(|_held| launch())

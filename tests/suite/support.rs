@@ -177,3 +177,11 @@ pub fn ensure_refused<T>(result: candle_core::Result<T>, words: &[&str]) -> Resu
     ensure!(words.iter().all(|word| message.contains(word)), "`{message}` lacks one of {words:?}");
     Ok(())
 }
+
+/// The budget that `offload` asks for when it refuses to have none.
+#[cfg(feature = "cuda")]
+pub fn least_budget(offload: &candle_fp8::Offload) -> Result<usize> {
+    let message = offload.set_budget(0).err().context("no bytes are enough")?.to_string();
+    let number = message.split_once("at least ").and_then(|(_, rest)| rest.split(',').next());
+    Ok(number.with_context(|| message.clone())?.parse()?)
+}

@@ -12,6 +12,7 @@ use super::template::Variables;
 use super::{Args, ModelFiles, common, run};
 use anyhow::{Context, Result, ensure};
 use candle_core::Device;
+use candle_fp8::models::{DecoderConfig, DecoderSize};
 use clap::Parser;
 use serde_json::{Value, json};
 use std::fs;
@@ -78,6 +79,26 @@ fn logits_that_are_not_finite_are_an_error() -> Result<()> {
     candle_core::safetensors::save(&tensors, &file)?;
     let error = generate(&dir, &["--dtype", "f16"], b"").err().context("no error")?;
     ensure!(error.to_string().contains("NaN"), "{error}");
+    Ok(())
+}
+
+#[test]
+fn a_model_gets_a_budget_only_if_it_is_larger_than_the_gpu() -> Result<()> {
+    let dir = std::path::Path::new("tests/data/mixtral-fp8-static");
+    let checkpoint = common::open(dir)?;
+    let vb = checkpoint.var_builder(candle_core::DType::BF16, &Device::Cpu);
+    let mut size = DecoderSize::of(&DecoderConfig::from_dir(dir)?, &checkpoint.quant_config(), &vb);
+    // In GiB, on a card of 24.
+    let mut budget = |total: usize, least: usize, given: Option<usize>| {
+        (size.total, size.least_on_gpu) = (total << 30, least << 30);
+        common::fit::budget(size, given.map(|given| given << 30), 24 << 30).map(|bytes| bytes >> 30)
+    };
+    ensure!(
+        [budget(20, 3, None), budget(22, 3, None), budget(60, 3, None)]
+            == [None, Some(21), Some(21)]
+    );
+    ensure!([budget(23, 22, None), budget(60, 30, None)] == [None, Some(24)]);
+    ensure!([budget(20, 3, Some(8)), budget(20, 3, Some(22))] == [Some(8), None]);
     Ok(())
 }
 

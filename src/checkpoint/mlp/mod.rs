@@ -21,7 +21,7 @@ const MLP_NAMES: [[&str; 3]; 3] = [
     ["w1", "w3", "w2"],
     ["gate_up_proj", "gate_up_proj", "down_proj"],
 ];
-const GRANITE_NAMES: [&str; 3] = ["input_linear", "input_linear", "output_linear"];
+pub(super) const GRANITE_NAMES: [&str; 3] = ["input_linear", "input_linear", "output_linear"];
 
 /// What is known of an MLP, or of each expert, before its tensors are found.
 #[derive(Clone, Copy, Debug)]

@@ -57,6 +57,13 @@ layout!(PlanMasked, 56, counts: 0, tiles: 16, tile_count: 24, finished: 32, comp
 layout!(ZeroIdleRows, 40, counts: 0, data: 16, row_bytes: 24, experts: 32);
 layout!(SharedGate, 24, weight: 0, tokens: 8, dtype: 16, bias: 20);
 layout!(Combine, 88, rows: 0, slot_row: 8, weights: 16, shared_output: 24, shared_gate: 32, out: 56, row_type: 64, dtype: 68, tokens: 72, top_k: 76, shared_experts: 80, cols: 84);
+layout!(Standing, 8, seat: 0, score: 4);
+layout!(Miss, 8, expert: 0, slot: 4);
+layout!(CacheCounters, 24, hits: 0, misses: 8, missed_bytes: 16);
+layout!(PlaceExperts, 72, tiles: 0, tile_count: 8, standings: 16, misses: 24, miss_count: 32, counters: 40, expert_bytes: 48, experts: 56, cache_slots: 60, first_staging_slot: 64, may_evict: 68);
+layout!(ExpertArray, 24, slots: 0, offset: 8, bytes: 16);
+layout!(FetchExperts, 240, host: 0, misses: 8, miss_count: 16, arrays: 24, stride: 216, first_byte: 224, blocks: 232);
+layout!(FetchRows, 40, table: 0, ids: 8, out: 16, table_rows: 24, rows: 28, row_bytes: 32);
 variants!(Layout, Plain: 0, Fp8Tokens: 1, Bf16Terms: 2);
 layout!(Amax, 168, input: 0, table: 144, block_rows: 152, block_cols: 156, per_group: 160);
 layout!(Quantize, 232, input: 0, recipe: 144, given: 168, group_amax: 176, block_amax: 184, values: 192, scales: 200, outer_scales: 208, layout: 216, rounds: 220, terms: 224, shared_given: 228);

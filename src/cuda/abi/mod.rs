@@ -13,6 +13,7 @@ mod gemm;
 mod layout;
 mod matvec;
 mod moe;
+mod offload;
 mod quantize;
 mod recurrent;
 mod sample;
@@ -20,8 +21,8 @@ mod step;
 mod weights;
 
 pub(super) use {
-    adapter::*, attention::*, common::*, gate::*, gemm::*, matvec::*, moe::*, quantize::*,
-    recurrent::*, sample::*, step::*, weights::*,
+    adapter::*, attention::*, common::*, gate::*, gemm::*, matvec::*, moe::*, offload::*,
+    quantize::*, recurrent::*, sample::*, step::*, weights::*,
 };
 
 /// A device address, as cudarc gives it.

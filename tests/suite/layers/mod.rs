@@ -8,6 +8,8 @@ mod linear;
 mod masked;
 pub mod model;
 mod moe;
+#[cfg(feature = "cuda")]
+mod offload;
 mod properties;
 mod range;
 mod safety;

@@ -264,7 +264,7 @@ fn both_ways_of_latent_attention_mix_in_a_step(device: &Device) -> Result<()> {
 }
 
 #[cfg(feature = "cuda")]
-mod cuda {
+pub(super) mod cuda {
     use super::*;
     use candle_core::cuda::cudarc::driver::sys;
     use rand::rngs::SmallRng;
@@ -301,7 +301,7 @@ mod cuda {
     }
 
     /// The bytes that this process holds in the device's pool, and that the device has free.
-    fn memory(device: &Device) -> Result<(u64, usize)> {
+    pub fn memory(device: &Device) -> Result<(u64, usize)> {
         device.synchronize()?;
         let (stream, mut used) = (device.as_cuda_device()?.cuda_stream(), 0u64);
         let (mut pool, attribute) =

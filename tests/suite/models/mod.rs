@@ -6,6 +6,7 @@ mod families;
 mod fp8_cache;
 mod layouts;
 mod logits;
+mod offload;
 mod published;
 mod refusals;
 mod sharded;

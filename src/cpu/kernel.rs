@@ -55,6 +55,9 @@ pub(super) struct Kernel {
     pub has_fast_i16: bool,
     /// The same for 8-bit integers.
     pub has_fast_i8: bool,
+    /// It multiplies the I8 GEMM's tiles.
+    #[cfg(target_arch = "x86_64")]
+    pub amx: Option<simd::Amx>,
 }
 
 /// Best first.
@@ -65,6 +68,8 @@ static AVAILABLE: LazyLock<Vec<Kernel>> = LazyLock::new(|| {
         uses_subnormals: false,
         has_fast_i16: false,
         has_fast_i8: false,
+        #[cfg(target_arch = "x86_64")]
+        amx: None,
     };
     native_kernels().into_iter().chain([portable]).collect()
 });
@@ -74,14 +79,23 @@ fn native_kernels() -> Vec<Kernel> {
     let is_amd = std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
     let kernel = |name, instructions: Option<_>, uses_subnormals| {
         let instructions = instructions?;
-        Some(Kernel { name, instructions, uses_subnormals, has_fast_i16: true, has_fast_i8: true })
+        Some(Kernel {
+            name,
+            instructions,
+            uses_subnormals,
+            has_fast_i16: true,
+            has_fast_i8: true,
+            amx: None,
+        })
     };
     let both_decoders = |names: [_; 2], instructions| {
         [is_amd, !is_amd].map(|uses| kernel(names[usize::from(uses)], instructions, uses))
     };
     let vnni = simd::Avx512::detect().map(InstructionSet::Avx512Vnni);
+    let with_amx = kernel("amx", vnni, false).zip(simd::Amx::detect());
     let kernels = [
-        &both_decoders(["avx512", "avx512-subnormal"], vnni)[..],
+        &[with_amx.map(|(kernel, amx)| Kernel { amx: Some(amx), ..kernel })][..],
+        &both_decoders(["avx512", "avx512-subnormal"], vnni),
         &[kernel("avx512bw", simd::Avx512::detect().map(InstructionSet::Avx512), false)],
         &both_decoders(["avx2", "avx2-subnormal"], simd::Avx2::detect().map(InstructionSet::Avx2)),
     ];
@@ -115,6 +129,13 @@ impl Kernel {
         LOGGED
             .call_once(|| tracing::info!("candle-fp8 uses its {} kernels on the CPU", kernel.name));
         kernel
+    }
+
+    pub(super) fn has_amx(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return self.amx.is_some();
+        #[cfg(not(target_arch = "x86_64"))]
+        false
     }
 
     /// Whether products of bytes are summed in I16, which leaves activations fewer than 8 bits.

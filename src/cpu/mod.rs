@@ -11,6 +11,8 @@ mod kernel;
 mod activation;
 mod attention;
 mod batch;
+#[cfg(feature = "cuda")]
+mod crew;
 mod float;
 mod gate;
 mod head_matmul;
@@ -19,6 +21,8 @@ mod matmul;
 mod matrices;
 mod mlp;
 mod norm;
+#[cfg(feature = "cuda")]
+mod offloaded;
 mod quantize;
 mod recurrent;
 mod rope;
@@ -44,3 +48,9 @@ pub(crate) use rope::{FloatsMut, HeadCopy, Turns};
 pub(crate) use route::{Routes, route};
 pub(crate) use sample::sample;
 pub(crate) use scratch::Scratch;
+#[cfg(feature = "cuda")]
+pub(crate) use {
+    crew::{Crew, await_soon},
+    matmul::GpuTiles,
+    offloaded::{ExpertJob, run_experts},
+};

@@ -20,20 +20,27 @@ enum Pool {
 }
 
 static POOL: LazyLock<Pool> = LazyLock::new(|| {
-    // candle's own rule. Asking its pool for its size would start all of its threads.
-    let requested = std::env::var("CANDLE_NUM_THREADS").ok().and_then(|text| text.parse().ok());
-    let requested = requested.filter(|&threads| threads > 0).unwrap_or_else(get_num_threads);
-    match std::thread::available_parallelism().map(usize::from) {
-        Ok(allowed) if allowed < requested => {
-            tracing::info!(
-                "candle-fp8 uses {allowed} of {requested} threads, as the process may use no more \
-                 cores. Set CANDLE_NUM_THREADS={allowed} for candle's own ops to do the same"
-            );
-            Pool::sleeping(allowed)
-        }
-        _ => Pool::Spinning(barrier_pool()),
+    let (allowed, requested) = (allowed(), requested());
+    if allowed == requested {
+        return Pool::Spinning(barrier_pool());
     }
+    tracing::info!(
+        "candle-fp8 uses {allowed} of {requested} threads, as the process may use no more cores. \
+         Set CANDLE_NUM_THREADS={allowed} for candle's own ops to do the same"
+    );
+    Pool::sleeping(allowed)
 });
+
+/// candle's own rule. Asking its pool for its size would start all of its threads.
+fn requested() -> usize {
+    let given = std::env::var("CANDLE_NUM_THREADS").ok().and_then(|text| text.parse().ok());
+    given.filter(|&threads| threads > 0).unwrap_or_else(get_num_threads)
+}
+
+/// Those of the requested threads that the process has cores for.
+pub(super) fn allowed() -> usize {
+    requested().min(std::thread::available_parallelism().map_or(usize::MAX, usize::from))
+}
 
 impl Pool {
     /// `threads` counts the calling one.

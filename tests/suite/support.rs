@@ -63,7 +63,7 @@ pub fn for_each_named_kernel(
 
 /// Whether `auto` may round both operands to 8-bit integers, if it is allowed the error of FP8.
 pub fn may_multiply_in_i8(kernel: &str, tokens: usize, (rows, cols): (usize, usize)) -> bool {
-    (kernel.starts_with("avx") || kernel == "neon-dotprod")
+    (kernel.starts_with("avx") || ["amx", "neon-dotprod"].contains(&kernel))
         && tokens > 8
         && rows.min(cols) >= 128
         && rows * cols >= 1 << 17

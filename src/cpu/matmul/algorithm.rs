@@ -8,6 +8,8 @@ use std::ops::Range;
 
 /// Tokens in a register tile of a GEMM.
 pub(super) const TILE_TOKENS: usize = 6;
+/// The same on a tile unit.
+pub(super) const AMX_TOKENS: usize = 16;
 /// Tokens that a GEMV multiplies by each weight that it decodes.
 pub(super) const GEMV_TOKENS: usize = 4;
 
@@ -89,9 +91,21 @@ impl Algorithm {
         matches!(self, Self::GemmF32 | Self::GemmI16 | Self::GemmI8)
     }
 
-    /// The runs of `tokens` that are packed together.
-    pub(super) fn tiles(self, tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
-        split_evenly(tokens.clone(), if self.is_gemm() { TILE_TOKENS } else { 1 })
+    /// The most tokens that are packed together.
+    pub(super) fn tile_tokens(self, kernel: Kernel) -> usize {
+        match self {
+            Self::GemmI8 if kernel.has_amx() => AMX_TOKENS,
+            _ if self.is_gemm() => TILE_TOKENS,
+            _ => 1,
+        }
+    }
+
+    pub(super) fn tiles(
+        self,
+        kernel: Kernel,
+        tokens: &Range<usize>,
+    ) -> impl Iterator<Item = Range<usize>> + use<> {
+        split_evenly(tokens.clone(), self.tile_tokens(kernel))
     }
 }
 

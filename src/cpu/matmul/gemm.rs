@@ -4,6 +4,8 @@
 //! `PER_WORD` is the number of columns in 32 bits of either operand: 1 for F32, 2 for I16, 4 for I8.
 
 use super::algorithm::Algorithm;
+#[cfg(target_arch = "x86_64")]
+use super::amx_microkernel::AmxMicrokernel;
 use super::decode::{Code, decode_panel, with_code};
 use super::encode::{LARGEST_I8, integer_scale, k_tile_words};
 use super::fit::divide_by_norms;
@@ -63,62 +65,98 @@ fn multiply_in<const PER_WORD: usize>(
     TokenBlock { input, tiles, outliers, out }: &TokenBlock,
     sums: &mut [Sums],
 ) {
-    let (kernel, layout) = (weights.kernel, weights.layout);
-    let mut buffers = Buffers::new([size_of::<Decoded>() / size_of::<Line>(), TILE_K]);
-    let [decoded, floats] = buffers.split();
-    let decoded: &mut Decoded = from_bytes_mut(cast_slice_mut(decoded));
-    let floats: &mut [Line; TILE_K] = from_bytes_mut(cast_slice_mut(floats));
-    let rebias = with_code!(kernel, layout.encoding, |C| C::REBIAS);
-    let mut multipliers = [rebias; TILE_K];
-    let k_tile_lines = TILE_K / layout.encoding.per_word();
-    for (k_tile, first) in (0..layout.packed_cols()).step_by(TILE_K).enumerate() {
-        let cols = TILE_K.min(layout.packed_cols() - first);
-        let is_last = first + cols == layout.packed_cols();
-        // After its last columns, a thread most likely goes on to the next weight tile.
-        let ahead =
-            if is_last { TILE_PANELS * layout.lines - k_tile * k_tile_lines } else { k_tile_lines };
-        // The activations were multiplied by the norms. All columns then count alike in the output,
-        // so an integer grid that is fine for the largest values is fine for all.
-        if let Some(norms) = weights.norms.filter(|_| PER_WORD > 1) {
-            let norms = &norms.relative[first..first + TILE_K];
-            with_simd!(kernel, |_| divide_by_norms(rebias, norms, &mut multipliers));
-        }
-        let outs = decoded.lines.chunks_exact_mut(TILE_K / PER_WORD).zip(&mut decoded.scales);
-        for (p, (lines, scales)) in outs.enumerate().take(weights.len) {
-            let columns = if PER_WORD == 1 { &mut lines[..cols] } else { &mut floats[..cols] };
-            let amax = decode_panel(
-                kernel,
-                layout,
-                &weights.panels[p],
-                (first, ahead),
-                &multipliers,
-                columns,
+    let (kernel, packed_cols) = (weights.kernel, weights.layout.packed_cols());
+    let (k_tiles, tile_lines) = (packed_cols.div_ceil(TILE_K), TILE_PANELS * TILE_K / PER_WORD);
+    #[cfg(target_arch = "x86_64")]
+    let mut amx =
+        kernel.amx.filter(|_| PER_WORD == 4).map(|amx| AmxMicrokernel::new(amx.configure()));
+    // A tile unit outruns L2, which holds the sums. So it adds several K tiles to them at a time.
+    let together = if PER_WORD == 4 && kernel.has_amx() { 3 } else { 1 };
+    let mut buffers = Buffers::new([together * (tile_lines + TILE_PANELS), TILE_K]);
+    let [decoded, floats] = buffers.split().map(cast_slice_mut::<_, Line>);
+    for first in (0..k_tiles).step_by(together) {
+        let group = first..k_tiles.min(first + together);
+        for (k_tile, to) in group.clone().zip(decoded.chunks_mut(tile_lines + TILE_PANELS)) {
+            decode::<PER_WORD>(
+                weights,
+                k_tile,
+                to.split_at_mut(tile_lines),
+                floats,
+                (outliers, sums),
             );
-            if PER_WORD > 1 {
-                let padded = cols.next_multiple_of(PER_WORD);
-                floats[cols..padded].fill([0; LANES]);
-                with_simd!(kernel, |simd| {
-                    *scales = to_integers::<_, PER_WORD>(simd, &floats[..padded], amax, lines);
-                    outliers.add(simd, (k_tile, p), floats, sums);
-                });
-            }
         }
         let tokens_of = |tile: &Range<usize>, k_tile: usize| {
-            &input.tile(tile)[k_tile * k_tile_words(PER_WORD) * tile.len()..]
+            &input.words_from(tile.start)[k_tile * k_tile_words(PER_WORD) * tile.len()..]
         };
         for (index, tile) in tiles.iter().enumerate() {
-            // The first K tiles each fetch a line of every output, which is stored after the last.
-            if let Some(panel) = weights.indices.get(k_tile) {
-                tile.clone().for_each(|token| out.prefetch(token, panel * LANES));
+            let own = tile.start - tiles[0].start..tile.end - tiles[0].start;
+            for (k_tile, decoded) in group.clone().zip(decoded.chunks(tile_lines + TILE_PANELS)) {
+                // The first K tiles each fetch a line of every output, which is stored after the last.
+                if let Some(panel) = weights.indices.get(k_tile) {
+                    tile.clone().for_each(|token| out.prefetch(token, panel * LANES));
+                }
+                let upcoming = match tiles.get(index + 1) {
+                    Some(next_tile) => tokens_of(next_tile, k_tile),
+                    None => tokens_of(&tiles[0], (k_tile + together) % k_tiles),
+                };
+                let tokens = Tokens { words: tokens_of(tile, k_tile), upcoming: upcoming.as_ptr() };
+                let (lines, scales) = decoded.split_at(tile_lines);
+                let decoded = &Decoded { lines, scales: &scales.as_chunks().0[0] };
+                #[cfg(target_arch = "x86_64")]
+                if let Some(amx) = &mut amx {
+                    amx.add_products(kernel, decoded, tokens, (sums, own.clone()));
+                    continue;
+                }
+                let steps = TILE_K.min(packed_cols - k_tile * TILE_K).div_ceil(PER_WORD);
+                Microkernel::<PER_WORD>::add_products(
+                    weights,
+                    decoded,
+                    steps,
+                    tokens,
+                    &mut sums[own.clone()],
+                );
             }
-            let upcoming = match tiles.get(index + 1) {
-                Some(next_tile) => tokens_of(next_tile, k_tile),
-                None => tokens_of(&tiles[0], if is_last { 0 } else { k_tile + 1 }),
-            };
-            let tokens = Tokens { words: tokens_of(tile, k_tile), upcoming: upcoming.as_ptr() };
-            let sums = &mut sums[tile.start - tiles[0].start..][..tile.len()];
-            let steps = cols.div_ceil(PER_WORD);
-            Microkernel::<PER_WORD>::add_products(weights, decoded, steps, tokens, sums);
+        }
+    }
+    #[cfg(target_arch = "x86_64")]
+    amx.into_iter().for_each(|amx| amx.finish(kernel, sums));
+}
+
+/// Writes the lines and the scales of a [`Decoded`], and adds the products of the K tile's outliers.
+fn decode<const PER_WORD: usize>(
+    weights: &WeightTile,
+    k_tile: usize,
+    (lines, scales): (&mut [Line], &mut [Line]),
+    floats: &mut [Line],
+    (outliers, sums): (&ByKTile, &mut [Sums]),
+) {
+    let (kernel, layout, first) = (weights.kernel, weights.layout, k_tile * TILE_K);
+    let floats: &mut [Line; TILE_K] = from_bytes_mut(cast_slice_mut(floats));
+    let rebias = with_code!(kernel, layout.encoding, |C| C::REBIAS);
+    let (mut multipliers, cols) = ([rebias; TILE_K], TILE_K.min(layout.packed_cols() - first));
+    // After its last columns, a thread most likely goes on to the next weight tile.
+    let (k_tile_lines, is_last) =
+        (TILE_K / layout.encoding.per_word(), first + cols == layout.packed_cols());
+    let ahead =
+        if is_last { TILE_PANELS * layout.lines - k_tile * k_tile_lines } else { k_tile_lines };
+    // The activations were multiplied by the norms. All columns then count alike in the output, so an
+    // integer grid that is fine for the largest values is fine for all.
+    if let Some(norms) = weights.norms.filter(|_| PER_WORD > 1) {
+        let norms = &norms.relative[first..first + TILE_K];
+        with_simd!(kernel, |_| divide_by_norms(rebias, norms, &mut multipliers));
+    }
+    let outs = lines.chunks_exact_mut(TILE_K / PER_WORD).zip(scales);
+    for (p, (lines, scales)) in outs.enumerate().take(weights.len) {
+        let columns = if PER_WORD == 1 { &mut lines[..cols] } else { &mut floats[..cols] };
+        let amax =
+            decode_panel(kernel, layout, &weights.panels[p], (first, ahead), &multipliers, columns);
+        if PER_WORD > 1 {
+            let padded = cols.next_multiple_of(PER_WORD);
+            floats[cols..padded].fill([0; LANES]);
+            with_simd!(kernel, |simd| {
+                *scales = to_integers::<_, PER_WORD>(simd, &floats[..padded], amax, lines);
+                outliers.add(simd, (k_tile, p), floats, sums);
+            });
         }
     }
 }

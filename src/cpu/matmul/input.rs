@@ -1,6 +1,6 @@
 //! Packs the activations of a matmul: gathers their rows, rounds them, and lays them out in tiles.
 
-use super::algorithm::Algorithm;
+use super::algorithm::{AMX_TOKENS, Algorithm};
 use super::decode::{Code, with_code};
 use super::encode::{self, k_tile_words};
 use super::layout::{Layout, TILE_K};
@@ -23,6 +23,9 @@ const FINE_ERROR: f32 = 2e-3;
 
 /// By chance, the error of a few hundred outputs can exceed its estimate by this factor.
 const ESTIMATE_MARGIN: f32 = 1.1;
+
+/// A tile unit reads all of its rows, also past the last token.
+const PADDING_WORDS: usize = AMX_TOKENS * k_tile_words(4);
 
 /// Consecutive tokens that are multiplied by the same matrix. A linear layer has one group.
 #[derive(Clone)]
@@ -114,14 +117,14 @@ impl PackedInput {
             };
         let token_words = groups.iter().map(words_of).max().unwrap_or(0);
         let tokens = groups.last().map_or(0, |group| group.tokens.end);
-        let mut words = Scratch::new(tokens * token_words);
+        let mut words = Scratch::new(tokens * token_words + PADDING_WORDS);
         let mut rest = cast_slice_mut::<f32, u32>(&mut words);
         let mut extras: Vec<_> = (0..tokens).map(|_| Extras::default()).collect();
         let mut other_extras = &mut *extras;
         let mut tasks = Vec::new();
         for group in groups {
             let scaler = scaler(kernel, source, layout.cols, rounding, group);
-            for tile in algorithm.tiles(&group.tokens) {
+            for tile in algorithm.tiles(kernel, &group.tokens) {
                 let words = rest.split_off_mut(..tile.len() * token_words).unwrap_or_default();
                 let extras = other_extras.split_off_mut(..tile.len()).unwrap_or_default();
                 tasks.push((group.matrix, tile, scaler, words, extras));
@@ -189,7 +192,10 @@ impl PackedInput {
     }
 
     pub(super) fn token(&self, token: usize) -> Token<'_> {
-        Token { words: self.tile(&(token..token + 1)), residuals: &self.extras[token].residuals }
+        Token {
+            words: &self.words_from(token)[..self.token_words],
+            residuals: &self.extras[token].residuals,
+        }
     }
 
     pub(super) fn outliers(&self, token: usize) -> &[Outlier] {
@@ -205,8 +211,9 @@ impl PackedInput {
         self.extras[token].least_output
     }
 
-    pub(super) fn tile(&self, tokens: &Range<usize>) -> &[u32] {
-        cast_slice(&self.words[tokens.start * self.token_words..tokens.end * self.token_words])
+    /// Those of the tile that begins with `token`, and all later ones.
+    pub(super) fn words_from(&self, token: usize) -> &[u32] {
+        cast_slice(&self.words[token * self.token_words..])
     }
 }
 

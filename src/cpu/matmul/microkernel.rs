@@ -5,19 +5,17 @@ use super::encode::k_tile_words;
 use super::layout::TILE_K;
 use super::tile::{Sums, TILE_PANELS, WeightTile};
 use crate::cpu::simd::{LANES, Line, Simd, prefetch_l2};
-use bytemuck::{Pod, Zeroable};
 
 /// [`add_quads`] holds two steps of weights, which leaves registers for the sums of so many tokens.
 const QUAD_TOKENS: usize = 3;
 
 /// [`TILE_K`] columns of a weight tile, in the type that they are multiplied in.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Decoded {
-    /// One panel after another, with a line for each word of a row. Integers leave the end unused.
-    pub lines: [Line; TILE_PANELS * TILE_K],
+#[derive(Clone, Copy)]
+pub(super) struct Decoded<'a> {
+    /// One panel after another, with a line for each word of a row.
+    pub lines: &'a [Line],
     /// The F32 scale of each row of integers.
-    pub scales: [Line; TILE_PANELS],
+    pub scales: &'a [Line; TILE_PANELS],
 }
 
 /// [`TILE_K`] columns of a tile's tokens.

@@ -13,12 +13,16 @@ macro_rules! unrolled {
 }
 
 mod algorithm;
+#[cfg(target_arch = "x86_64")]
+mod amx_microkernel;
 mod cancellation;
 mod decode;
 mod encode;
 mod fit;
 mod gemm;
 mod gemv;
+#[cfg(feature = "cuda")]
+mod gpu_tiles;
 mod input;
 mod layout;
 mod microkernel;
@@ -31,6 +35,10 @@ mod terms;
 mod tile;
 mod weights;
 
+#[cfg(feature = "cuda")]
+pub(crate) use gpu_tiles::GpuTiles;
+#[cfg(feature = "cuda")]
+pub(super) use gpu_tiles::PANEL_ROWS;
 pub(super) use input::{Group, Source};
 pub(super) use weights::Weights;
 
@@ -118,14 +126,18 @@ impl Matmul<'_> {
         out: &Output,
         cycles: usize,
     ) {
-        /// Token tiles in a task: enough to amortize decoding, and their sums still fit in the cache.
-        const MOST_TILES: usize = 64;
+        /// Of a task: enough to amortize decoding, and their sums still fit in the cache.
+        const MOST_TOKENS: usize = 384;
         let panels = self.weights.layout.panels();
-        let tiles: Vec<Vec<_>> =
-            groups.iter().map(|group| algorithm.tiles(&group.tokens).collect()).collect();
+        let tiles: Vec<Vec<_>> = groups
+            .iter()
+            .map(|group| algorithm.tiles(self.kernel, &group.tokens).collect())
+            .collect();
         // A weight with few rows has too few tiles for all threads, so its tokens are split further.
         let work = tiles.iter().map(Vec::len).sum::<usize>() * panels.div_ceil(TILE_PANELS);
-        let most = work.div_ceil(2 * threads::count()).clamp(1, MOST_TILES);
+        let most = work
+            .div_ceil(2 * threads::count())
+            .clamp(1, MOST_TOKENS / algorithm.tile_tokens(self.kernel));
         let mut blocks = Vec::new();
         for (group, tiles) in groups.iter().zip(&tiles) {
             blocks.extend(split_evenly(0..tiles.len(), most).map(|block| (group, &tiles[block])));

@@ -4,6 +4,8 @@
 //! is why kernels are `#[inline(always)]` and use plain loops where an iterator adapter would do.
 
 #[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -17,7 +19,11 @@ pub(super) use neon::Neon;
 pub(super) use portable::Portable;
 pub(super) use prefetch::{Upcoming, prefetch, prefetch_l2};
 #[cfg(target_arch = "x86_64")]
-pub(super) use {avx2::Avx2, avx512::Avx512};
+pub(super) use {
+    amx::{Amx, TILE_ROWS, Tiles},
+    avx2::Avx2,
+    avx512::Avx512,
+};
 
 pub(super) const LANES: usize = 16;
 

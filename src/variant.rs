@@ -12,8 +12,16 @@ thread_local! {
 }
 
 /// CPU kernels that some machines lack. There the best one runs, so that one setting suits all.
-const CPU_KERNELS: [&str; 7] =
-    ["avx512", "avx512-subnormal", "avx512bw", "avx2", "avx2-subnormal", "neon-dotprod", "neon"];
+const CPU_KERNELS: [&str; 8] = [
+    "amx",
+    "avx512",
+    "avx512-subnormal",
+    "avx512bw",
+    "avx2",
+    "avx2-subnormal",
+    "neon-dotprod",
+    "neon",
+];
 
 /// This thread's comma-separated settings, and then the environment's.
 fn settings() -> impl Iterator<Item = &'static str> {
@@ -44,7 +52,7 @@ pub(crate) fn check(cpu_kernels: impl Fn() -> Vec<&'static str>) -> Result<()> {
 }
 
 /// The settings of the CUDA kernels. Each holds wherever a kernel exists for it.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub(crate) struct Tuning {
     /// `mma`: the portable product.
@@ -56,7 +64,7 @@ pub(crate) struct Tuning {
     pub low_latency: bool,
     /// `gemv=0|1`: the kernel for a few tokens.
     pub gemv: Option<bool>,
-    /// `matvec=0|1`: the kernels for one or two tokens.
+    /// `matvec=0|1`: the kernels for one token.
     pub matvec: Option<bool>,
     /// `fuse=0|1`: in a graph, a kernel does the work of a small one before it.
     pub fuse: Option<bool>,

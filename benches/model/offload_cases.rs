@@ -41,6 +41,7 @@ pub fn run(
             Decoder::load(&options.config(dir.path())?.with_gpu_budget(budget), &quant, vb)?;
         let (seconds, bytes) = (start.elapsed().as_secs_f64(), model.weight_bytes());
 
+        eprintln!("{name} has loaded");
         let offload = model.offload().context("the model has no offload")?;
         let mut bench =
             Bench { cache: model.cache(PROMPT)?, offload, rng: SmallRng::seed_from_u64(0) };
@@ -71,6 +72,7 @@ pub fn run(
                 "resident_step_ms": 1e3 * resident,
                 "missed_bytes": timed.missed_bytes,
                 "hit_rate": timed.hit_rate,
+                "share_of_misses_on_cpu": timed.cpu_share,
                 "share_of_floor": floor / timed.seconds,
             });
             println!("{name}/{case} {result}");
@@ -105,6 +107,7 @@ struct Timed {
     seconds: f64,
     missed_bytes: f64,
     hit_rate: f64,
+    cpu_share: f64,
 }
 
 struct Bench<'a> {
@@ -151,6 +154,7 @@ impl Bench<'_> {
             seconds: seconds / f64::from(steps),
             missed_bytes: (after.missed_bytes - before.missed_bytes) as f64 / f64::from(steps),
             hit_rate: hits as f64 / (hits + misses) as f64,
+            cpu_share: (after.computed_by_cpu - before.computed_by_cpu) as f64 / misses as f64,
         })
     }
 }

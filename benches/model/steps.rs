@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use candle_fp8::{Input, KvCache, Sampling, SequenceId};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use std::ops::ControlFlow;
 use std::time::Instant;
 
 pub const WARM_STEPS: usize = 8;
@@ -89,6 +90,9 @@ impl Steps {
         let seconds = median(|| {
             self.hold(load, &sequences, &prompts)?;
             next = self.random_tokens(load.sequences * load.tokens);
+            if load.tokens_in_a_step() == load.sequences {
+                return self.generate(&sequences, &mut next, &options);
+            }
             let mut start = Instant::now();
             for step in 0..WARM_STEPS + STEPS {
                 if step == WARM_STEPS {
@@ -101,6 +105,28 @@ impl Steps {
         let replays = (self.cache.replayed_steps() - replays) as usize;
         ensure!(replays == 0 || replays >= REPEATS * STEPS, "only {replays} steps were replayed");
         Ok((seconds, sequences, next))
+    }
+
+    /// Seconds a step, for single tokens. Each step's tokens reach the host, and the last are left in `next`.
+    fn generate(
+        &mut self,
+        sequences: &[SequenceId],
+        next: &mut [u32],
+        options: &[Sampling],
+    ) -> Result<f64> {
+        let (first, mut times) = (next.to_vec(), Vec::new());
+        let inputs = sequences.iter().zip(first.chunks(1)).zip(options);
+        let inputs = inputs.map(|((&id, ids), options)| Input::new(id, ids).with_sampling(options));
+        self.cache.generate(&inputs.collect::<Vec<_>>(), |sampled| {
+            next.iter_mut().zip(sampled).for_each(|(id, sampled)| *id = sampled.token);
+            times.push(Instant::now());
+            if times.len() < WARM_STEPS + STEPS {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        })?;
+        Ok((times[times.len() - 1] - times[WARM_STEPS - 1]).as_secs_f64() / STEPS as f64)
     }
 
     /// Leaves each sequence with its prompt and no more.

@@ -24,7 +24,7 @@ struct LowRank {
   // For every `UPDATE_WIDTH` outputs, the first rank and the end of those where `up` is not zero.
   Const<uint32_t> spans;
   // `x down^T`: `[tokens, ranks]`, in the type of the factors.
-  Mut<void> inner;
+  Const<void> inner;
   // `[tokens, outputs]`, in the type of `out`.
   Const<void> base;
   Mut<void> out;
@@ -52,10 +52,7 @@ extern "C" {
 // All of it in one launch, for any types, sizes and alignment. It does not use `inner`.
 extern cudaError_t fp8_low_rank(const LowRank *args, const Queue *queue);
 
-// Writes `inner`. This and the next need one 16-bit type, and rows that are aligned to 16 bytes.
-extern cudaError_t fp8_low_rank_shrink(const LowRank *args, const Queue *queue);
-
-// Writes `out` from `inner`.
+// Writes `out` from `inner`. It needs one 16-bit type, and rows that are aligned to 16 bytes.
 extern cudaError_t fp8_low_rank_expand(const LowRank *args, const Queue *queue);
 
 extern cudaError_t fp8_activate(const Activate *args, const Queue *queue);

@@ -41,6 +41,17 @@ struct Tokens {
   int32_t terms;
 };
 
+// A LoRA's `inner up^T`, in BF16, with ranks that are padded as in `LowRank`.
+struct LowRankUpdate {
+  // `[rows, ranks]`
+  Const<void> inner;
+  // `[ranks / RANK_CHUNK, padded_rows, RANK_CHUNK]`, with room for the whole of the last tile. Of
+  // every 16 rows the even ones come first.
+  Const<void> up;
+  int32_t ranks;
+  int32_t padded_rows;
+};
+
 struct Output {
   Mut<void> data;
   // `[groups, 64 * panels]` and one tile more, or null.
@@ -55,6 +66,8 @@ struct Output {
   Mut<uint32_t> finished;
   // `[groups]`, or null. An entry goes up by one when its group is written.
   Mut<uint32_t> completed;
+  // Added after the bias, by `fp8_gemm_a8` alone.
+  LowRankUpdate update;
   Type dtype;
   // If gated, it combines each even weight row with the odd one after it.
   Activation activation;
@@ -149,5 +162,7 @@ extern cudaError_t fp8_gemv(const Gemm *args, const Queue *queue);
 extern cudaError_t fp8_gemm_a16(const Gemm *args, const Queue *queue);
 
 extern cudaError_t fp8_gemm_a8(const Gemm *args, const Queue *queue);
+
+extern cudaError_t fp8_gemm_a8_swap_ab(const Gemm *args, const Queue *queue);
 
 }  // extern "C"

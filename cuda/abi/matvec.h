@@ -13,18 +13,11 @@
 
 constexpr int kStripRows = 16;
 
-constexpr int kMatvecWarps = 8;
-
-constexpr int kMatvecTokens = 2;
-
 // The most strips of one block: each lane of a warp describes one.
 constexpr int kMatvecStrips = 32;
 
 // The shared memory of a block, besides its tokens and its ring.
-constexpr int kMatvecFixedBytes = (7 * 1024);
-
-// The widest norm that a block holds in registers.
-constexpr int kMatvecNormCols = 8192;
+constexpr int kMatvecFixedBytes = 3584;
 
 // The most experts that a block routes among.
 constexpr int kMatvecExperts = 512;
@@ -35,13 +28,13 @@ struct Matvec {
   Const<uint8_t> x;
   // Of its optional parts, only the bias and the activation count.
   Output out;
-  int32_t tokens;
   int32_t row_bytes;
   // The strips of one matrix that a block takes, or in `fp8_experts_up` of all matrices.
   int32_t strips;
-  int32_t shared_bytes;
-  // The next kernel may start when a warp has so many K tiles left to load.
-  int32_t pdl_lead;
+  // The shared memory of one of two blocks on an SM, or 0 if two kernels never share one.
+  int32_t half_sm_bytes;
+  // Otherwise the GPU finds an SM for each block unaided.
+  int32_t fills_the_chip;
 };
 
 struct DenseMatvec {
@@ -50,12 +43,21 @@ struct DenseMatvec {
   Norm norm;
 };
 
+// A token's experts that are held here, in the order of its choices, and then the shared ones.
+struct Slots {
+  uint32_t experts[32];
+  float weights[32];
+  int32_t count;
+};
+
 // One of the two products of a MoE layer. Between them, each token has `top_k + shared_experts`
 // rows, of which the first are those of its experts that are held here.
 struct ExpertMatvec {
   Matvec matvec;
   // Its `weights` and `ids` are read if it has no logits, and never written.
   Route route;
+  // From the first product to the second.
+  Mut<Slots> slots;
   // These two and the next three are as in `Combine` and `Plan`.
   Const<void> shared_output;
   SharedGate shared_gate;

@@ -8,6 +8,14 @@
 #include "abi/common.h"
 #include "abi/gemm.h"
 
+// The most experts that the CPU computes for one call.
+constexpr int kMailboxJobs = 32;
+
+// The CPU takes part only in calls of up to so many tokens, and of `MAILBOX_TILES` tiles.
+constexpr int kMailboxTokens = 8;
+
+constexpr int kMailboxTiles = 256;
+
 // Where one expert of a layer stands.
 struct Standing {
   // The layer's experts have each seat once. The first seats are its cache's slots, and the
@@ -26,18 +34,68 @@ struct CacheCounters {
   uint64_t hits;
   uint64_t misses;
   uint64_t missed_bytes;
+  // The misses that the CPU computed.
+  uint64_t cpu_jobs;
+  // The number of the last request to the CPU.
+  uint32_t request;
+};
+
+// An expert that has one row, for the CPU.
+struct CpuJob {
+  int32_t expert;
+  int32_t token;
+  // Multiplies the token.
+  float factor;
+};
+
+// The start of the pinned memory through which the GPU asks the CPU, and the CPU answers. Each writes
+// the request's number last.
+struct Mailbox {
+  uint32_t asked;
+  int32_t layer;
+  int32_t job_count;
+  CpuJob jobs[32];
+  uint32_t answered;
+  // Set by either side, and for good.
+  uint32_t has_failed;
+};
+
+// The CPU's part in one call. All rows are BF16, and aligned to 16 bytes.
+struct CpuExperts {
+  // Null if it has none.
+  Mut<Mailbox> mailbox;
+  // The call's tokens, and their copy in pinned memory.
+  Const<uint8_t> x;
+  Mut<uint8_t> tokens;
+  // In pinned memory, a row for each job.
+  Const<uint8_t> results;
+  // These two are the plan's.
+  Const<int32_t> source_row;
+  Const<float> row_weights;
+  // `[MAILBOX_JOBS]`: each job's row of `rows`, and then -1.
+  Mut<int32_t> job_rows;
+  // The second GEMM's output.
+  Mut<uint8_t> rows;
+  Mut<CacheCounters> counters;
+  int32_t layer;
+  int32_t token_count;
+  int32_t row_bytes;
+  // Of the misses, so that the CPU and the bus end together.
+  float share;
 };
 
 // Turns the group of each tile from an expert into its slot, and lists the experts to be fetched.
 struct PlaceExperts {
   Mut<Tile> tiles;
-  Const<int32_t> tile_count;
+  Mut<int32_t> tile_count;
   // `[experts]`
   Mut<Standing> standings;
   // With room for every expert.
   Mut<Miss> misses;
   Mut<int32_t> miss_count;
   Mut<CacheCounters> counters;
+  // The tiles of the experts that it takes leave the list.
+  CpuExperts cpu;
   int64_t expert_bytes;
   // The routed ones. Any further groups are shared experts, whose slots follow the cache's.
   int32_t experts;
@@ -85,6 +143,9 @@ extern "C" {
 extern cudaError_t fp8_place_experts(const PlaceExperts *args, const Queue *queue);
 
 extern cudaError_t fp8_fetch_experts(const FetchExperts *args, const Queue *queue);
+
+// Waits for the CPU, and copies its results into their rows. If it fails, those are NaN.
+extern cudaError_t fp8_collect_experts(const CpuExperts *args, const Queue *queue);
 
 extern cudaError_t fp8_fetch_rows(const FetchRows *args, const Queue *queue);
 

@@ -6,6 +6,7 @@
 #include <cuda_runtime.h>
 #include <cstdint>
 #include "abi/common.h"
+#include "abi/step.h"
 
 enum class Layout : int32_t {
   // Codes and scales as in `Source`.
@@ -81,6 +82,12 @@ struct QuantizeTokens {
   int32_t copies;
 };
 
+// A BF16 norm, whose `out` is the `source` of a rounding of all rows, with one copy of each.
+struct NormAndQuantize {
+  Norm norm;
+  QuantizeTokens quantize;
+};
+
 struct Dequantize {
   Source source;
   Mut<void> out;
@@ -104,6 +111,8 @@ extern cudaError_t fp8_amax(const Amax *args, const Queue *queue);
 extern cudaError_t fp8_quantize(const Quantize *args, const Queue *queue);
 
 extern cudaError_t fp8_quantize_tokens(const QuantizeTokens *args, const Queue *queue);
+
+extern cudaError_t fp8_norm_and_quantize(const NormAndQuantize *args, const Queue *queue);
 
 extern cudaError_t fp8_dequantize(const Dequantize *args, const Queue *queue);
 

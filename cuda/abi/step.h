@@ -7,8 +7,22 @@
 #include <cstdint>
 #include "abi/common.h"
 
+// The widest norm that another kernel holds in its registers.
+constexpr int kFusedNormCols = 8192;
+
 // The warps that share a row of logits.
 constexpr int kArgmaxCandidates = 512;
+
+// `ids [rows]` gets the first word of each row of `drawn [count, row_words]`. The last row repeats.
+struct FeedTokens {
+  Const<uint32_t> drawn;
+  Mut<uint32_t> ids;
+  int32_t count;
+  int32_t row_words;
+  int32_t rows;
+  // A word that is not below it becomes 0.
+  uint32_t vocab_size;
+};
 
 // `out` is the RMS norm of `x`, or of `sum = residual + x_scale * x`.
 struct Norm {
@@ -63,6 +77,8 @@ struct HeadMatmul {
 };
 
 extern "C" {
+
+extern cudaError_t fp8_feed_tokens(const FeedTokens *args, const Queue *queue);
 
 extern cudaError_t fp8_rms_norm(const Norm *args, const Queue *queue);
 

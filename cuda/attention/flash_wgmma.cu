@@ -95,7 +95,7 @@ struct Walk : FlashWork {
 template <int kRows, int kWidth>
 DEVICE void load_panels(Panels<kRows, kWidth>& to, const TensorMap& map, int col, int2 rows,
                         Barrier& barrier) {
-  barrier.arrive_and_expect(sizeof to);
+  arrive_and_expect(barrier, sizeof to);
 #pragma unroll
   for (int panel = 0; panel < kWidth / 64; ++panel) {
     tensor_load(to.panels[panel], map, col + 64 * panel, rows.x, barrier);
@@ -275,7 +275,7 @@ __global__ void __maxnreg__(168)
     shared.key_ring.init(p.releasing_lanes);
     shared.value_ring.init(p.releasing_lanes);
     shared.ragged_values.init(1);
-    Barrier::publish_inits();
+    publish_barrier_inits();
   }
   __syncthreads();
   pdl_wait_and_launch_dependents();

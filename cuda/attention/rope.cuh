@@ -57,24 +57,32 @@ class SourceHead {
   float factor_ = 1;
 };
 
+DEVICE float turned(float value, float partner, float2 turn) {
+  return fmaf(value, turn.x, partner * turn.y);
+}
+
 // Rotates the channels from `col` on. `turns` has the cosine and sine of each pair.
 template <class T, int kEach>
 DEVICE void rotate(const RopeAndCache& p, const SourceHead<T, kEach>& head, const float2* turns,
                    int col, float (&values)[kEach]) {
   float partners[kEach];
-  if (!p.interleaved) {
-    head.load(col < p.pairs ? col + p.pairs : col - p.pairs, partners);
-  } else if constexpr (kEach == 1) {
-    head.load(col ^ 1, partners);
-  } else {
+  if constexpr (kEach > 1) {
+    if (p.interleaved) {
+      const auto own = *reinterpret_cast<const Vector<float2, kEach / 2>*>(turns + col / 2);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) partners[i] = values[i ^ 1];
+      for (int i = 0; i < kEach; ++i) partners[i] = i % 2 ? values[i - 1] : -values[i + 1];
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) values[i] = turned(values[i], partners[i], own.values[i / 2]);
+      return;
+    }
   }
+  const bool is_second = p.interleaved ? col % 2 : col >= p.pairs;
+  const int distance = p.interleaved ? 1 : p.pairs, first = col - is_second * distance;
+  head.load(is_second ? first : col + distance, partners);
+  const auto own = *reinterpret_cast<const Vector<float2, kEach>*>(turns + (first >> p.interleaved));
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    const bool is_second = p.interleaved ? (col + i) % 2 : col >= p.pairs;
-    const float2 turn = turns[p.interleaved ? (col + i) / 2 : col + i - is_second * p.pairs];
-    values[i] = fmaf(values[i], turn.x, partners[i] * (is_second ? turn.y : -turn.y));
+    values[i] = turned(values[i], is_second ? partners[i] : -partners[i], own.values[i]);
   }
 }
 
@@ -122,8 +130,10 @@ class TokenRope {
       float values[kEach];
       source.load(col, values);
       if (copy.rotates && col < 2 * p_.pairs) rotate(p_, source, turns_, col, values);
+      if (copy.grows) {
 #pragma unroll
-      for (float& value : values) value *= copy.grows ? growth_ : 1;
+        for (float& value : values) value *= growth_;
+      }
       store(col, values);
     }
   }

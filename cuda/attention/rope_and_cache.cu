@@ -8,6 +8,8 @@
 namespace {
 
 constexpr int kThreads = 256, kHeadsInBlock = kThreads / kHeadLanes;
+// So many fill the chip with a block each, and then each angle is worked out once.
+constexpr int kManyTokens = 512;
 
 // The copy that has head `head` of all, which becomes its number within that copy. Past the last
 // head, it is not below the copy's `heads`.
@@ -22,13 +24,16 @@ DEVICE const HeadCopy& find_copy(const RopeAndCache& p, int& head) {
 template <class T, int kEach>
 __global__ void __launch_bounds__(kThreads)
     rope_and_cache(const __grid_constant__ RopeAndCache p, int heads) {
-  extern __shared__ float2 turns[];
+  extern __shared__ __align__(16) float2 turns[];
   pdl_launch_dependents();
   const Query query = p.queries[blockIdx.x];
   const int first = blockIdx.y * kHeadsInBlock + threadIdx.x / kHeadLanes;
   const int stride = gridDim.y * kHeadsInBlock;
   int head = first;
-  if (const HeadCopy& copy = find_copy(p, head); copy.norm) prefetch_head(copy.norm, copy.width);
+  // A prefetch always goes to L2, so too many of the same lines would queue there.
+  const HeadCopy& own = find_copy(p, head);
+  const bool prefetches = gridDim.x < kManyTokens && (head == 0 || threadIdx.x < kHeadLanes);
+  if (own.norm && prefetches) prefetch_head(own.norm, own.width);
   const TokenRope rope(p, query, turns);
   __syncthreads();
   pdl_wait();
@@ -52,8 +57,7 @@ __global__ void __launch_bounds__(kThreads)
 extern "C" cudaError_t fp8_rope_and_cache(const RopeAndCache* p, const Queue* queue) {
   int heads = 0;
   for (int i = 0; i < p->copy_count; ++i) heads += p->copies[i].heads;
-  // Many tokens fill the chip with a block each, and then each angle is worked out once.
-  const int blocks_a_token = p->query_count < 1024 ? ceil_div(heads, kHeadsInBlock) : 1;
+  const int blocks_a_token = p->query_count < kManyTokens ? ceil_div(heads, kHeadsInBlock) : 1;
   const LaunchShape shape{dim3(p->query_count, blocks_a_token), kThreads,
                           p->pairs * sizeof(float2)};
   return with_any_float_type(p->dtype, [&](auto tag) {

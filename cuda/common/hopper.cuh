@@ -1,9 +1,9 @@
-// Hopper's barriers, clusters and copy engine (TMA).
+// Hopper's clusters and copy engine (TMA).
 #pragma once
 
 #include <cuda.h>
 
-#include "common/ptx.cuh"
+#include "common/barrier.cuh"
 
 // The body of a Hopper kernel exists in the sm_90a pass only.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
@@ -70,62 +70,21 @@ DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// An mbarrier: a phase ends when all arrivals and all expected bytes are in.
-struct Barrier {
-  uint64_t state;
+// The rest of what a `Barrier` can do here: it spans a cluster, and counts the bytes of copies.
+DEVICE void publish_barrier_inits() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
-  DEVICE uint32_t address() const { return shared_address(&state); }
+DEVICE void arrive_at(Barrier& barrier, int rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(&barrier, rank))
+               : "memory");
+}
 
-  DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
-                 : "memory");
-  }
-
-  static DEVICE void publish_inits() {
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  }
-
-  DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
-  DEVICE void arrive_at(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(&state, rank))
-                 : "memory");
-  }
-
-  DEVICE void arrive_and_expect(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
-                 : "memory");
-  }
-
-  // Arrives once this thread's `cp_async` calls so far have landed.
-  DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
-                 : "memory");
-  }
-
-  DEVICE bool has_passed(int parity) {
-    int passed;
-    asm volatile(
-        "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
-        "selp.b32 %0, 1, 0, p;\n}"
-        : "=r"(passed)
-        : "r"(address()), "r"(parity)
-        : "memory");
-    return passed;
-  }
-
-  DEVICE void await(int parity) {
-    asm volatile(
-        "{\n.reg .pred done;\n"
-        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra retry;\n}" ::"r"(address()),
-        "r"(parity)
-        : "memory");
-  }
-};
+DEVICE void arrive_and_expect(Barrier& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier.address()),
+               "r"(bytes)
+               : "memory");
+}
 
 DEVICE void bulk_load(void* shared, const void* global, int bytes, Barrier& barrier,
                       uint64_t l2_policy) {

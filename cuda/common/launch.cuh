@@ -52,6 +52,10 @@ cudaError_t allow_large_shared_memory(int device) {
       cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   if (status != cudaSuccess) return status;
   status = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
+  if (status != cudaSuccess) return status;
+  // An SM that set aside only what this kernel needs would have no room for the next one.
+  status = cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                cudaSharedmemCarveoutMaxShared);
   if (status == cudaSuccess) allowed.fetch_or(bit);
   return status;
 }

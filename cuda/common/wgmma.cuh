@@ -103,7 +103,10 @@ DEVICE void wgmma_bf16(float* sums, const uint32_t (&a)[4], uint64_t b, bool add
 // sums[64 x kN] (+)= a[64 x 32] * b[kN x 32]^T. The adder keeps about 14 bits.
 template <int kN>
 DEVICE void wgmma_e4m3(float* sums, uint64_t a, uint64_t b, bool add) {
-  static_assert(kN == 128 || kN == 160 || kN == 192 || kN == 256);
+  static_assert(kN == 16 || kN == 32 || kN == 64 || kN == 128 || kN == 160 || kN == 192 || kN == 256);
+  if constexpr (kN == 16) WGMMA_E4M3(16, 8, "%8, %9", "%10");
+  if constexpr (kN == 32) WGMMA_E4M3(32, 16, "%16, %17", "%18");
+  if constexpr (kN == 64) WGMMA_E4M3(64, 32, "%32, %33", "%34");
   if constexpr (kN == 128) WGMMA_E4M3(128, 64, "%64, %65", "%66");
   if constexpr (kN == 160) WGMMA_E4M3(160, 80, "%80, %81", "%82");
   if constexpr (kN == 192) WGMMA_E4M3(192, 96, "%96, %97", "%98");

@@ -332,7 +332,7 @@ struct Plain : FormatDefaults {
 
 // E4M3 in blocks that do not line up with tiles: each weight looks its scale up in global memory.
 struct Fp8Fine : Fp8 {
-  static constexpr int kTerms = 2;
+  static constexpr int kTerms = 3;
   static DEVICE float row_scale(const SourceRow&) { return 1; }
 
   static DEVICE float* scales_of(const Weights& weights, int group, int row) {
@@ -380,7 +380,7 @@ cudaError_t with_format(TileFormat format, Body body) {
     case TileFormat::F16:
       return body(Plain<half, 2>{});
     case TileFormat::F32:
-      return body(Plain<float, 2>{});
+      return body(Plain<float, 3>{});
   }
   return cudaErrorInvalidValue;
 }

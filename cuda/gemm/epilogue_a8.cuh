@@ -2,6 +2,7 @@
 // thread holds two tokens, and of every 16 weight rows four that are neighbours.
 #pragma once
 
+#include "adapter/fragments.cuh"
 #include "common/hopper.cuh"
 #include "gemm/epilogue_swap_ab.cuh"
 #include "quantize/recipe.cuh"
@@ -78,6 +79,37 @@ class Fp8Epilogue {
         update(quad, biases[4 * quad], [](float sum, float term, int) { return sum + term; });
       });
     }
+  }
+
+  // The sums of `wgmma` lie as those of `mma.sync` do, so a LoRA's update goes right into them.
+  DEVICE void add_update() {
+    constexpr int kRowWords = kRankChunk / 8, kInFlight = kRows / 16;
+    const auto [inner, up, ranks, padded_rows] = p_.out.update;
+#pragma unroll 1
+    for (int chunk = 0; chunk < ranks / kRankChunk; ++chunk) {
+      const int rank = chunk * kRankChunk + lane_id() % 4 * 8;
+      const uint4 upper = *eight_at(inner, work_.first_row + token(0), p_.tokens.rows, rank, ranks);
+      const uint4 lower = *eight_at(inner, work_.first_row + token(1), p_.tokens.rows, rank, ranks);
+      const int64_t first_row = int64_t{chunk} * padded_rows + first_;
+      const uint4* own = static_cast<const uint4*>(up) + first_row * kRowWords + lane_id();
+#pragma unroll
+      for (int first = 0; first < kRows / 8; first += kInFlight) {
+        uint4 factors[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) factors[i] = __ldg(own + (first + i) * 8 * kRowWords);
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          multiply_32<bf16>(sums_ + 4 * (first + i), upper, lower, factors[i]);
+        }
+      }
+    }
+  }
+
+  // Called before the main loop, for the first ranks.
+  static DEVICE void prefetch_update(const Gemm& p, const WorkTile& work) {
+    const auto [inner, up, ranks, padded_rows] = p.out.update;
+    prefetch_l1(eight_at(inner, work.first_row + token(lane_id() % 2), p.tokens.rows, 0, ranks));
+    prefetch_l1(eight_at(up, work.first_weight_row + threadIdx.x, padded_rows, 0, kRankChunk));
   }
 
   DEVICE void store(StagedRow<kRows>* staging, const TensorMap& map) {

@@ -20,10 +20,6 @@ DEVICE int first_own_panel() {
   return threadIdx.x / 128 * (Stage::kPanels / 2);
 }
 
-// With few tokens two blocks share an SM, so that the next kernel loads while this one computes.
-template <int kTokens>
-constexpr int kRegisters = kTokens <= 32 ? 80 : 168;
-
 // Multiplies the first `kUsed` tokens of each stage.
 template <int kUsed, bool kExtremeScales, class Stage, int kPanels, int kSums>
 DEVICE void multiply_tile(const Gemm& p, const KTileRange& k_tiles, Ring<Stage>& ring,
@@ -96,7 +92,7 @@ DEVICE void with_used_tokens(int rows, Body body) {
 }
 
 template <class Format, int kTokens, int kWidth, bool kMayStream>
-__global__ void __maxnreg__(kRegisters<kTokens>)
+__global__ void __maxnreg__(kSwapAbRegisters<kTokens>)
     gemm_a16(const __grid_constant__ Gemm p, const __grid_constant__ TensorMap map, int stages) {
 #ifdef HOPPER_PASS
   using Stage = A16Stage<Format, kTokens, kWidth>;
@@ -136,7 +132,7 @@ __global__ void __maxnreg__(kRegisters<kTokens>)
     }
     report_finished(p, work, kConsumerWarps);
   };
-  run_pipeline<Stage, Registers<kRegisters<kTokens>>, kMayStream>(p, map, stages, consume);
+  run_pipeline<Stage, Registers<kSwapAbRegisters<kTokens>>, kMayStream>(p, map, stages, consume);
 #endif
 }
 

@@ -150,6 +150,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
       prefetch_l1(row_scales_of(p, work, row));
     }
     if (p.out.bias) own_biases<kRows>(p, ring).fetch(p, work);
+    if (p.out.update.ranks) Epilogue::prefetch_update(p, work);
 
     float sums[kRows / 2] = {};
     fence_operands(sums);
@@ -169,6 +170,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
       }
       Epilogue epilogue(p, work, sums);
       epilogue.template scale<kRowScales>(token_scales, own_biases<kRows>(p, ring));
+      epilogue.add_update();
       epilogue.store(reinterpret_cast<StagedRow<kRows>*>(ring.end()), output_map);
     }
     report_finished(p, work, kConsumerWarps);

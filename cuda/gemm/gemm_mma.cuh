@@ -56,12 +56,14 @@ DEVICE void multiply_atom(const Gemm& p, const Fragments (&a)[Ring::kOwnPanels],
 
 // The same for a whole tile whose sums stay in the tensor cores. With K outermost and no branch,
 // the first products start after a quarter of the decoding, and hide the rest.
-template <class Ring>
+template <class Ring, class Meanwhile>
 DEVICE void multiply_whole_atom(const Fragments (&a)[Ring::kOwnPanels],
                                 typename Ring::TokenStage& tokens,
-                                float (&sums)[Ring::kOwnPanels][Ring::kTokens / 2]) {
+                                float (&sums)[Ring::kOwnPanels][Ring::kTokens / 2],
+                                Meanwhile meanwhile) {
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
+    if (k == 1) meanwhile();
     const int first = swizzled(lane_id() / 16 * 8 + lane_id() % 8, 2 * k + lane_id() / 8 % 2);
 #pragma unroll
     for (int token = 0; token < Ring::kTokens; token += 16) {
@@ -82,22 +84,17 @@ DEVICE void multiply_tile(const Gemm& p, const WorkTile& work, MmaLoader<Ring>& 
                           float (&sums)[Ring::kOwnPanels][Ring::kTokens / 2]) {
   using Format = typename Ring::Format;
   const int first_own_panel = threadIdx.x / 128 * Ring::kOwnPanels;
-  // Of two warps that share a tensor core, one multiplies while the other starts its loads.
-  const bool loads_late =
-      kWhole || (Ring::kThreads > 128 && __shfl_sync(kWholeWarp, first_own_panel, 0) > 0);
 #pragma unroll 1
   for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile) {
     const auto& weights = reader.next_weights();
 #pragma unroll
     for (int atom = 0; atom < Ring::kAtoms; ++atom) {
-      auto& tokens = reader.next_tokens();
-      const auto load_if = [&](bool now) {
-        if (now) loader.load_during(atom);
-      };
-      loader.await_step();
-      load_if(!loads_late);
+      auto& tokens = reader.await_tokens();
+      if (!Ring::kDrifts) loader.load_during(atom);
 #pragma unroll
       for (int term = 0; term < Format::kTerms; ++term) {
+        // Beside tokens of 16 bits, a weight's last 8 would not show.
+        if (term == 2 && p.tokens.terms < 3) break;
         Fragments a[Ring::kOwnPanels];
         float2 scales[Ring::kOwnPanels];
 #pragma unroll
@@ -114,14 +111,16 @@ DEVICE void multiply_tile(const Gemm& p, const WorkTile& work, MmaLoader<Ring>& 
           scales[own] = {1, 1};
           if constexpr (Format::kPromoted) scales[own] = Format::block_scales(tile.scales);
         }
-        const auto meanwhile = [&] { load_if(loads_late); };
+        const auto meanwhile = [&] {
+          if (Ring::kDrifts && term == 0) loader.load_during(atom);
+        };
         if constexpr (kWhole) {
-          meanwhile();
-          multiply_whole_atom<Ring>(a, tokens, sums);
+          multiply_whole_atom<Ring>(a, tokens, sums, meanwhile);
         } else {
           multiply_atom<Ring>(p, a, scales, tokens, work.rows, sums, meanwhile);
         }
       }
+      reader.end_step(p);
     }
   }
 }
@@ -134,6 +133,7 @@ __global__ void __launch_bounds__(Ring::kThreads, Ring::kIsSmallFp4 ? 4 : 1)
                 kWarps = Ring::kThreads / 32;
   extern __shared__ __align__(128) uint8_t shared[];
   Ring& ring = *reinterpret_cast<Ring*>(shared);
+  ring.init(p.schedule.releasing_lanes);
   pdl_wait_and_launch_dependents();
   MmaLoader<Ring> loader(p, ring);
   MmaReader<Ring> reader(ring);

@@ -3,10 +3,15 @@
 // A step of the main loop multiplies one atom: 128 bytes of each token. That is a K tile of FP8
 // tokens, and half of one of BF16 tokens. Tokens have a ring of atoms apart from the weights' ring
 // of K tiles, because two whole K tiles of the largest tile would not fit in 99 KiB.
+//
+// In tiles of 128 tokens no barrier holds the whole block. A warp refills a stage only in the middle of
+// the next step, so warps drift apart, and one multiplies while its neighbour decodes. Smaller tiles
+// wait for memory, and are faster with `__syncthreads` and loads that start at once.
 #pragma once
 
 #include <algorithm>
 
+#include "common/barrier.cuh"
 #include "gemm/scheduler.cuh"
 
 template <class WeightFormat, int kTokenCount, int kPanelCount, int kAtomCount>
@@ -15,6 +20,8 @@ struct MmaRing {
   static constexpr int kTokens = kTokenCount, kPanels = kPanelCount, kAtoms = kAtomCount;
   // A warp has 16 rows in each of two panels, so that a token fragment serves two products.
   static constexpr int kOwnPanels = std::min(kPanels, 2), kThreads = 128 * kPanels / kOwnPanels;
+
+  static constexpr bool kDrifts = kTokens == 128;
 
   using Scheduler = TileScheduler<kTokens, true, (kTokens < 128)>;
 
@@ -37,13 +44,24 @@ struct MmaRing {
                                  : kThreads == 128 ? kMmaSmallSharedBytes
                                                    : kPortableSharedBytes;
   static constexpr int kWeightStages =
-      std::clamp<int>((kBudget + kSavedAtoms * sizeof(TokenStage)) /
+      std::clamp<int>((kBudget - 128 + kSavedAtoms * sizeof(TokenStage)) /
                           (sizeof(WeightStage) + kAtoms * sizeof(TokenStage)),
                       2, 6);
   static constexpr int kTokenStages = kAtoms * kWeightStages - kSavedAtoms;
 
   WeightStage weights[kWeightStages];
   TokenStage tokens[kTokenStages];
+  // An atom has landed, and so have the weights that were asked for before it.
+  Barrier full[kTokenStages];
+  // All warps have read a step's stages.
+  Barrier read;
+
+  DEVICE void init(int releasing_lanes) {
+    if (!kDrifts) return;
+    if (threadIdx.x < kTokenStages) full[threadIdx.x].init(kThreads);
+    if (threadIdx.x == 0) read.init(kThreads / 32 * releasing_lanes);
+    __syncthreads();
+  }
 };
 
 // The stage at `index`, which then moves on.
@@ -61,11 +79,27 @@ class MmaReader {
   DEVICE explicit MmaReader(Ring& ring) : ring_(ring) {}
 
   DEVICE auto& next_weights() { return take(ring_.weights, weight_stage_); }
-  DEVICE auto& next_tokens() { return take(ring_.tokens, token_stage_); }
+
+  DEVICE auto& await_tokens() {
+    if constexpr (Ring::kDrifts) {
+      ring_.full[token_stage_].await(parity_);
+      parity_ ^= token_stage_ == Ring::kTokenStages - 1;
+    } else {
+      cp_async_wait<Ring::kTokenStages - 2>();
+      __syncthreads();
+    }
+    return take(ring_.tokens, token_stage_);
+  }
+
+  DEVICE void end_step(const Gemm& p) const {
+    if (!Ring::kDrifts) return;
+    __syncwarp();
+    if (lane_id() < p.schedule.releasing_lanes) ring_.read.arrive();
+  }
 
  private:
   Ring& ring_;
-  int weight_stage_ = 0, token_stage_ = 0;
+  int weight_stage_ = 0, token_stage_ = 0, parity_ = 0;
 };
 
 // Runs ahead of the main loop through the same tiles, so that the ring stays full between two.
@@ -79,23 +113,19 @@ class MmaLoader {
   DEVICE MmaLoader(const Gemm& p, Ring& ring) : p_(p), ring_(ring), tiles_(p) {
 #pragma unroll 1
     for (int stage = 1; stage < Ring::kWeightStages; ++stage) {
-#pragma unroll
-      for (int atom = 0; atom < Ring::kAtoms; ++atom) load_during(atom);
+      if (Ring::kAtoms == 2 && stage > 1) load_tokens(1);
+      advance(), load_weights(), load_tokens(0);
     }
   }
 
+  DEVICE ~MmaLoader() { cp_async_commit(), cp_async_wait<0>(); }
+
   // Fills the stages that the step before this one has read.
   DEVICE void load_during(int atom) {
+    if (Ring::kDrifts) ring_.read.await(read_parity_ ^= 1);
     if (Ring::kAtoms == 2 && atom == 0) load_tokens(1);
     if (atom == 0) advance(), load_weights();
     if (atom == Ring::kAtoms - 1) load_tokens(0);
-    cp_async_commit();
-  }
-
-  // Begins a step: its stages are full, and those of the step before are free.
-  static DEVICE void await_step() {
-    cp_async_wait<Ring::kTokenStages - 2>();
-    __syncthreads();
   }
 
  private:
@@ -140,6 +170,7 @@ class MmaLoader {
   // Eight lanes take a row. Columns that do not exist are zeros.
   DEVICE void load_tokens(int atom) {
     const Tokens& tokens = p_.tokens;
+    Barrier& full = ring_.full[token_stage_];
     auto& stage = take(ring_.tokens, token_stage_);
     const int first = threadIdx.x / 8, chunk = threadIdx.x % 8;
     const int byte = (k_tile_ * Ring::kAtoms + atom) * 128 + chunk * 16;
@@ -157,6 +188,7 @@ class MmaLoader {
       cp_async_4(stage.scales() + threadIdx.x,
                  tokens.block_scales + int64_t{k_tile_} * tokens.rows + scale_source_);
     }
+    Ring::kDrifts ? full.arrive_after_copies() : cp_async_commit();
   }
 
   const Gemm& p_;
@@ -164,6 +196,5 @@ class MmaLoader {
   typename Ring::Scheduler tiles_;
   int k_tile_ = 0, k_end_ = 0, rows_ = 0, panels_ = 0;
   uint32_t first_tile_ = 0, source_ = 0, scale_source_ = 0;
-  // With BF16 tokens the first call loads the second atom of no tile.
-  int weight_stage_ = 0, token_stage_ = Ring::kAtoms == 2 ? Ring::kTokenStages - 1 : 0;
+  int weight_stage_ = 0, token_stage_ = 0, read_parity_ = 0;
 };

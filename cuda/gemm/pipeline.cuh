@@ -1,4 +1,4 @@
-// The warp-specialized pipeline of both Hopper GEMMs: producer warps fill a ring of stages in
+// The warp-specialized pipeline of Hopper's GEMMs: producer warps fill a ring of stages in
 // shared memory, and two consumer warpgroups multiply them.
 //
 //   warps 0 to 7   multiply
@@ -19,6 +19,10 @@ struct Registers {
   static constexpr int kProducer = kAtLaunch == 80 ? 32 : 40;
   static constexpr int kConsumer = (3 * kAtLaunch - kProducer) / 16 * 8;
 };
+
+// With few tokens two blocks share an SM, so that the next kernel loads while this one computes.
+template <int kTokens>
+constexpr int kSwapAbRegisters = kTokens <= 32 ? 80 : 168;
 
 template <class Stage, class Scheduler>
 DEVICE void produce(const Gemm& p, const TensorMap& map, Ring<Stage>& ring, Scheduler& tiles,

@@ -30,7 +30,7 @@ DEVICE void load_weights(const Gemm& p, Ring<Stage>& ring, Scheduler& tiles) {
     int term = k_tiles.begin - weight_k_tile(p, k_tiles.begin) * p.tokens.terms;
     for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
       Stage& stage = ring.await_empty();
-      ring.full().arrive_and_expect(end - begin + panels * kScaleBytes);
+      arrive_and_expect(ring.full(), end - begin + panels * kScaleBytes);
       const auto load = [&](uint8_t* to, const uint8_t* from, int bytes) {
         paired ? bulk_load_to_pair(to, from, bytes, ring.full())
                : bulk_load(to, from, bytes, ring.full(), policy);
@@ -69,7 +69,7 @@ DEVICE void load_tokens(const Gemm& p, const TensorMap& map, Ring<Stage>& ring, 
     for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile) {
       if (p.schedule.tokens_by_tma) {
         Stage& stage = ring.await_empty();
-        ring.full().arrive_and_expect(boxes * box_rows * Stage::kAtoms * 128);
+        arrive_and_expect(ring.full(), boxes * box_rows * Stage::kAtoms * 128);
 #pragma unroll
         for (int i = 0; i < kMostBoxes * Stage::kAtoms; ++i) {
           const int box = i / Stage::kAtoms, atom = i % Stage::kAtoms;
@@ -93,7 +93,7 @@ DEVICE void load_tokens(const Gemm& p, const TensorMap& map, Ring<Stage>& ring, 
 template <bool kGathers, class Stage, class Scheduler>
 DEVICE void copy_tokens(const Gemm& p, Ring<Stage>& ring, Scheduler& tiles) {
   constexpr int kRows = kGathers ? Stage::kTokens / 8 : 0;
-  constexpr int kScales = Stage::kAtoms == 1 ? Stage::kTokens / kCopierThreads : 0;
+  constexpr int kScales = Stage::kAtoms == 1 ? ceil_div(Stage::kTokens, kCopierThreads) : 0;
   const Tokens& tokens = p.tokens;
   const int thread = threadIdx.x % kCopierThreads, first = thread / 8, chunk = thread % 8;
   const uint32_t row_bytes = in_register(tokens.row_bytes);

@@ -59,7 +59,7 @@ class Ring {
       barriers_.empty[threadIdx.x].init(Stage::kSliceWarps * releasing_lanes_ << paired_);
       barriers_.copied[threadIdx.x].init(kCopierThreads);
       if (threadIdx.x == 0) barriers_.partial_sums.init(32 * kConsumerWarps);
-      Barrier::publish_inits();
+      publish_barrier_inits();
     }
     __syncthreads();
     if (paired_) cluster_sync();
@@ -102,7 +102,7 @@ class Ring {
     __syncwarp();
     const bool releases = lane_id() < releasing_lanes_;
     if (releases) barriers_.empty[index].arrive();
-    if (paired_ && releases) barriers_.empty[index].arrive_at(~blockIdx.x & 1);
+    if (paired_ && releases) arrive_at(barriers_.empty[index], ~blockIdx.x & 1);
   }
 
  private:

@@ -34,7 +34,7 @@ DEVICE bool reduce_split_k(const Gemm& p, const Ring<Stage>& ring, float* sums) 
     for (int i = 0; i < kSums; i += 4) send_to_peer(to + i * 128, sums + i, barrier);
   }
   const int arriving_bytes = owned_warps * (parts - Stage::kKSlices) * kPartBytes;
-  threadIdx.x == 0 ? ring.partial_sums().arrive_and_expect(arriving_bytes)
+  threadIdx.x == 0 ? arrive_and_expect(ring.partial_sums(), arriving_bytes)
                    : ring.partial_sums().arrive();
   if (owner != rank || k_slice != 0) return false;
 

@@ -1,6 +1,5 @@
-// A MoE layer on a few tokens, in two launches. A block works for one token, and routes it for
-// itself, so there is no plan. In the second product it has the same rows of all of that token's
-// experts, so it also adds them up.
+// A MoE layer on one token, in two launches. Each block of the first routes for itself, so there is
+// no plan. A block of the second has the same rows of all of the token's experts, and adds them up.
 #include "matvec/strips.cuh"
 #include "moe/route.cuh"
 #include "moe/shared_gate.cuh"
@@ -10,24 +9,24 @@ namespace {
 __host__ DEVICE int most_slots(const ExpertMatvec& p) { return p.route.top_k + p.shared_experts; }
 
 // Run by one warp, before the ring is in use: the router borrows its memory.
-DEVICE void choose_experts(const Route& p, int token, Slots& slots) {
+DEVICE void choose_experts(const Route& p, Slots& slots) {
   uint32_t* scratch = reinterpret_cast<uint32_t*>(&MatvecShared::get() + 1);
   if (!p.logits) {
     if (lane_id() >= p.top_k) return;
-    slots.experts[lane_id()] = __ldcg(p.ids + token * p.top_k + lane_id());
-    slots.weights[lane_id()] = __ldcg(p.weights + token * p.top_k + lane_id());
+    slots.experts[lane_id()] = __ldcg(p.ids + lane_id());
+    slots.weights[lane_id()] = __ldcg(p.weights + lane_id());
   } else if (p.experts <= 32 * 4) {
-    TokenRouter<4>(p, scratch).route(token, slots.experts, slots.weights);
+    TokenRouter<4>(p, scratch).route(0, slots.experts, slots.weights);
   } else if (p.experts <= 32 * 8) {
-    TokenRouter<8>(p, scratch).route(token, slots.experts, slots.weights);
+    TokenRouter<8>(p, scratch).route(0, slots.experts, slots.weights);
   } else {
-    TokenRouter<kMatvecExperts / 32>(p, scratch).route(token, slots.experts, slots.weights);
+    TokenRouter<kMatvecExperts / 32>(p, scratch).route(0, slots.experts, slots.weights);
   }
 }
 
 // Run by one warp. `Slots::count` is that of the experts held here.
-DEVICE void find_slots(const ExpertMatvec& p, int token, Slots& slots) {
-  choose_experts(p.route, token, slots);
+DEVICE void find_slots(const ExpertMatvec& p, Slots& slots) {
+  choose_experts(p.route, slots);
   __syncwarp();
   const bool is_routed = lane_id() < p.route.top_k;
   const uint32_t expert =
@@ -41,25 +40,44 @@ DEVICE void find_slots(const ExpertMatvec& p, int token, Slots& slots) {
   if (lane_id() == 0) slots.count = __popc(held);
 }
 
-// The strips of all of a token's experts are dealt to its blocks in equal runs.
+// Run by one warp.
+DEVICE void copy_slots(const Slots* from, Slots* to) {
+  const volatile Slots& slots = *from;
+  to->experts[lane_id()] = slots.experts[lane_id()];
+  to->weights[lane_id()] = slots.weights[lane_id()];
+  if (lane_id() == 0) to->count = slots.count;
+}
+
+// The strips of all of the token's experts are dealt in equal runs to all blocks but the last. That
+// one stores the slots and ends, and only then can the next kernel start.
 template <class Format>
-__global__ void __launch_bounds__(kMatvecThreads, 2)
+__global__ void __maxnreg__(kMatvecRegisters<Kind::WithPrologue>)
     experts_up(const __grid_constant__ ExpertMatvec args, int stages) {
   const Matvec& p = args.matvec;
-  const int token = blockIdx.y, of_expert = strips_of(p.weights);
+  const int of_expert = strips_of(p.weights);
   Slots& slots = MatvecShared::get().slots;
   if (args.route.bias && 8 * threadIdx.x < args.route.experts) {
     prefetch_l1(args.route.bias + 8 * threadIdx.x);
   }
-  pdl_wait();
-
   if (threadIdx.x < 32) {
-    find_slots(args, token, slots);
+    // While it would only wait, a rehearsal on whatever the logits hold fetches the routing's code.
+#pragma unroll 1
+    for (int is_real = !p.half_sm_bytes; is_real <= 1; ++is_real) {
+      if (is_real) pdl_wait();
+      find_slots(args, slots);
+      __syncwarp();
+    }
   } else {
-    copy_rows<kMatvecThreads - 32>(p, token, 1, shared_rows<Format>(stages));
+    pdl_wait();
+    copy_rows<kMatvecThreads - 32>(p, 1, MatvecRing<Format>::rows(stages));
   }
   __syncthreads();
-  const int all = slots.count * of_expert, share = ceil_div<unsigned>(all, gridDim.x);
+  const unsigned blocks = gridDim.x - 1;
+  if (blockIdx.x == blocks) {
+    if (threadIdx.x < 32) copy_slots(&slots, args.slots);
+    return __threadfence();
+  }
+  const int all = slots.count * of_expert, share = ceil_div<unsigned>(all, blocks);
   const int first = blockIdx.x * share, strips = min(share, all - first);
   if (strips <= 0) return;
   const unsigned index = first + min(lane_id(), strips - 1);
@@ -70,24 +88,22 @@ __global__ void __launch_bounds__(kMatvecThreads, 2)
   const int pair_slot = __shfl_sync(kWholeWarp, slot, RowPair::own_strip());
   const int pair_strip = __shfl_sync(kWholeWarp, strip, RowPair::own_strip());
 
-  products.multiply(1, 0);
+  products.multiply(0);
   if (RowPair::own_strip() >= strips) return;
-  const float4 sums = products.own_sums();
   const float factor = args.weight_on_input ? slots.weights[pair_slot] : 1;
-  RowPair::store(p, token * most_slots(args) + pair_slot, pair_strip,
-                 pair.scaled<Format>(sums.x, sums.z, factor));
+  RowPair::store(p, pair_slot, pair_strip, pair.scaled<Format>(products.own_sums(), factor));
 }
 
-// The logits and the layer's input are older than the first product, so all but the rows between
-// the two is read before the wait.
+// All but the rows between the two products is older than this kernel, and is read before the wait.
 template <class Format>
-__global__ void __launch_bounds__(kMatvecThreads, 2)
+__global__ void __maxnreg__(kMatvecRegisters<Kind::Plain>)
     experts_down(const __grid_constant__ ExpertMatvec args, int stages) {
+  claim_registers<Kind::Plain>();
   const Matvec& p = args.matvec;
-  const int token = blockIdx.y, cols = p.weights.rows;
+  const int cols = p.weights.rows;
   MatvecShared& shared = MatvecShared::get();
   const Slots& slots = shared.slots;
-  if (threadIdx.x < 32) find_slots(args, token, shared.slots);
+  if (threadIdx.x < 32) copy_slots(args.slots, &shared.slots);
   __syncthreads();
   // The block's strip j is strip j / count of its rows, in slot j % count.
   const int first = blockIdx.x * p.strips, of_expert = min(p.strips, strips_of(p.weights) - first);
@@ -96,20 +112,19 @@ __global__ void __launch_bounds__(kMatvecThreads, 2)
       strip_index(p.weights, slots.experts[slot], first + lane_id() / max(count, 1));
   StripProducts<Format> products(p, stages, strips, own);
   const RowPair pair(p, strips, own);
-  const float shared_weight = shared_expert_weight(args.shared_gate, token, cols, shared.of_warp);
+  const float shared_weight = shared_expert_weight(args.shared_gate, 0, cols, shared.of_warp);
   const int pair_slot = __shfl_sync(kWholeWarp, slot, RowPair::own_strip());
   const float weight = slots.experts[pair_slot] >= args.experts ? shared_weight
                        : args.weight_on_input                   ? 1
                                                                 : slots.weights[pair_slot];
   pdl_wait();
 
-  copy_rows(p, token * most_slots(args), count, shared_rows<Format>(stages));
-  products.multiply(1, slot);
+  copy_rows(p, count, MatvecRing<Format>::rows(stages));
+  products.multiply(slot);
   // The ring is free by now.
   auto* results = reinterpret_cast<float(*)[kStripRows]>(&shared + 1);
   if (RowPair::own_strip() < strips) {
-    const float4 sums = products.own_sums();
-    const float2 both = pair.scaled<Format>(sums.x, sums.z);
+    const float2 both = pair.scaled<Format>(products.own_sums());
     reinterpret_cast<float2*>(results)[threadIdx.x] = {weight * both.x, weight * both.y};
   }
   __syncthreads();
@@ -119,12 +134,11 @@ __global__ void __launch_bounds__(kMatvecThreads, 2)
     if (col >= cols) break;
     float sum = 0;
     for (int i = 0; i < count; ++i) sum += results[at / kStripRows * count + i][at % kStripRows];
-    const int64_t index = int64_t{token} * cols + col;
     if (args.shared_output) {
-      sum += shared_weight * load_float(args.shared_output, args.shared_type, index);
+      sum += shared_weight * load_float(args.shared_output, args.shared_type, col);
     }
     with_float_type(p.out.dtype,
-                    [&](auto tag) { static_cast<decltype(tag)*>(p.out.data)[index] = sum; });
+                    [&](auto tag) { static_cast<decltype(tag)*>(p.out.data)[col] = sum; });
   }
 }
 
@@ -135,8 +149,9 @@ extern "C" cudaError_t fp8_experts_up(const ExpertMatvec* args, const Queue* que
   if (args->route.experts > kMatvecExperts) return cudaErrorInvalidValue;
   return with_one_term_format(p.weights.format, [&](auto format) {
     using Format = decltype(format);
-    const dim3 blocks(ceil_div(most_slots(*args) * strips_of(p.weights), p.strips), p.tokens);
-    return launch_matvec<experts_up<Format>, Format>(*args, blocks, p.strips, 1, *queue);
+    const unsigned blocks = ceil_div(most_slots(*args) * strips_of(p.weights), p.strips) + 1;
+    return launch_matvec<experts_up<Format>, Kind::WithPrologue, Format>(*args, blocks, p.strips, 1,
+                                                                         *queue);
   });
 }
 
@@ -144,9 +159,9 @@ extern "C" cudaError_t fp8_experts_down(const ExpertMatvec* args, const Queue* q
   const Matvec& p = args->matvec;
   return with_one_term_format(p.weights.format, [&](auto format) {
     using Format = decltype(format);
-    const dim3 blocks(ceil_div(strips_of(p.weights), p.strips), p.tokens);
+    const unsigned blocks = ceil_div(strips_of(p.weights), p.strips);
     const int slots = most_slots(*args);
-    return launch_matvec<experts_down<Format>, Format>(*args, blocks, p.strips * slots, slots,
-                                                       *queue);
+    return launch_matvec<experts_down<Format>, Kind::Plain, Format>(*args, blocks, p.strips * slots,
+                                                                    slots, *queue);
   });
 }

@@ -1,5 +1,5 @@
 // The RMS norm before a product, which every block computes for itself. It gives the bits of
-// `step/norm.cu`: a warp here takes the 256 columns of several of that kernel's warps in turn.
+// `step/norm.cuh`: a warp here takes the 256 columns of several of that kernel's warps in turn.
 #pragma once
 
 #include "common/rms.cuh"
@@ -17,14 +17,13 @@ class NormPrologue {
 
   // Writes the normed row to `to`, with zeros up to `padded_cols`. One block also writes the
   // norm's own results.
-  DEVICE void run(int row, uint8_t* to, int padded_cols) const {
+  DEVICE void run(uint8_t* to, int padded_cols) const {
     const bool writes = blockIdx.x == gridDim.x - 1;
-    const int first = row * p_.cols;
     uint4 xs[kRuns] = {}, residuals[kRuns] = {};
     for_each_run([&](int run, int col) {
       if (col >= p_.cols) return;
-      xs[run] = __ldcg(eight_at(p_.x, row * p_.row_stride + col));
-      if (p_.residual) residuals[run] = __ldcg(eight_at(p_.residual, first + col));
+      xs[run] = __ldcg(eight_at(p_.x, col));
+      if (p_.residual) residuals[run] = __ldcg(eight_at(p_.residual, col));
     });
     float values[kRuns][kEach];
     for_each_run([&](int run, int col) {
@@ -36,7 +35,7 @@ class NormPrologue {
       }
     });
     const float factor = rms_factor(inverse_cols_, p_.eps, [&](float scale) {
-      if (scale != 1 || row > 0) __syncthreads();  // Other warps may be reading the sum before.
+      if (scale != 1) __syncthreads();  // Other warps may be reading the sum before.
       return squares_of(values, scale);
     });
     for_each_run([&](int run, int col) {
@@ -47,26 +46,27 @@ class NormPrologue {
       }
       if (col < padded_cols) store_vector<kEach>(reinterpret_cast<bf16*>(to) + col, normed);
       if (!writes || col >= p_.cols) return;
-      store_vector<kEach>(static_cast<bf16*>(p_.out) + first + col, normed);
-      if (p_.residual) store_vector<kEach>(static_cast<bf16*>(p_.sum) + first + col, values[run]);
+      store_vector<kEach>(static_cast<bf16*>(p_.out) + col, normed);
+      if (p_.residual) store_vector<kEach>(static_cast<bf16*>(p_.sum) + col, values[run]);
     });
   }
 
  private:
   static constexpr int kEach = 8, kRunCols = kMatvecThreads * kEach;
-  static constexpr int kRuns = kMatvecNormCols / kRunCols;
+  static constexpr int kRuns = kFusedNormCols / kRunCols;
   using Eight = Vector<bf16, kEach>;
 
   static DEVICE const uint4* eight_at(const void* values, int64_t index) {
     return reinterpret_cast<const uint4*>(static_cast<const bf16*>(values) + index);
   }
 
-  // Calls `body(run, col)`, also for some columns past the last.
+  // Calls `body(run, col)`, in whole warps, so also for some columns past the last.
   template <class Body>
   DEVICE void for_each_run(Body body) const {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      if (run * kRunCols < p_.cols) body(run, run * kRunCols + threadIdx.x * kEach);
+      const int col = run * kRunCols + threadIdx.x * kEach;
+      if (col - lane_id() * kEach < p_.cols) body(run, col);
     }
   }
 

@@ -1,18 +1,20 @@
 // Decides where the experts of one call lie on the GPU. The host takes no part, so a graph can hold it.
-#include "abi/offload.h"
 #include "common/launch.cuh"
-#include "common/ptx.cuh"
+#include "offload/mailbox.cuh"
 
 namespace {
 
 // A use counts half after about 22 more calls.
 constexpr float kDecay = 31.f / 32;
+// An expert that is used this much more than a cached one is fetched, even if the CPU would be faster.
+constexpr float kWorthMoving = 3;
 
 enum class Role : int { Absent, Idle, Hit, Miss };
 
 struct Expert {
   Standing standing;
   Role role;
+  bool has_one_row, is_for_cpu;
 };
 
 // How many experts in the same role have a lower score, or a higher one if `sign` is negative.
@@ -40,11 +42,11 @@ DEVICE void for_each(int count, Body body) {
 __global__ void __launch_bounds__(1024) place(const __grid_constant__ PlaceExperts p) {
   extern __shared__ Expert experts[];
   int* victims = reinterpret_cast<int*>(experts + p.experts);
-  __shared__ int hits, misses;
-  if (threadIdx.x == 0) hits = misses = 0;
+  __shared__ int hits, misses, fetches;
+  if (threadIdx.x == 0) hits = misses = fetches = 0;
   pdl_wait_and_launch_dependents();
 
-  const int tiles = *p.tile_count;
+  int tiles = *p.tile_count;
   for_each(p.experts, [&](int e) {
     const Standing standing = p.standings[e];
     experts[e] = {standing, standing.seat < p.cache_slots ? Role::Idle : Role::Absent};
@@ -56,24 +58,33 @@ __global__ void __launch_bounds__(1024) place(const __grid_constant__ PlaceExper
     if (e >= p.experts || (tile > 0 && p.tiles[tile - 1].group == e)) return;
     experts[e].role = experts[e].role == Role::Idle ? Role::Hit : Role::Miss;
     experts[e].standing.score += 1;
+    experts[e].has_one_row = p.tiles[tile].rows == 1 && p.tiles[tile].group_tiles == 1;
+    atomicAdd(experts[e].role == Role::Hit ? &hits : &misses, 1);
   });
 
   // The best miss meets the worst idle expert, the second best the second worst, and so on.
   for_each(p.experts, [&](int e) {
-    if (experts[e].role == Role::Hit) atomicAdd(&hits, 1);
     if (experts[e].role == Role::Idle) victims[rank_of(e, experts, p.experts, 1)] = e;
   });
   for_each(p.experts, [&](int e) {
     if (experts[e].role != Role::Miss) return;
     Standing& own = experts[e].standing;
-    const int victim = p.may_evict ? victims[rank_of(e, experts, p.experts, -1)] : -1;
-    if (victim >= 0 && experts[victim].standing.score < own.score) {
+    const int rank = rank_of(e, experts, p.experts, -1), victim = p.may_evict ? victims[rank] : -1;
+    const float lead = victim >= 0 ? own.score - experts[victim].standing.score : 0;
+    // The bus takes the best misses: as many as leave neither side waiting long for the other.
+    const int first_for_cpu = max(int((misses + 1) * (1 - p.cpu.share)), misses - kMailboxJobs);
+    experts[e].is_for_cpu = rank >= first_for_cpu && experts[e].has_one_row && lead < kWorthMoving;
+    if (experts[e].is_for_cpu) return;
+    if (lead > 0) {
       const int seat = experts[victim].standing.seat;
       experts[victim].standing.seat = own.seat;
       own.seat = seat;
     }
-    p.misses[atomicAdd(&misses, 1)] = {e, slot_of(p, own.seat)};
+    p.misses[atomicAdd(&fetches, 1)] = {e, slot_of(p, own.seat)};
   });
+  if (p.cpu.mailbox) {
+    tiles = post_jobs(p, tiles, [&](int e) { return e < p.experts && experts[e].is_for_cpu; });
+  }
 
   for_each(tiles, [&](int tile) {
     int& group = p.tiles[tile].group;
@@ -84,7 +95,7 @@ __global__ void __launch_bounds__(1024) place(const __grid_constant__ PlaceExper
     p.standings[e] = {experts[e].standing.seat, kDecay * experts[e].standing.score};
   });
   if (threadIdx.x > 0) return;
-  *p.miss_count = misses;
+  *p.miss_count = fetches;
   p.counters->hits += hits;
   p.counters->misses += misses;
   p.counters->missed_bytes += misses * p.expert_bytes;
@@ -93,6 +104,6 @@ __global__ void __launch_bounds__(1024) place(const __grid_constant__ PlaceExper
 }  // namespace
 
 extern "C" cudaError_t fp8_place_experts(const PlaceExperts* p, const Queue* queue) {
-  const unsigned threads = p->experts <= 256 ? 256 : 1024;
+  const unsigned threads = p->experts <= kMailboxTiles ? kMailboxTiles : 1024;
   return launch<place>({1, threads, p->experts * (sizeof(Expert) + sizeof(int))}, *queue, *p);
 }

@@ -20,6 +20,14 @@ __global__ void gather_rows(const GatherRows p) {
   store_floats(static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.cols + col, values, p.cols - col);
 }
 
+__global__ void feed_tokens(const FeedTokens p) {
+  pdl_wait();
+  for (int row = threadIdx.x; row < p.rows; row += kThreads) {
+    const uint32_t id = p.drawn[min(row, p.count - 1) * p.row_words];
+    p.ids[row] = id < p.vocab_size ? id : 0;
+  }
+}
+
 // Each warp finds the best of its share of a row.
 __global__ void find_candidates(const Argmax p) {
   pdl_wait_and_launch_dependents();
@@ -51,6 +59,10 @@ extern "C" cudaError_t fp8_gather_rows(const GatherRows* p, const Queue* queue) 
   const LaunchShape shape{dim3(p->rows, ceil_div(p->cols, kThreads * kEach)), kThreads};
   return with_any_float_type(
       p->dtype, [&](auto tag) { return launch<gather_rows<decltype(tag)>>(shape, *queue, *p); });
+}
+
+extern "C" cudaError_t fp8_feed_tokens(const FeedTokens* p, const Queue* queue) {
+  return launch<feed_tokens>({1, kThreads}, *queue, *p);
 }
 
 extern "C" cudaError_t fp8_argmax(const Argmax* p, const Queue* queue) {

@@ -3,6 +3,8 @@
 use super::abi::{self, RANK_CHUNK, UPDATE_WIDTH};
 use super::call::Call;
 use super::ffi::Launcher;
+use super::problem::GemmKernel;
+use super::weights::WIDEST_TILE;
 use crate::format::FusedActivation;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::DriverError;
@@ -13,6 +15,8 @@ use std::time::Duration;
 
 /// In one launch every block repeats the first product for its token, so more would be slow.
 const MOST_TOKENS_IN_ONE_LAUNCH: usize = 2;
+/// An epilogue holds up the tensor cores, and skips no ranks that are zero for its outputs.
+const MOST_EPILOGUE_RANKS: usize = 128;
 
 #[derive(Debug)]
 pub(crate) struct LowRank {
@@ -21,15 +25,17 @@ pub(crate) struct LowRank {
     down: Tensor,
     up: Tensor,
     spans: Tensor,
+    /// As in [`abi::LowRankUpdate`], if an epilogue may add the update.
+    up_by_chunks: Option<Tensor>,
 }
 
 pub(crate) enum LowRankWay {
     /// [`LowRank::add`] alone.
     OneLaunch,
-    /// [`LowRank::shrink`], and then [`LowRank::add`].
+    /// [`LowRank::shrink`], and then [`LowRank::add`] or the layer's own product.
     TensorCores,
     /// [`LowRank::product_in_f32`].
-    Cublas,
+    InF32,
 }
 
 impl LowRank {
@@ -58,9 +64,22 @@ impl LowRank {
             factor.pad_with_zeros(axis, 0, padding)?.force_contiguous()?.to_device(&on)
         };
         let (down, up, spans) = (padded(down, 0)?, padded(up, 1)?, Tensor::from_iter(spans, &on)?);
+        let by_chunks = || {
+            let rows = outputs.next_multiple_of(16) + WIDEST_TILE;
+            let by_parity = up.pad_with_zeros(0, 0, rows - outputs)?.reshape((
+                rows / 16,
+                8,
+                2,
+                (),
+                RANK_CHUNK,
+            ))?;
+            by_parity.permute((3, 0, 2, 1, 4))?.reshape(((), rows, RANK_CHUNK))
+        };
+        let suits_epilogue = up.dtype() == DType::BF16 && ranks <= MOST_EPILOGUE_RANKS;
+        let up_by_chunks = suits_epilogue.then(by_chunks).transpose()?;
         // Any thread's stream may use them next, and kernels read them before they wait.
         on.synchronize()?;
-        Ok(Self { device: device.clone(), down, up, spans })
+        Ok(Self { device: device.clone(), down, up, spans, up_by_chunks })
     }
 
     /// For a contiguous `x`, and an output in `dtype`.
@@ -73,20 +92,13 @@ impl LowRank {
         } else if has_one_type && sizes.iter().all(|size| size.is_multiple_of(8)) {
             LowRankWay::TensorCores
         } else {
-            LowRankWay::Cublas
+            LowRankWay::InF32
         }
     }
 
-    /// `x down^T`, and its length.
-    pub fn shrink(&self, x: &Tensor) -> Result<(CudaStorage, usize)> {
-        let (ranks, inputs) = self.down.dims2()?;
-        let len = x.elem_count() / inputs * ranks;
-        let inner = Call::produce(&self.device, (x.dtype(), len), |call, inner| {
-            let args = abi::LowRank { inner, ..self.args(call, x)? };
-            // SAFETY: the op checked the width of `x`, and `inner` was sized for its rows.
-            unsafe { call.launch(abi::fp8_low_rank_shrink, &args) }
-        });
-        Ok((inner?, len))
+    /// `x down^T`. Reading `x` bounds it, and no GEMM of this crate has tiles as narrow as cuBLAS's.
+    pub fn shrink(&self, x: &Tensor) -> Result<Tensor> {
+        x.reshape(((), self.down.dim(1)?))?.matmul(&self.down.t()?)
     }
 
     /// `base`, the layer's output for `x`, plus the update.
@@ -104,6 +116,41 @@ impl LowRank {
             // SAFETY: `inner`, `base` and `out` have a row for each of `x`.
             unsafe { call.launch(launcher, &args) }
         })
+    }
+
+    /// The second product, if the layer's `kernel` can do it, which saves a pass over the output.
+    pub(super) fn in_epilogue(
+        &self,
+        call: &mut Call,
+        kernel: GemmKernel,
+        inner: &Tensor,
+    ) -> Result<Option<abi::LowRankUpdate>> {
+        let Some(up) = self.up_by_chunks.as_ref().filter(|_| kernel == GemmKernel::A8) else {
+            return Ok(None);
+        };
+        let (ranks, padded_rows) = (self.up.dim(1)? as i32, up.dim(1)? as i32);
+        Ok(Some(abi::LowRankUpdate {
+            inner: call.read(inner)?,
+            up: call.read(up)?,
+            ranks,
+            padded_rows,
+        }))
+    }
+
+    /// The arguments that add the update to the layer's output at `out`, which has the type of `x`.
+    pub(super) fn in_place(
+        &self,
+        call: &mut Call,
+        x: &Tensor,
+        inner: &Tensor,
+        out: abi::Pointer,
+    ) -> Result<abi::LowRank> {
+        let (inner, out_type) = (call.read(inner)?, x.dtype().into());
+        Ok(abi::LowRank { inner, base: out, out, out_type, ..self.args(call, x)? })
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.up.dims()[0]
     }
 
     /// The update alone, as `[tokens, outputs]`.

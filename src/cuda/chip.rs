@@ -22,6 +22,10 @@ pub(super) struct Chip {
     pub shared_bytes: [usize; 2],
     /// For each of [`SPLITS`], the clusters that run at once with one block on an SM.
     pub clusters: [usize; SPLITS.len()],
+    /// The bandwidth of its memory, over the clock of an SM.
+    pub bytes_per_cycle: f32,
+    /// The BF16 multiply-adds of one SM's tensor cores, with F32 sums.
+    pub products_per_cycle: usize,
 }
 
 impl Chip {
@@ -32,20 +36,44 @@ impl Chip {
         compiled_for: 90,
         shared_bytes: [227 * 1024, 113 * 1024],
         clusters: [66, 39, 30, 15],
+        bytes_per_cycle: 1690.,
+        products_per_cycle: 2048,
     };
 
     /// What `chip=` may name: an A100, and an RTX 3090, 4090 and 5090.
     pub const OTHERS: [Self; 4] = [
-        Self::without_wgmma(80, 108, 164),
-        Self::without_wgmma(86, 82, 100),
-        Self::without_wgmma(89, 128, 100),
-        Self::without_wgmma(120, 170, 100),
+        Self::without_wgmma(80, 108, 164, 1100.),
+        Self::without_wgmma(86, 82, 100, 550.),
+        Self::without_wgmma(89, 128, 100, 400.),
+        Self::without_wgmma(120, 170, 100, 740.),
     ];
 
-    const fn without_wgmma(compiled_for: i32, sms: usize, kib_per_sm: usize) -> Self {
+    const fn without_wgmma(
+        compiled_for: i32,
+        sms: usize,
+        kib_per_sm: usize,
+        bytes_per_cycle: f32,
+    ) -> Self {
         // The driver reserves 1 KiB for each block.
         let shared_bytes = [(kib_per_sm - 1) * 1024, (kib_per_sm / 2 - 1) * 1024];
-        Self { sms, has_wgmma: false, compiled_for, shared_bytes, clusters: [0; SPLITS.len()] }
+        Self {
+            sms,
+            has_wgmma: false,
+            compiled_for,
+            shared_bytes,
+            clusters: [0; SPLITS.len()],
+            bytes_per_cycle,
+            products_per_cycle: Self::products_of(compiled_for),
+        }
+    }
+
+    /// No attribute tells this. It is the rate of the instruction that the kernels use there.
+    const fn products_of(capability: i32) -> usize {
+        match capability {
+            90 => 2048,
+            80 | 100..120 => 1024,
+            _ => 256,
+        }
     }
 
     /// The device, or the chip that `tuning` has it stand in for. `context` is bound to this thread.
@@ -122,12 +150,20 @@ impl Chip {
         let advice = "loading the kernels (was CUDA_COMPUTE_CAP set for this GPU?)";
         // SAFETY: it only writes its answer.
         ffi::check(advice, unsafe { abi::fp8_compiled_for(&mut compiled_for, &mut has_wgmma) })?;
+        // Memory moves data on both edges of its clock. A chip that shares the host's may report none.
+        let bytes_a_tick =
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?.max(128) / 4;
+        let clock = attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?.max(1);
+        let memory_clock =
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?.max(clock / 2);
         let mut chip = Self {
             sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             has_wgmma: has_wgmma != 0,
             compiled_for,
             shared_bytes: [per_sm - reserved, per_sm / 2 - reserved],
             clusters: Default::default(),
+            bytes_per_cycle: (bytes_a_tick * memory_clock) as f32 / clock as f32,
+            products_per_cycle: Self::products_of(compiled_for),
         };
         if chip.has_wgmma {
             let (device, bytes) = (context.ordinal() as i32, chip.shared_bytes[0] as i32);

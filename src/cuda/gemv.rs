@@ -1,14 +1,15 @@
 //! The schedule of the GEMV, the kernel for a few tokens in each group.
 
 use super::abi::{GEMV_WARPS, Schedule, Weights};
-use super::heuristics::{Heuristics, Tiling};
+use super::choice::Chooser;
+use super::problem::Tiling;
 
 /// The weight rows of one warp.
 const WARP_ROWS: usize = 16;
 
 /// `terms` is the number of BF16 numbers that stand for one activation.
 pub(super) fn schedule(
-    Heuristics { shape, tuning, .. }: &Heuristics,
+    Chooser { shape, tuning, .. }: &Chooser,
     tiling: Tiling,
     weights: &Weights,
     terms: usize,

@@ -1,71 +1,59 @@
-//! The products of one or two tokens: when they apply, and how their rows are dealt to blocks.
+//! The products of one token: when they apply, and how their rows are dealt to blocks.
 
-use super::abi::{
-    self, MATVEC_FIXED_BYTES, MATVEC_NORM_COLS, MATVEC_STRIPS, MATVEC_TOKENS, MATVEC_WARPS,
-    PANEL_ROWS, STRIP_ROWS, TILE_K, Type,
-};
+use super::abi::{self, MATVEC_FIXED_BYTES, MATVEC_STRIPS, STRIP_ROWS, TILE_K};
 use super::call::Call;
 use super::chip::Chip;
-use super::graph::Prologue;
 use crate::variant::Tuning;
 use candle_core::Result;
 
-pub(super) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}
+/// No format's shallow ring is larger.
+const SHALLOW_RING_BYTES: usize = 66 * 1024;
 
 /// A product's share of the chip.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Matvec(abi::Matvec);
+pub(super) struct Matvec(pub abi::Matvec);
 
 /// What is dealt to the blocks.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Work {
-    /// The strips of one matrix, for all tokens.
+    /// The strips of one matrix.
     Dense,
-    /// For each token, the strips of so many experts.
+    /// The strips of so many experts.
     Up { slots: usize },
-    /// For each token, the strips of a matrix. A block has the same ones of so many experts.
+    /// The strips of a matrix. A block has the same ones of so many experts.
     Down { slots: usize },
 }
 
 impl Matvec {
-    /// `None` if its kernel does not take these weights or has no room for the tokens.
+    /// `None` if its kernel does not take these weights or has no room for the input.
     pub fn new(
         (chip, tuning): (&Chip, &Tuning),
         weights: &abi::Weights,
-        tokens: usize,
         work: Work,
     ) -> Option<Self> {
         let is_wanted = tuning.matvec.unwrap_or(tuning.tokens.is_none() && tuning.gemv.is_none());
         let of_matrix = (weights.rows as usize).div_ceil(STRIP_ROWS);
-        // The strips to deal, the SMs for them, the experts of each, and a block's rows of input.
-        let (all, sms, experts, rows) = match work {
-            Work::Dense => (of_matrix, chip.sms, 1, tokens),
-            Work::Up { slots } => (slots * of_matrix, chip.sms.div_ceil(tokens), 1, 1),
-            Work::Down { slots } => (of_matrix, chip.sms.div_ceil(tokens), slots, slots),
+        // The strips to deal, and the experts of each. A block holds a row of input for each expert.
+        let (all, experts) = match work {
+            Work::Dense => (of_matrix, 1),
+            Work::Up { slots } => (slots * of_matrix, 1),
+            Work::Down { slots } => (of_matrix, slots),
         };
-        let sms = sms * knob("MV_BLOCKS", 1);
-        let fits_a_block = experts <= MATVEC_STRIPS && rows <= MATVEC_TOKENS * experts;
-        if !(is_wanted && fits_a_block && weights.format.traits().is_one_term) {
+        if !(is_wanted && weights.format.traits().is_one_term) {
             return None;
         }
-        let rounds = all.div_ceil(sms * (MATVEC_STRIPS / experts));
-        // A warp's part of a stage, and its row of input, are padded by 16 bytes at most.
-        let stage_bytes =
-            MATVEC_WARPS * (weights.format.tile_bytes() * STRIP_ROWS / PANEL_ROWS + 16);
-        let row_bytes = 2 * TILE_K * weights.k_tiles as usize + 16;
-        let least_bytes = MATVEC_FIXED_BYTES + rows * row_bytes + 2 * stage_bytes;
-        // Only under dependent launch can the next kernel use the other half of an SM.
-        let choices = chip.shared_bytes[..1 + usize::from(chip.has_pdl())].iter().rev();
-        let shared_bytes = choices.copied().find(|&bytes| bytes >= least_bytes)?;
-        let shared_bytes = shared_bytes.min(knob("MV_KB", 999) * 1024).max(least_bytes);
-        Some(Self(abi::Matvec {
+        // One block of the first product of experts only routes, for the second.
+        let strips = all.div_ceil((chip.sms - usize::from(matches!(work, Work::Up { .. }))).max(1));
+        let row_bytes = size_of::<half::bf16>() * TILE_K * weights.k_tiles as usize;
+        let [whole_sm, half_sm] = chip.shared_bytes;
+        let fits = strips * experts <= MATVEC_STRIPS
+            && MATVEC_FIXED_BYTES + experts * row_bytes + SHALLOW_RING_BYTES <= whole_sm;
+        let shares_sms = chip.has_pdl() && half_sm > SHALLOW_RING_BYTES;
+        fits.then_some(Self(abi::Matvec {
             weights: *weights,
-            tokens: tokens as i32,
-            strips: all.div_ceil(sms * rounds) as i32,
-            shared_bytes: shared_bytes as i32,
-            pdl_lead: knob("MV_LEAD", 4) as i32,
+            strips: strips as i32,
+            half_sm_bytes: if shares_sms { half_sm as i32 } else { 0 },
+            fills_the_chip: (4 * all > chip.sms).into(),
             ..Default::default()
         }))
     }
@@ -79,29 +67,17 @@ impl Matvec {
     ///
     /// # Safety
     ///
-    /// `x` is as for [`Self::args`]. It and `out` have a row for each token, as wide as the weights
-    /// ask.
+    /// `x` is as for [`Self::args`]. It and `out` have one row, as wide as the weights ask.
     pub unsafe fn launch(self, call: &mut Call, x: &abi::Tokens, out: abi::Output) -> Result<()> {
-        let matvec = self.args(x, out);
+        let alone = abi::DenseMatvec { matvec: self.args(x, out), ..Default::default() };
         // SAFETY: the caller vouches for the product, and the norm's op for its own arguments.
         unsafe {
-            match call.offered() {
-                Some(Prologue::Norm(norm)) if can_run(&norm, &matvec) => {
-                    call.launch_fused(abi::fp8_matvec, &abi::DenseMatvec { matvec, norm })
+            match call.offered_norm(x.data, (1, x.row_bytes / 2)) {
+                Some(norm) => {
+                    call.launch_fused(abi::fp8_matvec, &abi::DenseMatvec { norm, ..alone })
                 }
-                _ => {
-                    call.launch(abi::fp8_matvec, &abi::DenseMatvec { matvec, ..Default::default() })
-                }
+                None => call.launch(abi::fp8_matvec, &alone),
             }
         }
     }
-}
-
-/// Whether the kernel can compute `norm`, and that is the product's whole input.
-fn can_run(norm: &abi::Norm, matvec: &abi::Matvec) -> bool {
-    (norm.out, norm.rows, 2 * norm.cols) == (matvec.x, matvec.tokens, matvec.row_bytes)
-        && norm.dtype == Type::Bf16
-        && norm.cols as usize <= MATVEC_NORM_COLS
-        && (norm.x | norm.residual | norm.weight | norm.sum).is_multiple_of(16)
-        && norm.row_stride % 8 == 0
 }

@@ -3,8 +3,8 @@
 
 use super::abi::{self, Type};
 use super::call::Call;
-use super::heuristics::{GemmKernel, ProblemShape};
-use super::product::{Product, Tiles};
+use super::problem::{GemmKernel, ProblemShape};
+use super::product::{LastChoice, Product, Tiles};
 use super::weights::Part;
 use crate::format::{Format, FusedActivation};
 use crate::tensor::{Operand, WeightStack};
@@ -20,6 +20,7 @@ pub(crate) struct Mlp {
     /// The rows of gate and up alternate, so that one thread has both.
     pub(super) gate_up: Product,
     pub(super) down: Product,
+    pub(super) last_choice: LastChoice<2>,
 }
 
 /// What the second GEMM of a masked layer offers to communication that overlaps with it.
@@ -58,7 +59,14 @@ impl Mlp {
             Product::new(device, size, &parts, bias.as_ref(), stack.input.clone())
         };
         let (gate_up, down) = (product(gate_up)?, product(down)?);
-        Ok(Self { device: device.clone(), experts, activation, gate_up, down })
+        Ok(Self {
+            device: device.clone(),
+            experts,
+            activation,
+            gate_up,
+            down,
+            last_choice: LastChoice::default(),
+        })
     }
 
     pub fn weight_bytes(&self) -> usize {
@@ -123,7 +131,7 @@ impl Mlp {
         quantized: Option<Format>,
     ) -> Gemms {
         let kinds = [self.gate_up.kind(quantized), self.down.kind(None)];
-        let (kernels, tiles) = Tiles::new(call, shape, kinds);
+        let (kernels, tiles) = Tiles::new(call, shape, kinds, &self.last_choice);
         Gemms { kernels, tiles }
     }
 
@@ -153,7 +161,13 @@ impl Mlp {
         };
 
         let is_fused = activation.is_fused();
-        let can_quantize = is_fused && *kernels == [GemmKernel::A8; 2];
+        let can_quantize = is_fused
+            && *kernels == [GemmKernel::A8; 2]
+            && (!quantizer.allows_fp8_error()
+                || tiles.prefers_rounding_epilogue([
+                    self.gate_up.weights.tiles(),
+                    self.down.weights.tiles(),
+                ]));
         if let Some(recipe) = quantizer.blockwise_recipe().filter(|_| can_quantize) {
             let next = abi::Tokens::fp8(call, rows.len(), width, true);
             let out = abi::Output {

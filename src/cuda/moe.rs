@@ -2,11 +2,9 @@
 
 use super::abi::{self, Pointer};
 use super::call::Call;
-use super::heuristics::{GemmKernel, ProblemShape};
-use super::matvec::{Matvec, Work, knob};
 use super::mlp::Mlp;
 use super::offload::Fetch;
-use super::product::Product;
+use super::problem::{GemmKernel, ProblemShape};
 use super::route::Router;
 use crate::format::Dispatch;
 use candle_core::{CudaStorage, DType, Result, Tensor};
@@ -53,34 +51,38 @@ impl Mlp {
             shape.group_rows = tokens * dispatch.top_k;
         }
         Call::produce(&self.device, (dtype, x.elem_count()), |call, out| {
-            if let Some(matvecs) =
-                self.matvecs(call, tokens, dispatch, x.dtype()).filter(|_| fetch.is_none())
+            if tokens == 1
+                && fetch.is_none()
+                && let Some(matvecs) = self.matvecs(call, dispatch, x.dtype())
             {
                 let out = abi::Output::new(out, dtype);
                 return self.run_matvecs(call, matvecs, x, (routes, dispatch, shared), out);
             }
             let mut gemms = self.gemms(call, shape, None);
             let mut plan = routes.plan(call, tokens, dispatch)?;
+            let row_type = if x.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 };
+            let rows = call.scratch(shape.rows * hidden * row_type.size_in_bytes());
+            let cpu =
+                fetch.as_ref().map_or(Ok(None), |fetch| fetch.cpu_experts(call, x, &plan, rows))?;
             gemms.tiles.list_by(call, |call, tiles, tile_count, tiling| {
                 (plan.tiles, plan.tile_count) = (tiles, tile_count);
                 (plan.tile_rows, plan.row_step) = (tiling.rows() as i32, tiling.row_step() as i32);
                 // SAFETY: each array has an entry for every slot, and the list room for any routing.
                 unsafe {
                     call.launch(abi::fp8_plan, &plan)?;
-                    fetch.as_ref().map_or(Ok(()), |fetch| fetch.launch(call, tiles, tile_count))
+                    fetch.as_ref().map_or(Ok(()), |fetch| fetch.launch(call, &plan, cpu))
                 }
             })?;
             let sorted = abi::Rows { groups: plan.groups, ..abi::Rows::all(shape.rows) };
             let (input, row_weights) =
                 self.routed_tokens(call, x, &plan, sorted, gemms.kernels[0])?;
 
-            let row_type = if x.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 };
-            let rows = call.scratch(shape.rows * hidden * row_type.size_in_bytes());
             // SAFETY: the tiles name sorted rows, of which there are at most `shape.rows`.
             unsafe {
                 let inner = self.first_gemm(call, &gemms, input, sorted, row_weights, x.dtype())?;
                 let out = abi::Output::new(rows, row_type);
                 self.down.launch(call, gemms.kernels[1], &gemms.tiles, inner, out, None)?;
+                cpu.map_or(Ok(()), |cpu| call.launch(abi::fp8_collect_experts, &cpu))?;
             }
             let combine = abi::Combine {
                 rows,
@@ -100,68 +102,6 @@ impl Mlp {
             // expert's output are as large as `x`.
             unsafe { call.launch(abi::fp8_combine, &combine) }
         })
-    }
-
-    /// The two products, if each token is best multiplied by its experts alone.
-    fn matvecs(
-        &self,
-        call: &Call,
-        tokens: usize,
-        Dispatch { top_k, experts, shared, .. }: Dispatch,
-        dtype: DType,
-    ) -> Option<[Matvec; 2]> {
-        let slots = top_k + shared;
-        let pays = tokens <= knob("MV_MOE_TOKENS", 2);
-        let is_possible = slots <= abi::MATVEC_STRIPS
-            && experts <= abi::MATVEC_EXPERTS
-            && abi::Activation::from(self.activation).is_fused()
-            && self.down.weights.cols().is_multiple_of(8);
-        let matvec = |product: &Product, work| {
-            Matvec::new((&call.chip, &call.tuning), product.weights.tiles(), tokens, work)
-                .filter(|_| pays && is_possible && product.quantizer.is_one_term(dtype))
-        };
-        Some([
-            matvec(&self.gate_up, Work::Up { slots })?,
-            matvec(&self.down, Work::Down { slots })?,
-        ])
-    }
-
-    fn run_matvecs(
-        &self,
-        call: &mut Call,
-        [up, down]: [Matvec; 2],
-        x: &Tensor,
-        (routes, dispatch, shared): (&Routes, Dispatch, &SharedExpert),
-        out: abi::Output,
-    ) -> Result<()> {
-        let (tokens, width) = (x.elem_count() / self.down.weights.rows(), self.down.weights.cols());
-        let input = abi::InputRows::new(call.source(&x.into())?, abi::Rows::all(tokens));
-        let input =
-            self.gate_up.quantizer.prepare(call, input, None, GemmKernel::Gemv, x.dtype())?;
-        let rows = tokens * (dispatch.top_k + dispatch.shared);
-        let inner = abi::Tokens::new(call.scratch(2 * rows * width), rows, 2 * width, 1);
-        let activated = abi::Output {
-            activation: self.activation.into(),
-            ..abi::Output::new(inner.data, DType::BF16)
-        };
-        let first = abi::ExpertMatvec {
-            matvec: up.args(&input, self.gate_up.with_bias(call, activated)?),
-            route: routes.args(call, tokens, dispatch.top_k)?,
-            shared_output: call.read_optional(shared.output)?,
-            shared_type: shared.output.map_or(DType::F32, Tensor::dtype).into(),
-            shared_gate: shared.gate_args(call, x)?,
-            first_expert: dispatch.first as i32,
-            experts: dispatch.held as i32,
-            shared_experts: dispatch.shared as i32,
-            weight_on_input: dispatch.weight_on_input.into(),
-        };
-        let matvec = down.args(&inner, self.down.with_bias(call, out)?);
-        // SAFETY: `inner` has a row for every slot, and `out` and the shared expert's output are as
-        // large as `x`. The kernels skip the ids of experts that are not held here.
-        unsafe {
-            call.launch(abi::fp8_experts_up, &first)?;
-            call.launch(abi::fp8_experts_down, &abi::ExpertMatvec { matvec, ..first })
-        }
     }
 
     /// The first GEMM's token operand, and the routing weights that its epilogue has yet to apply.
@@ -201,7 +141,7 @@ impl Mlp {
 }
 
 impl Routes<'_> {
-    fn args(&self, call: &mut Call, tokens: usize, top_k: usize) -> Result<abi::Route> {
+    pub(super) fn args(&self, call: &mut Call, tokens: usize, top_k: usize) -> Result<abi::Route> {
         match self {
             Self::Logits(router) => {
                 let [weights, ids] = [(); 2].map(|()| call.scratch(4 * tokens * top_k));
@@ -235,7 +175,7 @@ impl Routes<'_> {
 }
 
 impl SharedExpert<'_> {
-    fn gate_args(&self, call: &mut Call, x: &Tensor) -> Result<abi::SharedGate> {
+    pub(super) fn gate_args(&self, call: &mut Call, x: &Tensor) -> Result<abi::SharedGate> {
         let Some((weight, bias)) = self.gate else { return Ok(Default::default()) };
         let (weight, tokens) = (call.read(weight)?, call.read(x)?);
         Ok(abi::SharedGate { weight, tokens, dtype: x.dtype().into(), bias })

@@ -2,17 +2,18 @@
 
 use super::abi::{self, Pointer};
 use super::call::Call;
+use super::choice::{Chooser, Gemm};
 use super::ffi::Launcher;
 use super::fold::Fold;
-use super::heuristics::{Fp8Tokens, GemmKernel, Heuristics, ProblemShape, Tiling};
 use super::matvec::{Matvec, Work};
-use super::schedule::{Limits, Scheduler};
+use super::problem::{Fp8Tokens, GemmKernel, Limits, ProblemShape, Tiling};
 use super::tokens::InputQuantizer;
 use super::weights::{Part, WIDEST_TILE, Weights};
 use crate::format::{Format, InputRounding};
 use crate::tensor::Operand;
+use crate::variant::Tuning;
 use candle_core::{CudaDevice, DType, Device, Result, Tensor};
-use std::sync::Once;
+use std::sync::{Mutex, Once, PoisonError};
 
 /// Up to this many K tiles the error of the FP8 tensor cores' own sum stays near that of BF16.
 const MOST_UNPROMOTED_K_TILES: i32 = 64;
@@ -28,7 +29,7 @@ pub(super) struct Product {
 
 /// The rows of one or more GEMMs, cut into tiles.
 pub(super) struct Tiles {
-    heuristics: Heuristics,
+    chooser: Chooser,
     tiling: Tiling,
     /// Null for a dense GEMM.
     list: Pointer,
@@ -37,26 +38,46 @@ pub(super) struct Tiles {
     written_at: usize,
 }
 
+/// A layer's last choice of kernels, with all that it depended on. To choose takes longer than to launch.
+#[derive(Debug, Default)]
+pub(super) struct LastChoice<const N: usize>(Mutex<Option<(ChoiceKey<N>, Choice<N>)>>);
+type ChoiceKey<const N: usize> = (ProblemShape, Tuning, [Fp8Tokens; N]);
+type Choice<const N: usize> = ([GemmKernel; N], Tiling);
+
 impl Tiles {
     pub fn new<const N: usize>(
         call: &Call,
         shape: ProblemShape,
         products: [(&abi::Weights, Fp8Tokens); N],
+        last: &LastChoice<N>,
     ) -> ([GemmKernel; N], Self) {
-        let heuristics = Heuristics { chip: call.chip, tuning: call.tuning, shape };
-        let (kernels, tiling) = heuristics.products(products);
-        (kernels, Self { heuristics, tiling, list: 0, count: 0, written_at: 0 })
+        let chooser = Chooser { chip: call.chip, tuning: call.tuning, shape };
+        let key = (shape, call.tuning, products.map(|(_, fp8)| fp8));
+        let mut last = last.0.lock().unwrap_or_else(PoisonError::into_inner);
+        last.take_if(|(other, _)| *other != key);
+        let (_, (kernels, tiling)) = *last.get_or_insert_with(|| (key, chooser.kernels(products)));
+        (kernels, Self { chooser, tiling, list: 0, count: 0, written_at: 0 })
     }
 
-    fn scheduler<'a>(
+    fn gemm<'a>(
         &'a self,
         kernel: GemmKernel,
         weights: &'a abi::Weights,
         terms: usize,
         limits: Limits,
-    ) -> Scheduler<'a> {
-        let Self { heuristics, tiling, .. } = self;
-        Scheduler { heuristics, kernel, tiling: *tiling, weights, terms, limits }
+    ) -> Gemm<'a> {
+        let Self { chooser, tiling, .. } = self;
+        Gemm { chooser, kernel, tiling: *tiling, weights, terms, limits }
+    }
+
+    /// Whether the FP8 GEMM of `first` should round the tokens of `second`. That saves a launch, but
+    /// needs the widest tiles.
+    pub fn prefers_rounding_epilogue(&self, [first, second]: [&abi::Weights; 2]) -> bool {
+        let gemm = |weights, wide| {
+            self.gemm(GemmKernel::A8, weights, 1, Limits { wide, ..Limits::default() })
+        };
+        let [with, without] = [true, false].map(|wide| gemm(first, wide).best().1.1);
+        with <= without + gemm(second, false).rounding_cycles() as u64
     }
 
     /// Makes room for the list, and has `write` launch what fills it from the list's address, that
@@ -67,7 +88,7 @@ impl Tiles {
         write: impl FnOnce(&mut Call, Pointer, Pointer, Tiling) -> Result<()>,
     ) -> Result<()> {
         self.list =
-            call.scratch(size_of::<abi::Tile>() * self.heuristics.shape.tiles(self.tiling.rows()));
+            call.scratch(size_of::<abi::Tile>() * self.chooser.shape.tiles(self.tiling.rows()));
         self.count = call.scratch(4);
         write(call, self.list, self.count, self.tiling)?;
         self.written_at = call.launches();
@@ -82,7 +103,7 @@ impl Tiles {
         out: &abi::Output,
         row_bytes: usize,
     ) -> Result<()> {
-        let experts = self.heuristics.shape.groups as i32;
+        let experts = self.chooser.shape.groups as i32;
         let zero =
             abi::ZeroIdleRows { counts, data: out.data, row_bytes: row_bytes as i64, experts };
         // SAFETY: `out` has `counts.limit` rows of `row_bytes` for each expert.
@@ -152,8 +173,8 @@ impl Product {
         if self.fold.is_some() {
             return quantize.launch(call);
         }
-        let scheduler = tiles.scheduler(kernel, self.weights.tiles(), 1, Limits::default());
-        quantize.prefetching(scheduler.prefetch()).launch(call)
+        let gemm = tiles.gemm(kernel, self.weights.tiles(), 1, Limits::default());
+        quantize.prefetching(gemm.prefetch()).launch(call)
     }
 
     pub fn with_bias(&self, call: &mut Call, out: abi::Output) -> Result<abi::Output> {
@@ -178,11 +199,12 @@ impl Product {
             _ => *self.weights.tiles(),
         };
         let out = self.with_bias(call, out)?;
-        let Heuristics { chip, tuning, shape } = &tiles.heuristics;
+        let Chooser { chip, tuning, shape } = &tiles.chooser;
         if shape.is_dense
+            && shape.rows == 1
             && !kernel.takes_fp8()
             && (tokens.terms, tokens.row_scales) == (1, 0)
-            && let Some(matvec) = Matvec::new((chip, tuning), &weights, shape.rows, Work::Dense)
+            && let Some(matvec) = Matvec::new((chip, tuning), &weights, Work::Dense)
         {
             // SAFETY: the caller vouches for it.
             return unsafe { matvec.launch(call, &tokens, out) };
@@ -191,14 +213,14 @@ impl Product {
         let limits = Limits { wide: out.dtype == abi::Type::E4M3, unsplit, blocks };
         let may_truncate =
             self.quantizer.allows_fp8_error() && weights.k_tiles <= MOST_UNPROMOTED_K_TILES;
-        let is_consecutive = tokens.source_row == 0 && !tiles.heuristics.shape.is_masked;
+        let is_consecutive = tokens.source_row == 0 && !tiles.chooser.shape.is_masked;
         let (schedule, stream_k) =
-            tiles.scheduler(kernel, &weights, tokens.terms as usize, limits).schedule();
+            tiles.gemm(kernel, &weights, tokens.terms as usize, limits).schedule();
         let stream_k = stream_k.map(|shares| shares.args(call, &schedule)).unwrap_or_default();
         let schedule = abi::Schedule {
             tiles: tiles.list,
             tile_count: tiles.count,
-            dense_tile_rows: tiles.tiling.spread(tiles.heuristics.shape.rows) as i32,
+            dense_tile_rows: tiles.tiling.spread(tiles.chooser.shape.rows) as i32,
             tiles_are_ready: (call.launches() > tiles.written_at).into(),
             tokens_by_tma: (is_consecutive && call.tuning.tma.unwrap_or(true)).into(),
             promoted: (tokens.block_scales != 0 || !may_truncate).into(),
@@ -212,13 +234,14 @@ impl Product {
 
 impl GemmKernel {
     pub(super) fn launcher(self) -> Launcher<abi::Gemm> {
-        static LOGGED: [Once; 5] = [const { Once::new() }; 5];
+        static LOGGED: [Once; 6] = [const { Once::new() }; 6];
         let (launcher, path): (Launcher<abi::Gemm>, _) = match self {
             Self::Gemv => (abi::fp8_gemv, "mma.sync on a few BF16 tokens"),
             Self::Mma => (abi::fp8_gemm_mma, "mma.sync on BF16 tokens"),
             Self::MmaA8 => (abi::fp8_gemm_mma_a8, "mma.sync on FP8 tokens"),
             Self::A16 => (abi::fp8_gemm_a16, "wgmma on BF16 tokens"),
             Self::A8 => (abi::fp8_gemm_a8, "wgmma on FP8 tokens"),
+            Self::A8SwapAb => (abi::fp8_gemm_a8_swap_ab, "wgmma on short tiles of FP8 tokens"),
         };
         LOGGED[self as usize].call_once(|| tracing::info!("CUDA kernels: {path}"));
         launcher

@@ -39,6 +39,23 @@ pub(crate) fn rms_norm(
     })
 }
 
+impl Call {
+    /// The offered norm, if it makes all of the BF16 matrix at `tokens` and another kernel can run it.
+    pub(super) fn offered_norm(
+        &self,
+        tokens: abi::Pointer,
+        (rows, cols): (i32, i32),
+    ) -> Option<abi::Norm> {
+        let Some(Prologue::Norm(norm)) = self.offered() else { return None };
+        let suits = (norm.out, norm.rows, norm.cols) == (tokens, rows, cols)
+            && norm.dtype == abi::Type::Bf16
+            && norm.cols as usize <= abi::FUSED_NORM_COLS
+            && (norm.x | norm.residual | norm.weight | norm.sum).is_multiple_of(16)
+            && norm.row_stride % 8 == 0;
+        suits.then_some(norm)
+    }
+}
+
 /// Every id is a row of `table`.
 pub(crate) fn gather_rows(
     device: &CudaDevice,

@@ -3,9 +3,10 @@
 
 use super::abi::{self, PANEL_ROWS, Queue, TILE_K, TileFormat, Type};
 use super::chip::Chip;
+use super::choice::{Chooser, Gemm};
 use super::ffi::{self, Launcher};
-use super::heuristics::{Fp8Tokens, GemmKernel, Heuristics, ProblemShape};
-use super::schedule::{Limits, Scheduler};
+use super::matvec::{Matvec, Work};
+use super::problem::{Fp8Tokens, GemmKernel, Limits, ProblemShape};
 use super::tuning::variants_of;
 use crate::format::Dispatch;
 use crate::format::limits::{
@@ -46,16 +47,15 @@ fn weights(format: TileFormat, (rows, cols): (usize, usize)) -> abi::Weights {
 
 /// The launch that `Product` would make. Only a driver can encode a tensor map, so it has none.
 fn gemm(
-    heuristics: &Heuristics,
+    chooser: &Chooser,
     (weights, fp8): (&abi::Weights, Fp8Tokens),
     terms: usize,
     limits: Limits,
 ) -> (Launcher<abi::Gemm>, abi::Gemm) {
-    let ([kernel], tiling) = heuristics.products([(weights, fp8)]);
+    let ([kernel], tiling) = chooser.kernels([(weights, fp8)]);
     let terms = if kernel.takes_fp8() { 1 } else { terms };
     let limits = Limits { wide: limits.wide && kernel == GemmKernel::A8, ..limits };
-    let (schedule, shares) =
-        Scheduler { heuristics, kernel, tiling, weights, terms, limits }.schedule();
+    let (schedule, shares) = Gemm { chooser, kernel, tiling, weights, terms, limits }.schedule();
     let share = shares.map_or(0, |shares| shares.share as i32);
     let args = abi::Gemm {
         weights: *weights,
@@ -100,16 +100,52 @@ fn every_gemm_fits_every_chip() -> Result<()> {
         for name in variants_of(&chip) {
             let tuning = with_kernel(name, Tuning::current)?;
             for (shape, limits) in problems() {
-                let heuristics = Heuristics { chip, tuning, shape };
+                let chooser = Chooser { chip, tuning, shape };
                 for weights in all_weights.as_flattened() {
                     for (fp8, terms) in [(Never, 1), (Never, 3), (IfFaster, 1), (Anyway, 1)] {
-                        let (launcher, args) = gemm(&heuristics, (weights, fp8), terms, limits);
+                        let (launcher, args) = gemm(&chooser, (weights, fp8), terms, limits);
                         assert_fits(launcher, &args, &chip);
                     }
                 }
             }
         }
     }
+    Ok(())
+}
+
+#[test]
+fn products_of_one_token_fit_every_chip() -> Result<()> {
+    use TileFormat::*;
+    let sizes = [8, 768, 2880, 14_336, 28_672, 151_936];
+    let sizes = sizes.into_iter().flat_map(|rows| sizes.map(|cols| (rows, cols)));
+    let all = sizes
+        .flat_map(|size| [Fp8, Fp8Block, Mxfp8, Nvfp4, Mxfp4, Bf16].map(|of| weights(of, size)));
+    let (tuning, mut launches) = (Tuning::current()?, 0);
+    for (chip, weights) in all.flat_map(|weights| chips().map(move |chip| (chip, weights))) {
+        let plan = |work| Matvec::new((&chip, &tuning), &weights, work).map(|Matvec(args)| args);
+        for (matvec, x) in
+            plan(Work::Dense).into_iter().flat_map(|args| [(args, 0), (args, PRESENT)])
+        {
+            let norm = abi::Norm { x, ..Default::default() };
+            assert_fits(abi::fp8_matvec, &abi::DenseMatvec { matvec, norm }, &chip);
+        }
+        for slots in [1, 2, 9] {
+            let route = abi::Route { top_k: slots as i32, ..Default::default() };
+            let launchers: [Launcher<_>; 2] = [abi::fp8_experts_up, abi::fp8_experts_down];
+            for (launcher, work) in
+                launchers.into_iter().zip([Work::Up { slots }, Work::Down { slots }])
+            {
+                let Some(matvec) = plan(work) else { continue };
+                assert_fits(
+                    launcher,
+                    &abi::ExpertMatvec { matvec, route, experts: 64, ..Default::default() },
+                    &chip,
+                );
+                launches += 1;
+            }
+        }
+    }
+    assert!(launches > 1000, "only {launches} products took these kernels");
     Ok(())
 }
 
@@ -136,6 +172,12 @@ fn attention_fits_every_chip() {
                 assert_fits(abi::fp8_attend_decode, &args, &chip);
                 assert_fits(abi::fp8_attend_decode, &abi::Attend { values: 0, ..args }, &chip);
                 assert_fits(abi::fp8_attend_flash_mma, &args, &chip);
+                let attend = abi::Attend { is_fp8: 0, ..args };
+                assert_fits(
+                    abi::fp8_rope_and_attend,
+                    &abi::RopeAndAttend { attend, ..Default::default() },
+                    &chip,
+                );
             }
         }
         assert_fits(abi::fp8_attend_scalar, &attend(Type::F32, widest, widest, 1), &chip);
@@ -184,6 +226,11 @@ fn routing_fits_every_chip() {
                 assert_fits(abi::fp8_route, &route, &chip);
                 assert_fits(abi::fp8_plan, &plan, &chip);
             }
+            assert_fits(
+                abi::fp8_place_experts,
+                &abi::PlaceExperts { experts, ..Default::default() },
+                &chip,
+            );
         }
     }
 }
@@ -191,9 +238,9 @@ fn routing_fits_every_chip() {
 #[test]
 fn a_launch_past_a_limit_is_refused() -> Result<()> {
     let (chip, tuning) = (Chip::H100, with_kernel("width=128,split=4", Tuning::current)?);
-    let heuristics = Heuristics { chip, tuning, shape: ProblemShape::dense(64) };
+    let chooser = Chooser { chip, tuning, shape: ProblemShape::dense(64) };
     let weights = weights(TileFormat::Fp8, (1024, 4096));
-    let (launcher, args) = gemm(&heuristics, (&weights, Fp8Tokens::Never), 1, Limits::default());
+    let (launcher, args) = gemm(&chooser, (&weights, Fp8Tokens::Never), 1, Limits::default());
     let within = |limits| check(launcher, &args, Queue { limits, ..queue_of(&chip) }).is_ok();
     let (own, small) = (chip.limits(), Chip::OTHERS[1].limits());
     assert!(within(own));

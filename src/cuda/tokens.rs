@@ -2,7 +2,7 @@
 
 use super::abi::{self, BOX_ROWS, Layout, TILE_K, Type};
 use super::call::Call;
-use super::heuristics::{Fp8Tokens, GemmKernel};
+use super::problem::{Fp8Tokens, GemmKernel};
 use super::quantize;
 use crate::format::{ErrorAllowance, Format, InputRounding, Recipe};
 use candle_core::{CudaDevice, DType, Device, Result, Tensor};
@@ -217,8 +217,18 @@ impl FastQuantize {
         let tokens = abi::Tokens::fp8(call, rows, self.args.cols as usize, self.by_blocks);
         let abi::Tokens { data: values, block_scales, row_scales, .. } = tokens;
         let args = abi::QuantizeTokens { values, block_scales, row_scales, ..self.args };
+        // A norm lets the next kernel start early, which only a prefetching GEMM can bear.
+        let may_fuse = args.prefetch.codes != 0;
         // SAFETY: the operand and its scales were sized just now for every copy of every row.
-        unsafe { call.launch(abi::fp8_quantize_tokens, &args) }?;
+        unsafe {
+            match call.offered_norm(args.source, (args.rows, args.cols)) {
+                Some(norm) if may_fuse => {
+                    let both = abi::NormAndQuantize { norm, quantize: args };
+                    call.launch_fused(abi::fp8_norm_and_quantize, &both)
+                }
+                _ => call.launch(abi::fp8_quantize_tokens, &args),
+            }
+        }?;
         Ok(tokens)
     }
 }

@@ -14,7 +14,7 @@ const MMA_VARIANTS: [&str; 6] = [
     "mma,tokens=128,width=256,fp8=0",
     "mma,tokens=128,width=256,fp8=1,stream=1",
 ];
-const HOPPER_VARIANTS: [&str; 18] = [
+const HOPPER_VARIANTS: [&str; 21] = [
     "default",
     "latency=0,fp8=1",
     "tokens=8,width=64,split=1",
@@ -24,6 +24,9 @@ const HOPPER_VARIANTS: [&str; 18] = [
     "tokens=32,width=64,split=2",
     "tokens=32,width=128,split=2",
     "tokens=64,split=3,tma=0",
+    "tokens=32,fp8=1,split=2",
+    "tokens=64,fp8=1,stream=1,tma=0",
+    "tokens=64,fp8=1,split=3,sort=1",
     "tokens=128,width=128,split=4,stage=1",
     "tokens=128,width=256,pair=1,sort=1,stage=1",
     "tokens=128,width=256,tma=0",

@@ -17,8 +17,10 @@ pub struct OffloadUsage {
     pub is_pinned: bool,
     /// Experts that a call used and found on the GPU. A layer that is there whole counts none.
     pub hits: u64,
-    /// Experts that a call used, and that came over the bus.
+    /// Experts that a call used, and that were only in host memory.
     pub misses: u64,
     /// The bytes of those.
     pub missed_bytes: u64,
+    /// The misses that the CPU computed. The others came over the bus.
+    pub computed_by_cpu: u64,
 }

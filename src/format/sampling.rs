@@ -102,8 +102,15 @@ impl Sampling {
 
     /// Whether an argmax of the logits is all that these options ask for. Invalid ones ask for more.
     pub(crate) fn is_plain_greedy(&self) -> bool {
-        let has_penalty = self.repetition_penalty != 1. || self.presence_penalty != 0.;
-        self.temperature == 0. && !has_penalty && self.likeliest.is_none() && self.check().is_ok()
+        self.temperature == 0.
+            && !self.has_penalty()
+            && self.likeliest.is_none()
+            && self.check().is_ok()
+    }
+
+    /// Whether a draw depends on the ids of the earlier tokens.
+    pub(crate) fn has_penalty(&self) -> bool {
+        self.repetition_penalty != 1. || self.presence_penalty != 0.
     }
 
     pub(crate) fn likeliest(&self) -> Option<usize> {

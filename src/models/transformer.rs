@@ -70,7 +70,7 @@ impl Model for Transformer {
                 residual: residual.sum(),
                 layer_inputs: layer_inputs.as_ref(),
             };
-            let output = branch.mixer.forward(&x, place)?.apply(&branch.post_norm.as_ref())?;
+            let output = branch.mixer.forward(&x, place, branch.post_norm.as_ref())?;
             residual.add(total(output)?, branch.scalar);
             if Some(index) == last_to_mix {
                 // No later branch reads the other rows.

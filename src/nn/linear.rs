@@ -9,7 +9,7 @@ use crate::format::limits::MAX_FEATURES;
 use crate::ops::{LowRank, Projection, check};
 use crate::shard::Shard;
 use crate::weight::{ActivationPolicy, Weight};
-use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
+use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::sync::Arc;
 
@@ -185,27 +185,10 @@ impl<const FP8_ONLY: bool> LinearLayer<FP8_ONLY> {
         let _entered = self.span.enter();
         let held = self.adapters.as_ref().map(|slot| slot.read());
         let output = match held.as_deref() {
-            Some(Some(update)) => update.forward(x, dtype, |x, dtype| self.project(x, dtype)),
-            _ => self.project(x, dtype),
+            Some(Some(update)) => update.forward(x, dtype, &self.projections),
+            _ => Projection::side_by_side(&self.projections, x, dtype),
         };
         output.map_err(|error| about(&self.name, error))
-    }
-
-    /// Without adapters.
-    fn project(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
-        let run = |projection: &Projection| projection.forward(x, dtype);
-        let outputs = match &*self.projections {
-            [only] => return run(only),
-            several => several.iter().map(run).collect::<Result<Vec<_>>>()?,
-        };
-        if x.elem_count() == 0 {
-            return Tensor::zeros(
-                [&x.dims()[..x.rank() - 1], &[self.out_dim]].concat(),
-                dtype,
-                x.device(),
-            );
-        }
-        Tensor::cat(&outputs, D::Minus1)
     }
 
     /// The width of an input, or of this rank's share of it.

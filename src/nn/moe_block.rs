@@ -161,7 +161,7 @@ fn shared_gate(weight: &Weight, device: &Device) -> Result<SharedGate> {
         Operand::Scaled(values) => ops::dequantize(values, DType::F32)?,
     };
     let bias = weight.bias.as_ref().map_or(Ok(0.), |bias| bias.get(0)?.to_scalar())?;
-    Ok(SharedGate { weight: values.flatten_all()?.to_device(device)?, bias })
+    Ok(SharedGate { weight: values.flatten_all()?.force_contiguous()?.to_device(device)?, bias })
 }
 
 /// F32 `[.., 1]`, by candle's own ops.

@@ -67,41 +67,36 @@ impl LowRank {
         Ok(Self { packed, inputs, device: device.clone() })
     }
 
-    /// The updated output in `dtype`. `base` is the layer itself, with the dtype of its output.
-    pub(crate) fn forward(
-        &self,
-        x: &Tensor,
-        dtype: DType,
-        base: impl FnOnce(&Tensor, DType) -> Result<Tensor>,
-    ) -> Result<Tensor> {
+    /// The updated output in `dtype` of the layer whose outputs are those of `layer`, side by side.
+    pub(crate) fn forward(&self, x: &Tensor, dtype: DType, layer: &[Projection]) -> Result<Tensor> {
         check::float("the output", dtype)?;
         let x = check::plain_input("x", x, self.inputs, &self.device)?;
+        let base = |dtype| Projection::side_by_side(layer, &x, dtype);
         if x.elem_count() == 0 {
-            return base(&x, dtype);
+            return base(dtype);
         }
         match &self.packed {
             Packed::Cpu(factors) => {
                 let [down, up] = &**factors;
                 let change = up.forward(&down.forward(&x, DType::F32)?, DType::F32)?;
-                (base(&x, DType::F32)? + change)?.to_dtype(dtype)
+                (base(DType::F32)? + change)?.to_dtype(dtype)
             }
             #[cfg(feature = "cuda")]
             Packed::Cuda(factors) => {
                 // The layer runs in the middle, so that it finds `x` in L2 and leaves its output there.
                 let inner = match factors.way(&x, dtype) {
                     cuda::LowRankWay::OneLaunch => None,
-                    cuda::LowRankWay::TensorCores => {
-                        let (storage, len) = factors.shrink(&x)?;
-                        Some(super::from_cuda(storage, len))
-                    }
-                    cuda::LowRankWay::Cublas => {
-                        let change = factors.product_in_f32(&x)?;
-                        let output = base(&x, DType::F32)?;
+                    cuda::LowRankWay::TensorCores => Some(factors.shrink(&x)?),
+                    cuda::LowRankWay::InF32 => {
+                        let (change, output) = (factors.product_in_f32(&x)?, base(DType::F32)?);
                         return (&output + change.reshape(output.shape())?)?.to_dtype(dtype);
                     }
                 };
-                let base = base(&x, dtype)?.contiguous()?;
-                base.clone().apply_op1(Expand { factors: factors.clone(), x, inner, base })
+                let base = match layer {
+                    [only] if inner.is_some() => Base::Product(only.clone()),
+                    _ => Base::Output(base(dtype)?.contiguous()?),
+                };
+                x.clone().apply_op1(Expand { factors: factors.clone(), x, inner, base })
             }
         }
     }
@@ -113,7 +108,15 @@ struct Expand {
     x: Tensor,
     /// `x down^T`, unless the kernel is to compute that too.
     inner: Option<Tensor>,
-    base: Tensor,
+    base: Base,
+}
+
+/// What the update is added to.
+#[cfg(feature = "cuda")]
+enum Base {
+    Output(Tensor),
+    /// It has yet to run, so its epilogue may add the update.
+    Product(Projection),
 }
 
 #[cfg(feature = "cuda")]
@@ -127,8 +130,15 @@ impl CustomOp1 for Expand {
     }
 
     fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        let out = self.factors.add(&self.x, self.inner.as_ref(), &self.base)?;
-        Ok((out, self.base.shape().clone()))
+        let Self { factors, x, inner, base } = self;
+        let out = match base {
+            Base::Output(base) => factors.add(x, inner.as_ref(), base)?,
+            Base::Product(product) => {
+                let update = inner.as_ref().map(|inner| (&**factors, inner));
+                product.on_cuda()?.forward(&x.into(), None, update, x.dtype())?
+            }
+        };
+        Ok((out, super::with_last(x.dims(), factors.outputs()).into()))
     }
 }
 

@@ -65,6 +65,8 @@ pub use sample::sample;
 pub(crate) use sample::{read_sampled, sample_rows, write_draws};
 pub(crate) use stream_order::StreamOrder;
 pub use swizzle::{swizzle_scales, unswizzle_scales};
+#[cfg(feature = "cuda")]
+pub(crate) use tokens::Drawn;
 pub(crate) use tokens::{NAN_ROW, argmax, gather_rows, overwrite};
 pub(crate) use zeros::zeros;
 

@@ -15,7 +15,7 @@ use {
 
 /// Keeps a model's routed experts and embeddings in host memory, and as many experts on the GPU as
 /// a budget allows. Those that the latest tokens used most stay there, and the others cross the bus
-/// when a token needs them. Results do not depend on which are where.
+/// when a token needs them, or [the CPU computes them](Self::set_cpu_share).
 ///
 /// The layers that load with [`QuantConfig::with_offload`](crate::QuantConfig::with_offload) share
 /// the budget. On the CPU it does nothing. Clones share everything, and the memory is freed with the
@@ -92,6 +92,23 @@ impl Offload {
         #[cfg(feature = "cuda")]
         if let Some(OnGpu { backend, revision, .. }) = &self.gpu {
             return revision.advance(|| backend.set_budget(gpu_bytes));
+        }
+        Ok(())
+    }
+
+    /// Sets the share, from 0 to 1, of a decoding step's missing experts that the CPU computes. With
+    /// `None`, the default, it follows from the measured rates of the CPU and the bus.
+    ///
+    /// The CPU adds in another order than the GPU does, so only with 0 are the results' last bits
+    /// independent of where an expert is. The cache starts anew, and graphs are recorded again.
+    pub fn set_cpu_share(&self, share: impl Into<Option<f32>>) -> Result<()> {
+        let share = share.into();
+        if let Some(share) = share.filter(|share| !(0. ..=1.).contains(share)) {
+            bail!("the CPU's share of the missing experts is {share}; expected 0 to 1")
+        }
+        #[cfg(feature = "cuda")]
+        if let Some(OnGpu { backend, revision, .. }) = &self.gpu {
+            return revision.advance(|| backend.set_cpu_share(share));
         }
         Ok(())
     }

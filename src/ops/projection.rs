@@ -6,7 +6,7 @@ use crate::cpu;
 use crate::format::limits::MAX_FEATURES;
 use crate::format::{Format, FusedActivation, InputRounding};
 use crate::tensor::{Operand, ScaledTensor, WeightStack};
-use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Result, Shape, Tensor, bail};
+use candle_core::{CpuStorage, CustomOp1, D, DType, Device, Layout, Result, Shape, Tensor, bail};
 use std::sync::Arc;
 #[cfg(feature = "cuda")]
 use {crate::cuda, candle_core::CudaStorage};
@@ -110,6 +110,25 @@ impl Projection {
         self.apply(&x.into(), None, dtype)
     }
 
+    /// The outputs of one or more projections of `x`.
+    pub(crate) fn side_by_side(projections: &[Self], x: &Tensor, dtype: DType) -> Result<Tensor> {
+        let run = |projection: &Self| projection.forward(x, dtype);
+        let outputs = match projections {
+            [only] => return run(only),
+            several => several.iter().map(run).collect::<Result<Vec<_>>>()?,
+        };
+        if x.elem_count() == 0 {
+            let width = projections.iter().map(|projection| projection.out_features).sum();
+            return Tensor::zeros(with_last(x.dims(), width), dtype, x.device());
+        }
+        Tensor::cat(&outputs, D::Minus1)
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(super) fn on_cuda(&self) -> Result<&cuda::Linear> {
+        self.packed.on_cuda()
+    }
+
     /// [`Self::forward`] of the activation of `x`. A gated one takes the two halves of each row.
     pub(crate) fn forward_activated(
         &self,
@@ -197,7 +216,7 @@ impl CustomOp1 for Project {
     #[cfg(feature = "cuda")]
     fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
         Ok((
-            self.packed.on_cuda()?.forward(&self.x, self.activation, self.dtype)?,
+            self.packed.on_cuda()?.forward(&self.x, self.activation, None, self.dtype)?,
             self.shape.clone(),
         ))
     }

@@ -17,6 +17,10 @@ pub(crate) fn overwrite(to: &Tensor, words: &[u32]) -> Result<()> {
     to.slice_set(&Tensor::new(words, to.device())?, 0, 0)
 }
 
+/// The tokens that a queued step will draw. Only a GPU has such a step.
+#[cfg(feature = "cuda")]
+pub(crate) use cuda::Drawn;
+
 /// The rows `ids` of a contiguous matrix, times `scale`. The caller has checked the U32 ids.
 pub(crate) fn gather_rows(table: &Tensor, ids: &Tensor, scale: f64) -> Result<Tensor> {
     #[cfg(feature = "cuda")]

@@ -3,10 +3,10 @@
 use super::error::CacheError;
 use super::input::{Input, NO_ID};
 use super::layers::check_layer_count;
-use super::model::{Model, Sum};
+use super::model::Model;
 use super::output::Output;
 use super::pool::Pool;
-use super::runner::Runner;
+use super::runner::{Options, Runner};
 use super::state::{Capacity, State};
 use super::store::Store;
 use super::transaction::{Passes, Transaction, check_room};
@@ -47,7 +47,7 @@ pub struct KvCache {
     // First, so that it is dropped first: it waits for the last step.
     order: StreamOrder,
     runner: Option<Runner>,
-    store: Store,
+    pub(super) store: Store,
 }
 
 impl KvCache {
@@ -90,17 +90,17 @@ impl KvCache {
     /// inputs. Logits that hold NaN are an error that names their sequence.
     pub fn sample(&mut self, inputs: &[Input]) -> Result<Vec<Sampled>> {
         let output = Output::for_sampling(inputs);
-        self.step(inputs, (output, None), |rows| output.read_tokens(&rows, inputs))
+        self.step(inputs, output.into(), |rows| output.read_tokens(&rows, inputs))
     }
 
     /// Runs a step, and gives F32 `[results, vocabulary]`, in the order of the inputs.
     pub fn logits(&mut self, inputs: &[Input]) -> Result<Tensor> {
-        self.step(inputs, (Output::Logits, None), Ok)
+        self.step(inputs, Output::Logits.into(), Ok)
     }
 
     /// Runs a step, and gives `[results, hidden]` from [`Model::forward`], in the order of the inputs.
     pub fn hidden_states(&mut self, inputs: &[Input]) -> Result<Tensor> {
-        self.step(inputs, (Output::HiddenStates, None), Ok)
+        self.step(inputs, Output::HiddenStates.into(), Ok)
     }
 
     /// [`Self::logits`] on one rank of several. The model finds `sum` in
@@ -110,17 +110,17 @@ impl KvCache {
         inputs: &[Input],
         sum: impl Fn(&Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        self.step(inputs, (Output::Logits, Some(&sum)), Ok)
+        self.step(inputs, Options { sum: Some(&sum), ..Output::Logits.into() }, Ok)
     }
 
-    fn step<T>(
+    pub(super) fn step<T>(
         &mut self,
         inputs: &[Input],
-        kind: (Output, Option<Sum>),
+        options: Options,
         finish: impl FnOnce(Tensor) -> Result<T>,
     ) -> Result<T> {
         let runner = self.runner.as_mut().ok_or_else(no_model)?;
-        self.order.after_the_last(|| runner.step(&mut self.store, inputs, kind, finish))
+        self.order.after_the_last(|| runner.step(&mut self.store, inputs, options, finish))
     }
 
     /// Whether there is room for a step. Any other fault in `inputs` is an error.

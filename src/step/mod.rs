@@ -5,6 +5,7 @@
 
 mod cache;
 mod error;
+mod generate;
 mod input;
 mod layers;
 mod model;
@@ -12,6 +13,8 @@ mod output;
 mod pass;
 mod pool;
 mod record;
+#[cfg(feature = "cuda")]
+mod run_ahead;
 mod runner;
 mod state;
 mod store;

@@ -46,7 +46,13 @@ impl Output {
         if rows.elem_count() == 0 {
             return Ok(Vec::new());
         }
-        let (words, greedy) = (rows.flatten_all()?.to_vec1::<u32>()?, Sampling::greedy());
+        self.tokens_in(&rows.flatten_all()?.to_vec1()?, inputs)
+    }
+
+    /// `words` are those rows, of which there are one or more.
+    pub fn tokens_in(self, words: &[u32], inputs: &[Input]) -> Result<Vec<Sampled>> {
+        let (rows, greedy) =
+            (inputs.iter().map(|input| input.results).sum::<usize>(), Sampling::greedy());
         let owners = inputs.iter().flat_map(|input| std::iter::repeat_n(input, input.results));
         let read = |(row, input): (&[u32], &Input)| {
             let sampled = match self {
@@ -64,6 +70,6 @@ impl Output {
                 ))
             })
         };
-        words.chunks(rows.dim(1)?).zip(owners).map(read).collect()
+        words.chunks(words.len() / rows).zip(owners).map(read).collect()
     }
 }

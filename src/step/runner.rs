@@ -36,6 +36,27 @@ pub(super) struct Runner {
     pub model: Arc<dyn Model>,
 }
 
+/// What a step does, besides its inputs.
+#[derive(Clone, Copy)]
+pub(super) struct Options<'a> {
+    pub output: Output,
+    pub sum: Option<Sum<'a>>,
+    /// Replaces the inputs' ids. They are single tokens, and few enough for a graph.
+    #[cfg(feature = "cuda")]
+    pub drawn: Option<&'a ops::Drawn>,
+}
+
+impl From<Output> for Options<'_> {
+    fn from(output: Output) -> Self {
+        Self {
+            output,
+            sum: None,
+            #[cfg(feature = "cuda")]
+            drawn: None,
+        }
+    }
+}
+
 #[derive(Default)]
 struct ShapeGraph {
     recording: Recording,
@@ -106,7 +127,7 @@ impl Runner {
         &mut self,
         store: &mut Store,
         inputs: &[Input],
-        (output, sum): (Output, Option<Sum>),
+        options @ Options { output, sum, .. }: Options,
         finish: impl FnOnce(Tensor) -> Result<T>,
     ) -> Result<T> {
         let additions = self.additions(store, inputs)?;
@@ -134,7 +155,7 @@ impl Runner {
                 transaction.keep_drafts(&drafts(inputs, &pieces))?;
             }
             let (pass, layout) = Pass::new(&transaction, inputs, &pieces, kind)?;
-            let rows = self.run(transaction.store, inputs, &pass, layout, sum)?;
+            let rows = self.run(transaction.store, inputs, &pass, layout, options)?;
             if has_drafts && !self.saves_drafts {
                 transaction.drop_drafts()?;
             }
@@ -163,7 +184,7 @@ impl Runner {
         inputs: &[Input],
         pass: &Pass,
         layout: TableLayout,
-        sum: Option<Sum>,
+        options: Options,
     ) -> Result<Tensor> {
         let (layers, shape) = (&store.layers, &pass.shape);
         let mut embeddings = pass.embeddings(&*self.model, store, inputs)?;
@@ -174,6 +195,10 @@ impl Runner {
             let upload = |words: &[u32]| Tensor::new(words, &layers.device);
             [upload(&pass.words)?, upload(&pass.draws)?]
         };
+        #[cfg(feature = "cuda")]
+        if let Some(drawn) = options.drawn {
+            drawn.feed(&shape.arrays(&words)?.ids, self.model.vocab_size())?;
+        }
         let mut graph = self.graphs.get_mut(shape).filter(|_| has_graph);
         if let Some(graph) = &mut graph {
             match (&graph.embeddings, &embeddings) {
@@ -196,7 +221,8 @@ impl Runner {
         let (model, saves_drafts) = (&*self.model, Cell::from_mut(&mut self.saves_drafts));
         let compute = || {
             let x = embeddings.clone().map_or_else(|| model.embed(&arrays.ids), Ok)?;
-            let (hidden, wrote_all) = forward(model, (layers, &batch, sum), shape, &arrays, &x)?;
+            let (hidden, wrote_all) =
+                forward(model, (layers, &batch, options.sum), shape, &arrays, &x)?;
             saves_drafts.set(saves_drafts.get() && wrote_all);
             check_pages_written(store, inputs, &pass.pieces)?;
             shape.output.compute(model, &hidden, &draws)

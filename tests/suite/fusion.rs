@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::ActivationPolicy::Auto;
 use candle_fp8::ops::{Attention, Batch, BatchEntry, Graph, KvPages, Qkv, RmsNorm, Rope};
-use candle_fp8::{Format, KvShape, QuantLinear, ops};
+use candle_fp8::{Format, KvShape, QuantLinear, Weight, ops};
 
 fn random(dims: &[usize], seed: u64, device: &Device) -> Result<Tensor> {
     Ok(randn(dims, seed)?.to_dtype(DType::BF16)?.to_device(device)?)
@@ -43,14 +43,14 @@ fn norm_and_linear(format: Format, cols: usize, device: &Device) -> Result<(RmsN
 
 fn a_product_computes_the_norm_before_it(device: &Device) -> Result<()> {
     let mut cases = Cases::default();
-    let sizes = [(1, 2048), (2, 2880), (1, 96), (1, 8192), (1, 8224), (3, 256), (2, 5120)];
+    let sizes = [(1, 2048), (1, 2880), (1, 96), (1, 8192), (1, 8224), (3, 256), (2, 5120)];
     for ((tokens, cols), format) in sizes.into_iter().zip(FORMATS.into_iter().cycle()) {
         let (norm, linear) = norm_and_linear(format, cols, device)?;
         let x = random(&[tokens, cols], 3, device)?;
         let residual = random(&[tokens, cols], 4, device)?;
         cases.check(format!("{tokens} x {cols}, {format}"), || {
             let found = check_replays(&x, || x.apply(&norm)?.apply(&linear), |y| values(&y))?;
-            let expected = if tokens <= 2 && cols <= 8192 { 1 } else { 2 };
+            let expected = if tokens == 1 && cols <= 8192 { 1 } else { 2 };
             ensure!(found == expected, "{found} launches");
             // The norm's inputs are freed before the product's result is allocated.
             let with_residual = || {
@@ -59,6 +59,29 @@ fn a_product_computes_the_norm_before_it(device: &Device) -> Result<()> {
             };
             check_replays(&x, with_residual, |y| values(&y)).map(drop)
         });
+    }
+    cases.finish()
+}
+
+fn a_norm_rounds_the_tokens_of_an_fp8_product(device: &Device) -> Result<()> {
+    let (mut cases, by_groups) = (Cases::default(), Format::Fp8Block { rows: 1, cols: 128 });
+    for (tokens, cols) in [(130, 2048), (70, 2896), (200, 8192), (128, 48)] {
+        for (format, input) in
+            [(Format::FP8_BLOCK, by_groups), (Format::Fp8Channel, Format::Fp8Channel)]
+        {
+            let weight = Weight::new(ops::quantize(&randn((200, cols), 1)?, format)?);
+            let linear = QuantLinear::new(weight.with_dynamic_input(input), None, Auto, device)?;
+            let (norm, x) =
+                (norm_and_linear(format, cols, device)?.0, random(&[tokens, cols], 3, device)?);
+            let chain =
+                || norm.forward_residual(&x, &x).and_then(|(normed, _)| normed.apply(&linear));
+            cases.check(format!("{tokens} x {cols}, {format}"), || {
+                // A chip without FP8 products has nothing to round.
+                let found = ops::with_kernel("fp8=1", || check_replays(&x, chain, |y| values(&y)))?;
+                ensure!(found == 2, "{found} launches");
+                Ok(())
+            });
+        }
     }
     cases.finish()
 }
@@ -124,6 +147,11 @@ mod cuda {
     #[test]
     fn a_product_computes_the_norm_before_it() -> Result<()> {
         super::a_product_computes_the_norm_before_it(&Device::new_cuda(0)?)
+    }
+
+    #[test]
+    fn a_norm_rounds_the_tokens_of_an_fp8_product() -> Result<()> {
+        super::a_norm_rounds_the_tokens_of_an_fp8_product(&Device::new_cuda(0)?)
     }
 
     #[test]

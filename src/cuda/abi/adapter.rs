@@ -22,7 +22,7 @@ pub struct LowRank {
     /// For every `UPDATE_WIDTH` outputs, the first rank and the end of those where `up` is not zero.
     pub spans: Const<u32>,
     /// `x down^T`: `[tokens, ranks]`, in the type of the factors.
-    pub inner: Mut<c_void>,
+    pub inner: Const<c_void>,
     /// `[tokens, outputs]`, in the type of `out`.
     pub base: Const<c_void>,
     pub out: Mut<c_void>,
@@ -50,9 +50,7 @@ pub struct Activate {
 unsafe extern "C" {
     /// All of it in one launch, for any types, sizes and alignment. It does not use `inner`.
     pub fn fp8_low_rank(args: &LowRank, queue: &Queue) -> Status;
-    /// Writes `inner`. This and the next need one 16-bit type, and rows that are aligned to 16 bytes.
-    pub fn fp8_low_rank_shrink(args: &LowRank, queue: &Queue) -> Status;
-    /// Writes `out` from `inner`.
+    /// Writes `out` from `inner`. It needs one 16-bit type, and rows that are aligned to 16 bytes.
     pub fn fp8_low_rank_expand(args: &LowRank, queue: &Queue) -> Status;
     pub fn fp8_activate(args: &Activate, queue: &Queue) -> Status;
 }

@@ -45,6 +45,19 @@ pub struct Tokens {
     pub terms: i32,
 }
 
+/// A LoRA's `inner up^T`, in BF16, with ranks that are padded as in `LowRank`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LowRankUpdate {
+    /// `[rows, ranks]`
+    pub inner: Const<c_void>,
+    /// `[ranks / RANK_CHUNK, padded_rows, RANK_CHUNK]`, with room for the whole of the last tile. Of
+    /// every 16 rows the even ones come first.
+    pub up: Const<c_void>,
+    pub ranks: i32,
+    pub padded_rows: i32,
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Output {
@@ -61,6 +74,8 @@ pub struct Output {
     pub finished: Mut<u32>,
     /// `[groups]`, or null. An entry goes up by one when its group is written.
     pub completed: Mut<u32>,
+    /// Added after the bias, by `fp8_gemm_a8` alone.
+    pub update: LowRankUpdate,
     pub dtype: Type,
     /// If gated, it combines each even weight row with the odd one after it.
     pub activation: Activation,
@@ -147,4 +162,5 @@ unsafe extern "C" {
     pub fn fp8_gemv(args: &Gemm, queue: &Queue) -> Status;
     pub fn fp8_gemm_a16(args: &Gemm, queue: &Queue) -> Status;
     pub fn fp8_gemm_a8(args: &Gemm, queue: &Queue) -> Status;
+    pub fn fp8_gemm_a8_swap_ab(args: &Gemm, queue: &Queue) -> Status;
 }

@@ -1,22 +1,18 @@
-//! The products of one or two tokens. A strip is 16 rows of one weight matrix.
+//! The products of one token. A strip is 16 rows of one weight matrix.
 
 use super::common::{Queue, Type};
 use super::gemm::Output;
 use super::moe::{Route, SharedGate};
 use super::step::Norm;
 use super::weights::Weights;
-use super::{Const, Status};
+use super::{Const, Mut, Status};
 use std::ffi::c_void;
 
 pub const STRIP_ROWS: usize = 16;
-pub const MATVEC_WARPS: usize = 8;
-pub const MATVEC_TOKENS: usize = 2;
 /// The most strips of one block: each lane of a warp describes one.
 pub const MATVEC_STRIPS: usize = 32;
 /// The shared memory of a block, besides its tokens and its ring.
-pub const MATVEC_FIXED_BYTES: usize = 7 * 1024;
-/// The widest norm that a block holds in registers.
-pub const MATVEC_NORM_COLS: usize = 8192;
+pub const MATVEC_FIXED_BYTES: usize = 3584;
 /// The most experts that a block routes among.
 pub const MATVEC_EXPERTS: usize = 512;
 
@@ -28,13 +24,13 @@ pub struct Matvec {
     pub x: Const<u8>,
     /// Of its optional parts, only the bias and the activation count.
     pub out: Output,
-    pub tokens: i32,
     pub row_bytes: i32,
     /// The strips of one matrix that a block takes, or in `fp8_experts_up` of all matrices.
     pub strips: i32,
-    pub shared_bytes: i32,
-    /// The next kernel may start when a warp has so many K tiles left to load.
-    pub pdl_lead: i32,
+    /// The shared memory of one of two blocks on an SM, or 0 if two kernels never share one.
+    pub half_sm_bytes: i32,
+    /// Otherwise the GPU finds an SM for each block unaided.
+    pub fills_the_chip: i32,
 }
 
 #[repr(C)]
@@ -45,6 +41,15 @@ pub struct DenseMatvec {
     pub norm: Norm,
 }
 
+/// A token's experts that are held here, in the order of its choices, and then the shared ones.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Slots {
+    pub experts: [u32; 32],
+    pub weights: [f32; 32],
+    pub count: i32,
+}
+
 /// One of the two products of a MoE layer. Between them, each token has `top_k + shared_experts`
 /// rows, of which the first are those of its experts that are held here.
 #[repr(C)]
@@ -53,6 +58,8 @@ pub struct ExpertMatvec {
     pub matvec: Matvec,
     /// Its `weights` and `ids` are read if it has no logits, and never written.
     pub route: Route,
+    /// From the first product to the second.
+    pub slots: Mut<Slots>,
     /// These two and the next three are as in `Combine` and `Plan`.
     pub shared_output: Const<c_void>,
     pub shared_gate: SharedGate,

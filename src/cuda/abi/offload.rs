@@ -4,6 +4,12 @@ use super::common::Queue;
 use super::gemm::Tile;
 use super::{Const, Mut, Status};
 
+/// The most experts that the CPU computes for one call.
+pub const MAILBOX_JOBS: usize = 32;
+/// The CPU takes part only in calls of up to so many tokens, and of `MAILBOX_TILES` tiles.
+pub const MAILBOX_TOKENS: usize = 8;
+pub const MAILBOX_TILES: usize = 256;
+
 /// Where one expert of a layer stands.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,6 +34,60 @@ pub struct CacheCounters {
     pub hits: u64,
     pub misses: u64,
     pub missed_bytes: u64,
+    /// The misses that the CPU computed.
+    pub cpu_jobs: u64,
+    /// The number of the last request to the CPU.
+    pub request: u32,
+}
+
+/// An expert that has one row, for the CPU.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CpuJob {
+    pub expert: i32,
+    pub token: i32,
+    /// Multiplies the token.
+    pub factor: f32,
+}
+
+/// The start of the pinned memory through which the GPU asks the CPU, and the CPU answers. Each writes
+/// the request's number last.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mailbox {
+    pub asked: u32,
+    pub layer: i32,
+    pub job_count: i32,
+    pub jobs: [CpuJob; 32],
+    pub answered: u32,
+    /// Set by either side, and for good.
+    pub has_failed: u32,
+}
+
+/// The CPU's part in one call. All rows are BF16, and aligned to 16 bytes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CpuExperts {
+    /// Null if it has none.
+    pub mailbox: Mut<Mailbox>,
+    /// The call's tokens, and their copy in pinned memory.
+    pub x: Const<u8>,
+    pub tokens: Mut<u8>,
+    /// In pinned memory, a row for each job.
+    pub results: Const<u8>,
+    /// These two are the plan's.
+    pub source_row: Const<i32>,
+    pub row_weights: Const<f32>,
+    /// `[MAILBOX_JOBS]`: each job's row of `rows`, and then -1.
+    pub job_rows: Mut<i32>,
+    /// The second GEMM's output.
+    pub rows: Mut<u8>,
+    pub counters: Mut<CacheCounters>,
+    pub layer: i32,
+    pub token_count: i32,
+    pub row_bytes: i32,
+    /// Of the misses, so that the CPU and the bus end together.
+    pub share: f32,
 }
 
 /// Turns the group of each tile from an expert into its slot, and lists the experts to be fetched.
@@ -35,13 +95,15 @@ pub struct CacheCounters {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PlaceExperts {
     pub tiles: Mut<Tile>,
-    pub tile_count: Const<i32>,
+    pub tile_count: Mut<i32>,
     /// `[experts]`
     pub standings: Mut<Standing>,
     /// With room for every expert.
     pub misses: Mut<Miss>,
     pub miss_count: Mut<i32>,
     pub counters: Mut<CacheCounters>,
+    /// The tiles of the experts that it takes leave the list.
+    pub cpu: CpuExperts,
     pub expert_bytes: i64,
     /// The routed ones. Any further groups are shared experts, whose slots follow the cache's.
     pub experts: i32,
@@ -93,5 +155,7 @@ pub struct FetchRows {
 unsafe extern "C" {
     pub fn fp8_place_experts(args: &PlaceExperts, queue: &Queue) -> Status;
     pub fn fp8_fetch_experts(args: &FetchExperts, queue: &Queue) -> Status;
+    /// Waits for the CPU, and copies its results into their rows. If it fails, those are NaN.
+    pub fn fp8_collect_experts(args: &CpuExperts, queue: &Queue) -> Status;
     pub fn fp8_fetch_rows(args: &FetchRows, queue: &Queue) -> Status;
 }

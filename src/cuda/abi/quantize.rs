@@ -1,6 +1,7 @@
 //! Quantizing, dequantizing and swizzling.
 
 use super::common::{Counts, InputRows, Queue, Recipe, Rounding, Source, Type};
+use super::step::Norm;
 use super::{Const, Mut, Status};
 use std::ffi::c_void;
 
@@ -98,6 +99,14 @@ pub struct Dequantize {
     pub dtype: Type,
 }
 
+/// A BF16 norm, whose `out` is the `source` of a rounding of all rows, with one copy of each.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NormAndQuantize {
+    pub norm: Norm,
+    pub quantize: QuantizeTokens,
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Swizzle {
@@ -113,6 +122,7 @@ unsafe extern "C" {
     pub fn fp8_amax(args: &Amax, queue: &Queue) -> Status;
     pub fn fp8_quantize(args: &Quantize, queue: &Queue) -> Status;
     pub fn fp8_quantize_tokens(args: &QuantizeTokens, queue: &Queue) -> Status;
+    pub fn fp8_norm_and_quantize(args: &NormAndQuantize, queue: &Queue) -> Status;
     pub fn fp8_dequantize(args: &Dequantize, queue: &Queue) -> Status;
     pub fn fp8_swizzle(args: &Swizzle, queue: &Queue) -> Status;
 }

@@ -4,6 +4,8 @@ use super::common::{Queue, Type};
 use super::{Const, Mut, Status};
 use std::ffi::c_void;
 
+/// The widest norm that another kernel holds in its registers.
+pub const FUSED_NORM_COLS: usize = 8192;
 /// The warps that share a row of logits.
 pub const ARGMAX_CANDIDATES: usize = 512;
 
@@ -67,7 +69,21 @@ pub struct HeadMatmul {
     pub cols: i32,
 }
 
+/// `ids [rows]` gets the first word of each row of `drawn [count, row_words]`. The last row repeats.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FeedTokens {
+    pub drawn: Const<u32>,
+    pub ids: Mut<u32>,
+    pub count: i32,
+    pub row_words: i32,
+    pub rows: i32,
+    /// A word that is not below it becomes 0.
+    pub vocab_size: u32,
+}
+
 unsafe extern "C" {
+    pub fn fp8_feed_tokens(args: &FeedTokens, queue: &Queue) -> Status;
     pub fn fp8_rms_norm(args: &Norm, queue: &Queue) -> Status;
     pub fn fp8_gather_rows(args: &GatherRows, queue: &Queue) -> Status;
     pub fn fp8_argmax(args: &Argmax, queue: &Queue) -> Status;

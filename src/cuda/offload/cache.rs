@@ -1,15 +1,21 @@
 //! The GPU's side of offloaded experts: each layer's cache, and the staging buffers that they share.
 
 use super::division::{Demand, Division};
-use super::experts::{ARRAYS, CODE_ARRAYS, HostExperts, download};
+use super::experts::{ARRAYS, CODE_ARRAYS, HostExperts};
+use super::fetch::Fetch;
+use super::service::Service;
+use crate::cpu::{self, Crew};
 use crate::cuda::abi::{self, Pointer};
 use crate::cuda::call::{Buffer, Call};
 use crate::cuda::mlp::Mlp;
+use crate::cuda::side_stream::download;
 use crate::cuda::weights::WIDEST_TILE;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::{CudaStream, result};
 use candle_core::{CudaDevice, DType, Device, Result, Tensor, bail};
+use half::bf16;
 use std::sync::Arc;
+use std::time::Instant;
 
 /// After each array. A GEMM's last tile reads row scales and biases for all of its width.
 const PADDING: usize = size_of::<f32>() * WIDEST_TILE;
@@ -19,8 +25,10 @@ pub(super) struct Cache {
     pub layers: Vec<CachedLayer>,
     pub bytes: usize,
     /// Those of all layers, in their order.
-    standings: Buffer,
-    counters: Buffer,
+    pub standings: Buffer,
+    pub counters: Buffer,
+    /// `None` if the CPU computes no experts.
+    pub service: Option<Service>,
 }
 
 /// A layer's slots are counted from its first. Its cache comes first, and then its shared experts.
@@ -32,11 +40,13 @@ pub(super) struct CachedLayer {
     /// The layer whose experts can be fetched while this one runs.
     pub next: Option<usize>,
     /// The first slot of each staging buffer.
-    staging: Vec<usize>,
+    pub staging: Vec<usize>,
     /// Each array's address in the first slot.
-    slots: [Pointer; ARRAYS],
+    pub slots: [Pointer; ARRAYS],
     /// The routed experts of the layers before it.
-    first_standing: usize,
+    pub first_standing: usize,
+    /// Of the misses of a call of a few tokens.
+    pub cpu_share: f32,
     _memory: [Tensor; ARRAYS],
 }
 
@@ -77,8 +87,13 @@ impl Layout {
 }
 
 impl Cache {
-    /// Each layer begins with its first experts in its cache.
-    pub fn new(device: &CudaDevice, hosts: &[Arc<HostExperts>], layout: Layout) -> Result<Self> {
+    /// Each layer begins with its first experts in its cache. Without a `cpu_share`, that is measured.
+    pub fn new(
+        device: &CudaDevice,
+        hosts: &[Arc<HostExperts>],
+        layout: Layout,
+        cpu_share: Option<f32>,
+    ) -> Result<Self> {
         let (stream, Layout { demands, division, bytes }) = (device.cuda_stream(), layout);
         let own_slots = |pool: usize, end: usize| -> usize {
             let of_pool = (0..end).filter(|&layer| demands[layer].pool == pool);
@@ -120,6 +135,7 @@ impl Cache {
                 staging: (0..division.buffers).map(|buffer| buffer_start(buffer) - first).collect(),
                 slots,
                 first_standing: standings.len(),
+                cpu_share: 0.,
                 _memory: memory,
             });
             standings.extend((0..host.routed as i32).map(|seat| abi::Standing { seat, score: 0. }));
@@ -129,7 +145,18 @@ impl Cache {
         // SAFETY: the buffer has room, and the driver has staged pageable memory when it returns.
         unsafe { result::memcpy_htod_async(buffer.pointer(), &standings, stream.cu_stream()) }
             .w()?;
-        Ok(Self { layers, bytes, standings: buffer, counters })
+        let mut cache = Self { layers, bytes, standings: buffer, counters, service: None };
+        if cpu_share != Some(0.) && cache.layers.iter().any(CachedLayer::suits_cpu) {
+            let (mut crew, mut of_pool) = (Crew::new(), vec![cpu_share; hosts.len()]);
+            let layers = cache.layers.iter_mut().zip(&demands);
+            for (layer, Demand { pool, .. }) in layers.filter(|(layer, _)| layer.suits_cpu()) {
+                let share = of_pool[*pool]
+                    .map_or_else(|| layer.measure_cpu_share(&stream, &mut crew), Ok)?;
+                (layer.cpu_share, of_pool[*pool]) = (share, Some(share));
+            }
+            cache.service = Service::start(stream.context(), hosts, crew)?;
+        }
+        Ok(cache)
     }
 
     /// Waits for `stream`.
@@ -151,17 +178,49 @@ impl Cache {
 
     /// `None` if all of the layer's experts are in its cache, where each has the slot of its index.
     pub fn fetch(&self, layer: usize, buffer: usize, has_codes: bool) -> Option<Fetch<'_>> {
-        let layer = &self.layers[layer];
-        (layer.cache_slots < layer.host.routed).then_some(Fetch {
-            cache: self,
-            layer,
-            buffer,
-            has_codes,
-        })
+        self.layers[layer].can_miss().then_some(Fetch { cache: self, layer, buffer, has_codes })
     }
 }
 
 impl CachedLayer {
+    fn can_miss(&self) -> bool {
+        self.cache_slots < self.host.routed
+    }
+
+    fn suits_cpu(&self) -> bool {
+        let has_kernel = self.host.cpu_job(0, (&[], 1.), &mut []).is_some();
+        self.can_miss() && has_kernel && self.host.memory.mapped.is_some()
+    }
+
+    /// The CPU's rate over the sum of that and the bus's, for experts that come a few at a time.
+    fn measure_cpu_share(&self, stream: &CudaStream, crew: &mut Crew) -> Result<f32> {
+        const ROUNDS: usize = 5;
+        let (host, token) = (&self.host, vec![bf16::ONE; self.host.hidden()]);
+        let (mut outs, mut shares) = ([token.clone(), token.clone()], [0.; ROUNDS]);
+        for (round, share) in shares.iter_mut().enumerate() {
+            // Each round has other experts, which no cache of the CPU holds.
+            let experts = [2 * round, 2 * round + 1].map(|expert| expert % host.routed);
+            stream.synchronize().w()?;
+            let start = Instant::now();
+            let jobs = experts
+                .iter()
+                .zip(&mut outs)
+                .flat_map(|(&id, out)| host.cpu_job(id, (&token, 1.), out));
+            cpu::run_experts(crew, &mut jobs.collect::<Vec<_>>());
+            let on_cpu = start.elapsed().as_secs_f32();
+            for expert in experts {
+                // SAFETY: a layer that can miss has a staging slot, and the copy is awaited below.
+                unsafe {
+                    host.upload(stream, &self.slots, 0..CODE_ARRAYS, (expert, self.staging[0]))
+                }?;
+            }
+            stream.synchronize().w()?;
+            *share = 1. - on_cpu / start.elapsed().as_secs_f32();
+        }
+        shares.sort_by(f32::total_cmp);
+        Ok(shares[ROUNDS / 2])
+    }
+
     /// Queues copies of the codes of all experts that are not in the cache into a staging buffer.
     /// The other arrays are too small for a copy each, and are left to [`Fetch`].
     ///
@@ -182,83 +241,6 @@ impl CachedLayer {
                 unsafe { self.host.upload(stream, &self.slots, 0..CODE_ARRAYS, (expert, slot)) }?;
             }
         }
-        Ok(())
-    }
-}
-
-/// Brings the experts of one call to the GPU.
-pub(crate) struct Fetch<'a> {
-    cache: &'a Cache,
-    layer: &'a CachedLayer,
-    buffer: usize,
-    /// [`CachedLayer::prefetch`] has filled the buffer, so every expert must keep its seat.
-    has_codes: bool,
-}
-
-impl Fetch<'_> {
-    /// Makes the tiles name slots in place of experts, and fills those slots.
-    ///
-    /// # Safety
-    ///
-    /// `tiles` and `tile_count` are a plan's, for this layer.
-    pub(in crate::cuda) unsafe fn launch(
-        &self,
-        call: &mut Call,
-        tiles: Pointer,
-        tile_count: Pointer,
-    ) -> Result<()> {
-        let CachedLayer { host, cache_slots, staging, slots, first_standing, .. } = self.layer;
-        let (misses, miss_count) =
-            (call.scratch(size_of::<abi::Miss>() * host.routed), call.scratch(size_of::<i32>()));
-        let standings = (size_of::<abi::Standing>() * first_standing) as Pointer;
-        let place = abi::PlaceExperts {
-            tiles,
-            tile_count,
-            standings: self.cache.standings.pointer() + standings,
-            misses,
-            miss_count,
-            counters: self.cache.counters.pointer(),
-            expert_bytes: host.expert_bytes() as i64,
-            experts: host.routed as i32,
-            cache_slots: *cache_slots as i32,
-            first_staging_slot: staging[self.buffer] as i32,
-            may_evict: (!self.has_codes).into(),
-        };
-        // SAFETY: the caller vouches for the tiles, and the lists have room for every expert.
-        unsafe { call.launch(abi::fp8_place_experts, &place) }?;
-
-        let first_array = if self.has_codes { CODE_ARRAYS } else { 0 };
-        if let Some(mapped) = host.memory.mapped {
-            let fetch = abi::FetchExperts {
-                host: mapped,
-                misses,
-                miss_count,
-                arrays: std::array::from_fn(|array| abi::ExpertArray {
-                    slots: slots[array],
-                    offset: host.offset(array) as i64,
-                    bytes: host.array_bytes[array] as i64,
-                }),
-                stride: host.stride() as i64,
-                first_byte: host.offset(first_array) as i64,
-                blocks: call.chip.sms as i32,
-            };
-            // SAFETY: each miss names one of the layer's experts, and a slot of its pool.
-            unsafe { call.launch(abi::fp8_fetch_experts, &fetch) }?;
-        } else {
-            // SAFETY: as above, and the kernel has written the count and as many misses.
-            call.on_stream(|stream| unsafe {
-                let mut count = [0i32];
-                download(stream, miss_count, &mut count)?;
-                let mut list = vec![abi::Miss::default(); count[0] as usize];
-                download(stream, misses, &mut list)?;
-                list.iter().try_for_each(|miss| {
-                    let expert_and_slot = (miss.expert as usize, miss.slot as usize);
-                    host.upload(stream, slots, first_array..ARRAYS, expert_and_slot)
-                })
-            })?;
-        }
-        // A GEMM starts to load its weights without waiting for the kernel before it.
-        call.hold_next_launch();
         Ok(())
     }
 }

@@ -1,17 +1,21 @@
 //! A layer's experts in host memory, in the tiles that the GEMMs read.
 
 use super::host::HostMemory;
-use crate::cuda::abi::{self, PANEL_ROWS, Pointer};
+use crate::cpu::{ExpertJob, GpuTiles};
+use crate::cuda::abi::{self, PANEL_ROWS, Pointer, TileFormat};
 use crate::cuda::call::Call;
 use crate::cuda::mlp::Mlp;
 use crate::cuda::product::Product;
+use crate::cuda::side_stream::download;
 use crate::cuda::tokens::InputQuantizer;
 use crate::cuda::weights::Weights;
-use crate::format::{FusedActivation, InputRounding};
+use crate::format::{Format, FusedActivation, InputRounding};
 use crate::tensor::WeightStack;
+use bytemuck::cast_slice;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::{CudaStream, result};
 use candle_core::{CudaDevice, Device, Result, Tensor};
+use half::bf16;
 use std::ops::Range;
 
 /// An expert's arrays: the codes of its two GEMMs, their scales, their row scales and their biases.
@@ -135,7 +139,50 @@ impl HostExperts {
             })
         };
         let (device, activation) = (device.clone(), self.activation);
-        Ok(Mlp { device, experts, activation, gate_up: product(0)?, down: product(1)? })
+        Ok(Mlp {
+            device,
+            experts,
+            activation,
+            gate_up: product(0)?,
+            down: product(1)?,
+            last_choice: Default::default(),
+        })
+    }
+
+    pub(super) fn hidden(&self) -> usize {
+        self.products[0].cols
+    }
+
+    /// What the CPU needs to compute an expert. `None` if it has no kernel for these tiles.
+    pub(super) fn cpu_job<'a>(
+        &'a self,
+        expert: usize,
+        (token, factor): (&'a [bf16], f32),
+        out: &'a mut [bf16],
+    ) -> Option<ExpertJob<'a>> {
+        let product = |index: usize| {
+            let abi::Weights { format, k_tiles, .. } = self.products[index].tiles;
+            let format = match format {
+                TileFormat::Fp8 => Format::Fp8Channel,
+                TileFormat::Fp8Block => Format::FP8_BLOCK,
+                TileFormat::Mxfp8 => Format::Mxfp8,
+                TileFormat::Nvfp4 => Format::Nvfp4,
+                TileFormat::Mxfp4 => Format::Mxfp4,
+                TileFormat::Bf16 | TileFormat::Fp8Fine | TileFormat::F16 | TileFormat::F32 => {
+                    return None;
+                }
+            };
+            let [codes, scales, row_scales, biases] =
+                [0, 2, 4, 6].map(|array| self.array(expert, array + index));
+            let (k_tiles, row_scales) = (k_tiles as usize, cast_slice(row_scales));
+            Some((GpuTiles { format, k_tiles, codes, scales, row_scales }, cast_slice(biases)))
+        };
+        let (products, activation) = ([product(0)?, product(1)?], self.activation);
+        Some(ExpertJob { products, activation, width: self.products[1].cols, token, factor, out })
+    }
+
+    fn array(&self, expert: usize, array: usize) -> &[u8] {
+        &self.memory.bytes[expert * self.stride() + self.offset(array)..][..self.array_bytes[array]]
     }
 
     /// Queues copies of some `arrays` of an expert into a slot.
@@ -152,25 +199,13 @@ impl HostExperts {
         (expert, slot): (usize, usize),
     ) -> Result<()> {
         for array in arrays.filter(|&array| self.array_bytes[array] > 0) {
-            let bytes = self.array_bytes[array];
-            let from = &self.memory.bytes[expert * self.stride() + self.offset(array)..][..bytes];
-            let to = slots[array] + (slot * bytes) as Pointer;
+            let from = self.array(expert, array);
+            let to = slots[array] + (slot * from.len()) as Pointer;
             // SAFETY: the caller vouches for it.
             unsafe { result::memcpy_htod_async(to, from, stream.cu_stream()) }.w()?;
         }
         Ok(())
     }
-}
-
-/// Copies from the GPU, and waits for that.
-///
-/// # Safety
-///
-/// `from` has as many bytes as `to`, and they are values of `T`.
-pub(super) unsafe fn download<T>(stream: &CudaStream, from: Pointer, to: &mut [T]) -> Result<()> {
-    // SAFETY: the caller vouches for `from`, and `to` is borrowed until the copy is done.
-    unsafe { result::memcpy_dtoh_async(to, from, stream.cu_stream()) }.w()?;
-    stream.synchronize().w()
 }
 
 /// The bus carries whole lines best, so each expert begins one.

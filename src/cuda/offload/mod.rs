@@ -1,8 +1,8 @@
 //! Routed experts in host memory, with a cache of them on the GPU.
 //!
 //! A layer runs the GEMMs of a resident one. Between its plan and those, one kernel gives each
-//! expert in use a slot, and another copies the missing ones over the bus. So where an expert was
-//! changes no result, and a graph can hold all of it.
+//! expert in use a slot, and another copies the missing ones over the bus. For a few tokens, the
+//! CPU computes some of the missing ones meanwhile, at the GPU's request. A graph can hold all of it.
 //!
 //! All layers share the staging buffers, and every call changes a cache. So calls and graphs take
 //! turns, on the host and on the GPU, whichever threads they come from.
@@ -10,12 +10,14 @@
 mod cache;
 mod division;
 mod experts;
+mod fetch;
 mod host;
 mod prefetch;
+mod service;
 mod table;
 
-pub(crate) use cache::Fetch;
 pub(crate) use experts::HostExperts;
+pub(crate) use fetch::Fetch;
 pub(crate) use table::HostTable;
 
 use super::graph::Graph;
@@ -28,6 +30,7 @@ use candle_core::cuda::cudarc::driver::sys::CUstreamCaptureStatus;
 use candle_core::{CudaDevice, CudaStorage, Result, Tensor, bail};
 use host::HostMemory;
 use prefetch::{Prefetched, Prefetcher};
+use service::Service;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// With this many rows for the average expert, a call uses nearly all of them, and so will the next
@@ -44,6 +47,8 @@ pub(crate) struct Offload {
 #[derive(Debug)]
 struct State {
     budget: usize,
+    /// `None` to measure it.
+    cpu_share: Option<f32>,
     layers: Vec<Arc<HostExperts>>,
     tables: Vec<Arc<HostTable>>,
     /// Made for the first call, since only then are all layers known.
@@ -69,13 +74,14 @@ impl Offload {
     pub fn new(device: &CudaDevice, budget: usize) -> Result<Self> {
         let (layers, tables, cache) = Default::default();
         let prefetcher = Prefetcher::new(&device.cuda_stream())?;
-        let state = Mutex::new(State { budget, layers, tables, cache, prefetcher });
+        let state =
+            Mutex::new(State { budget, cpu_share: None, layers, tables, cache, prefetcher });
         Ok(Self { device: device.clone(), order: StepOrder::new(device)?, state })
     }
 
     /// Gives the layer's index. No graph of the earlier layers may be launched again.
     pub fn add_layer(&self, layer: HostExperts) -> Result<usize> {
-        let mut turn = self.turn()?;
+        let mut turn = self.idle_turn()?;
         turn.state.cache = None;
         turn.state.layers.push(layer.into());
         Ok(turn.state.layers.len() - 1)
@@ -89,12 +95,18 @@ impl Offload {
 
     /// No graph of the layers may be launched again. A budget that is too small changes nothing.
     pub fn set_budget(&self, budget: usize) -> Result<()> {
-        let state = &mut *self.turn()?.state;
+        let state = &mut *self.idle_turn()?.state;
         let layout = Layout::new(&state.layers, budget)?;
         state.cache = None;
-        self.device.cuda_stream().synchronize().w()?;
-        state.cache = Some(Cache::new(&self.device, &state.layers, layout)?);
+        state.cache = Some(Cache::new(&self.device, &state.layers, layout, state.cpu_share)?);
         state.budget = budget;
+        Ok(())
+    }
+
+    /// No graph of the layers may be launched again.
+    pub fn set_cpu_share(&self, share: Option<f32>) -> Result<()> {
+        let state = &mut *self.idle_turn()?.state;
+        (state.cache, state.cpu_share) = (None, share);
         Ok(())
     }
 
@@ -114,6 +126,7 @@ impl Offload {
             usage.gpu_bytes = cache.bytes;
             (usage.hits, usage.misses) = (counters.hits, counters.misses);
             usage.missed_bytes = counters.missed_bytes;
+            usage.computed_by_cpu = counters.cpu_jobs;
         }
         Ok(usage)
     }
@@ -133,10 +146,15 @@ impl Offload {
         }
         let (mut turn, stream) = (self.turn()?, self.device.cuda_stream());
         let own = turn.prefetched.take().filter(|prefetched| prefetched.layer == layer);
-        let State { budget, layers, cache, prefetcher, .. } = &mut *turn.state;
+        let State { budget, cpu_share, layers, cache, prefetcher, .. } = &mut *turn.state;
         let cache = match cache {
             Some(cache) => cache,
-            None => cache.insert(Cache::new(&self.device, layers, Layout::new(layers, *budget)?)?),
+            None => cache.insert(Cache::new(
+                &self.device,
+                layers,
+                Layout::new(layers, *budget)?,
+                *cpu_share,
+            )?),
         };
         let buffer = own.as_ref().map_or(0, |own| own.buffer);
         let (mlp, fetch) = (&cache.layers[layer].mlp, cache.fetch(layer, buffer, own.is_some()));
@@ -164,6 +182,19 @@ impl Offload {
     }
 
     pub fn turn(&self) -> Result<Turn<'_>> {
+        let turn = self.any_turn()?;
+        let service = turn.state.cache.as_ref().and_then(|cache| cache.service.as_ref());
+        service.map_or(Ok(()), Service::wake).map(|()| turn)
+    }
+
+    /// A turn in which the GPU has done all earlier work, so that the cache may be dropped.
+    fn idle_turn(&self) -> Result<Turn<'_>> {
+        let turn = self.any_turn()?;
+        self.device.cuda_stream().synchronize().w().map(|()| turn)
+    }
+
+    /// Also after the CPU has failed.
+    fn any_turn(&self) -> Result<Turn<'_>> {
         let mut state = self.lock();
         self.order.wait()?;
         let prefetched = state.prefetcher.join(&self.device.cuda_stream())?;
@@ -192,10 +223,7 @@ impl Offload {
 impl Drop for Offload {
     /// Host memory is not freed in the order of a stream.
     fn drop(&mut self) {
-        if self.turn().is_ok() {
-            let stream = self.device.cuda_stream();
-            stream.context().record_err(stream.synchronize());
-        }
+        let _ = self.idle_turn();
     }
 }
 

@@ -2,14 +2,14 @@
 
 use super::cache::Cache;
 use crate::cuda::abi::Standing;
+use crate::cuda::side_stream::SideStream;
 use candle_core::Result;
 use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream, result};
-use std::sync::Arc;
+use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream};
 
 #[derive(Debug)]
 pub(super) struct Prefetcher {
-    stream: Arc<CudaStream>,
+    stream: SideStream,
     done: CudaEvent,
     pending: Option<Prefetched>,
 }
@@ -25,11 +25,8 @@ pub(super) struct Prefetched {
 
 impl Prefetcher {
     pub fn new(beside: &CudaStream) -> Result<Self> {
-        let (context, done) = (beside.context(), beside.record_event(None).w()?);
-        // After `new_stream`, cudarc would record events for every tensor, and allow no graphs.
-        let stream = result::stream::create(result::stream::StreamKind::NonBlocking).w()?;
-        // SAFETY: the stream is this context's, and lives until `self` is dropped.
-        Ok(Self { stream: unsafe { context.wrap_borrowed_stream(stream) }, done, pending: None })
+        let (stream, done) = (SideStream::new(beside.context())?, beside.record_event(None).w()?);
+        Ok(Self { stream, done, pending: None })
     }
 
     /// Makes `stream` wait for any copies, and tells what they bring.
@@ -60,14 +57,5 @@ impl Prefetcher {
         }
         self.pending = Some(what);
         Ok(())
-    }
-}
-
-impl Drop for Prefetcher {
-    fn drop(&mut self) {
-        // SAFETY: nothing else has the stream.
-        self.stream
-            .context()
-            .record_err(unsafe { result::stream::destroy(self.stream.cu_stream()) });
     }
 }

@@ -56,10 +56,10 @@ impl Rope {
         }
     }
 
-    /// For attention that does not know positions: one pair that never turns.
-    pub(crate) fn none(config: &Value) -> Result<Self> {
+    /// For attention that does not know positions: pairs that never turn. The kernels take eight at once.
+    pub(crate) fn none(config: &Value, width: usize) -> Result<Self> {
         Ok(Self {
-            frequencies: vec![0.],
+            frequencies: vec![0.; (width / 2).clamp(1, 8)],
             amplitude: 1.,
             interleaved: false,
             deepseek_score_factor: 1.,

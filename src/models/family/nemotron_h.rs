@@ -99,7 +99,8 @@ fn architecture(config: &Value) -> Result<Architecture> {
 }
 
 fn attention(config: &Value) -> Result<AttentionConfig> {
-    let (sizes, rope) = (GroupedSizes::new(config, QkNorm::None)?, Rope::none(config)?);
+    let sizes = GroupedSizes::new(config, QkNorm::None)?;
+    let rope = Rope::none(config, sizes.width)?;
     Ok(AttentionConfig { name: "mixer", ..AttentionConfig::grouped_with(config, sizes, rope)? })
 }
 

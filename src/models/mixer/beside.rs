@@ -28,10 +28,15 @@ impl MlpBesideExperts {
     }
 
     /// The MLP reads `x`. The router and the experts each normalize `residual` in their own way.
-    pub fn forward(&self, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+    /// `norm` takes the sum of the two outputs, which saves the launch that would add them.
+    pub fn forward(&self, x: &Tensor, residual: &Tensor, norm: Option<&RmsNorm>) -> Result<Tensor> {
         let dense = x.apply(&self.mlp)?.apply(&self.after_mlp)?;
         let (tokens, logits) =
             (residual.apply(&self.before_moe)?, residual.apply(self.moe.router())?);
-        dense + self.moe.forward_with_logits(&tokens, &logits)?.apply(&self.after_moe)?
+        let routed = self.moe.forward_with_logits(&tokens, &logits)?.apply(&self.after_moe)?;
+        match norm {
+            Some(norm) => Ok(norm.forward_residual(&routed, &dense)?.0),
+            None => dense + routed,
+        }
     }
 }

@@ -77,7 +77,7 @@ impl DeltaNet {
     }
 
     pub fn forward(&self, x: &Tensor, state: Recurrent) -> Result<Tensor> {
-        let (ba, qkvz) = (self.ba.forward(x)?, self.qkvz.forward(x)?);
+        let (qkvz, ba) = (self.qkvz.forward(x)?, self.ba.forward(x)?);
         let (channels, count) = (self.heads.channels(), self.heads.value_heads);
         let (qkv, z) =
             (qkvz.narrow(1, 0, channels)?, qkvz.narrow(1, channels, self.heads.values())?);

@@ -11,7 +11,7 @@ pub(super) use attention::Ropes;
 
 use super::architecture::MixerConfig;
 use super::loader::Loader;
-use crate::ops::Scan;
+use crate::ops::{RmsNorm, Scan};
 use crate::{State, Step};
 use attention::Attention;
 use beside::MlpBesideExperts;
@@ -63,17 +63,18 @@ impl Mixer {
         })
     }
 
-    /// The output is this rank's part of a sum.
-    pub fn forward(&self, x: &Tensor, place: Place) -> Result<Tensor> {
+    /// The output, under `post_norm`, is this rank's part of a sum.
+    pub fn forward(&self, x: &Tensor, place: Place, post_norm: Option<&RmsNorm>) -> Result<Tensor> {
         let Place { step, layer, .. } = place;
-        match self {
+        let output = match self {
             Self::Attention(attention) => attention.forward(x, step, layer),
             Self::DeltaNet(delta_net) => delta_net.forward(x, step.recurrent(layer)?),
             Self::Mamba2(mamba) => mamba.forward(x, step.recurrent(layer)?),
             Self::FeedForward(feed_forward) => x.apply(feed_forward),
-            Self::MlpBesideExperts(both) => both.forward(x, place.residual),
+            Self::MlpBesideExperts(both) => return both.forward(x, place.residual, post_norm),
             Self::LayerInput(input) => input.forward(x, place),
-        }
+        };
+        output?.apply(&post_norm)
     }
 
     /// Whether a token's output depends on other tokens.

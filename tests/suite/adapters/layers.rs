@@ -4,7 +4,9 @@ use super::{Lora, adapter_of};
 use crate::checkpoint::fixture::{Fixture, LAYER, MOE, Names, Way, fp8_block_config};
 use crate::layers::model::{BLOCK, CHANNEL, Expert, MAIN_SCHEMES, Matrix, product_bound, tokens};
 use crate::reference::silu;
-use crate::support::{Cases, DTYPES, ensure_close, ensure_refused, relative_error, values, views};
+use crate::support::{
+    Cases, DTYPES, ensure_close, ensure_refused, for_each_kernel, relative_error, values, views,
+};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::{
@@ -17,6 +19,7 @@ use serde_json::json;
 
 on_every_device!(
     a_linear_layer_adds_its_adapters,
+    an_update_joins_a_product_of_rounded_tokens,
     each_part_of_a_fused_layer_has_its_own,
     an_mlp_adapts_each_projection_and_its_shards_add_up,
     a_graph_follows_every_change,
@@ -80,6 +83,35 @@ fn a_linear_layer_adds_its_adapters(device: &Device) -> Result<()> {
         }
     }
     cases.finish()
+}
+
+/// On Hopper the FP8 product adds the update itself. The layer's own output is taken as it is, since
+/// its rounding would hide an error of the update.
+fn an_update_joins_a_product_of_rounded_tokens(device: &Device) -> Result<()> {
+    let (size, count) = ((584, 256), 150);
+    let fixture = Fixture::new(fp8_block_config()).with_layer(
+        LAYER,
+        &Matrix::random(BLOCK, size.0, size.1, 0)?,
+        Names::DeepSeek,
+    )?;
+    let (adapters, quant, vb) = open(&fixture, DType::BF16, device)?;
+    let layer = QuantLinear::load(
+        size.1,
+        size.0,
+        &quant.with_policy(ActivationPolicy::Auto),
+        vb.pp(LAYER),
+    )?;
+    let (x, lora) =
+        (tokens(count, size.1, DType::BF16)?.to_device(device)?, Lora::random(size, 40, 0)?);
+    let adapter = adapter_of(&[(LAYER, &lora)])?;
+    for_each_kernel(device, || {
+        let mut y = values(&layer.forward_as(&x, DType::F32)?)?;
+        lora.add_to(&mut y, &values(&x)?, 2.)?;
+        adapters.add("only", &adapter, 2.)?;
+        let found = x.apply(&layer)?;
+        adapters.remove("only")?;
+        ensure_is(&found, &y, DType::BF16, 1.)
+    })
 }
 
 fn each_part_of_a_fused_layer_has_its_own(device: &Device) -> Result<()> {

@@ -14,7 +14,7 @@ use candle_fp8::{MaskedMoe, QuantLinear, Routing, SparseMoe, ops};
 use candle_nn::Activation::Silu;
 
 on_every_device!(
-    one_or_two_tokens,
+    one_token_and_two,
     few_tokens,
     many_tokens,
     wide_tokens,
@@ -26,7 +26,7 @@ const HIDDEN: usize = 288;
 const WIDTH: usize = 160;
 
 /// On a GPU, a block has one strip of rows that wraps its ring, or several that its warps share.
-fn one_or_two_tokens(device: &Device) -> Result<()> {
+fn one_token_and_two(device: &Device) -> Result<()> {
     let (loads, is_usual) = ([(1, Unquantized), (2, Auto)], |kernel: &str| !kernel.contains('='));
     linear_layers(&loads, (39, 100 * 128 + 32), is_usual, device)?;
     linear_layers(&loads, (9000, 288), is_usual, device)

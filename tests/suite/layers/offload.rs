@@ -1,7 +1,7 @@
 //! MoE layers whose experts are in host memory, against the same layers on the GPU.
 
 use crate::capture::{capturable_device, capture};
-use crate::support::{Cases, FORMATS, ensure_refused, least_budget, randn, values};
+use crate::support::{Cases, FORMATS, ensure_refused, least_budget, randn, relative_error, values};
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fp8::ops::{self, Graph};
@@ -74,6 +74,7 @@ impl Stack {
     /// The layers on the GPU, and in an offload that caches some of their experts.
     fn both(&self, device: &Device) -> Result<([Vec<SparseMoe>; 2], Offload)> {
         let offload = Offload::new(0, device)?;
+        offload.set_cpu_share(0.)?;
         let layers = [self.load(None, device)?, self.load(Some(&offload), device)?];
         offload.set_budget(offload.usage()?.host_bytes * 3 / 4)?;
         Ok((layers, offload))
@@ -102,6 +103,7 @@ fn ensure_same(found: &Tensor, expected: &Tensor, what: impl std::fmt::Display) 
 /// With a kernel that is forced, layers on the GPU choose what offloaded ones do.
 fn agrees_under_every_budget(stack: &Stack, may_pin: bool, device: &Device) -> Result<()> {
     let offload = Offload::new(0, device)?.with_pinned_memory(may_pin);
+    offload.set_cpu_share(0.)?;
     let (resident, offloaded) = (stack.load(None, device)?, stack.load(Some(&offload), device)?);
     let (least, all) = (least_budget(&offload)?, offload.usage()?.host_bytes);
     for budget in [least, least + (all - least) / 5, least + (all - least) * 4 / 5, usize::MAX] {
@@ -129,8 +131,50 @@ fn agrees_under_every_budget(stack: &Stack, may_pin: bool, device: &Device) -> R
     Ok(())
 }
 
+/// The two devices round alike, and differ only in the order of their sums.
+fn the_cpu_agrees_with_the_gpu(stack: &Stack, device: &Device) -> Result<()> {
+    let ([resident, offloaded], offload) = stack.both(device)?;
+    let hidden = stack.config.hidden_size();
+    for (share, count) in [(Some(1.), 1), (Some(0.5), 3), (Some(1.), 8), (None, 1)] {
+        offload.set_cpu_share(share)?;
+        let x = stack.tokens(count, 0, device)?;
+        let mut graph = Graph::new(device, || outputs(&offloaded, &x));
+        for seed in 0..6 {
+            x.slice_set(&stack.tokens(count, seed, device)?, 0, 0)?;
+            let (found, expected) = (values(&graph.run()?)?, values(&outputs(&resident, &x)?)?);
+            for (found, expected) in found.chunks(hidden).zip(expected.chunks(hidden)) {
+                let error = relative_error(found, expected);
+                ensure!(error < 8e-3, "{count} tokens at a share of {share:?} are off by {error}");
+            }
+        }
+        let usage = offload.usage()?;
+        ensure!(
+            share.is_none() || usage.computed_by_cpu > usage.misses / 8,
+            "{share:?}: {usage:?}"
+        );
+    }
+    Ok(())
+}
+
 mod cuda {
     use super::*;
+
+    #[test]
+    fn the_cpu_computes_missing_experts_in_every_format() -> Result<()> {
+        let (device, mut cases) = (Device::new_cuda(0)?, Cases::default());
+        for format in FORMATS {
+            for sizes @ (hidden, width) in [(384, 256), (160, 96)] {
+                let mut stack = Stack::new(sizes, &[Some(format); 4], DType::BF16)?;
+                let routing = Routing::top_k(3).with_weight_on_input(width == 96);
+                stack.config =
+                    MoeConfig::new(hidden, width, EXPERTS, routing).with_shared_width(width);
+                cases.check(format!("{format} {sizes:?}"), || {
+                    the_cpu_agrees_with_the_gpu(&stack, &device)
+                });
+            }
+        }
+        cases.finish()
+    }
 
     #[test]
     fn every_format_gives_the_bits_of_resident_layers() -> Result<()> {
@@ -257,6 +301,8 @@ mod cuda {
     fn a_small_budget_and_another_device_are_refused() -> Result<()> {
         let (stack, device) = (Stack::usual()?, Device::new_cuda(0)?);
         let (offload, x) = (Offload::new(1000, &device)?, stack.tokens(3, 0, &device)?);
+        offload.set_cpu_share(0.)?;
+        ensure_refused(offload.set_cpu_share(1.5), &["1.5", "expected 0 to 1"])?;
         let layers = stack.load(Some(&offload), &device)?;
         ensure_refused(outputs(&layers, &x), &["1000 bytes", "expected at least"])?;
         let least = least_budget(&offload)?;

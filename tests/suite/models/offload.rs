@@ -67,17 +67,18 @@ fn a_model_that_fits_neither_memory_is_refused() -> Result<()> {
 mod cuda {
     use super::super::batches::cuda::memory;
     use super::super::for_each_model;
-    use super::super::logits::{F32_BOUND, in_steps};
+    use super::super::logits::{F32_BOUND, HALF_BOUND, in_steps};
     use super::*;
-    use crate::support::{least_budget, values};
+    use crate::support::{least_budget, relative_error, values};
     use anyhow::Context;
     use candle_core::Tensor;
     use candle_fp8::{ActivationPolicy, Offload, ops};
+    use std::sync::atomic::{AtomicU64, Ordering};
 
     /// Calls `check` for each MoE checkpoint with all of its experts on the host, some, and none.
     fn under_each_budget(
-        (dtype, policy): (DType, ActivationPolicy),
-        check: impl Fn(&Folder, &Decoder, &Decoder) -> Result<()>,
+        (dtype, policy, cpu_share): (DType, ActivationPolicy, f32),
+        check: impl Fn(&Folder, &Decoder, &Decoder, &Offload) -> Result<()>,
     ) -> Result<()> {
         let device = Device::new_cuda(0)?;
         let of_folder = |folder: &Folder| {
@@ -86,6 +87,7 @@ mod cuda {
                 return Ok(());
             }
             let (quant, offload) = (quant.with_policy(policy), Offload::new(0, &device)?);
+            offload.set_cpu_share(cpu_share)?;
             let resident = Decoder::load(&config, &quant, vb.clone())?;
             // A budget holds at least one layer, which may be all that these models have.
             let load = || Decoder::load(&config, &quant.clone().with_offload(&offload), vb.clone());
@@ -95,7 +97,7 @@ mod cuda {
             let all = offload.usage()?.gpu_bytes;
             for budget in [least, least + (all - least) * 3 / 4, all] {
                 offload.set_budget(budget)?;
-                check(folder, &model, &resident)
+                check(folder, &model, &resident, &offload)
                     .with_context(|| format!("{budget} of {all} bytes"))?;
                 let usage = offload.usage()?;
                 let has = [usage.cached_experts > 0, usage.misses > 0];
@@ -122,7 +124,7 @@ mod cuda {
 
     #[test]
     fn every_checkpoint_gives_its_logits() -> Result<()> {
-        under_each_budget((DType::F32, ActivationPolicy::Unquantized), |folder, model, _| {
+        under_each_budget((DType::F32, ActivationPolicy::Unquantized, 0.), |folder, model, _, _| {
             let (tokens, logits) = (&folder.tokens[..20], &folder.logits);
             folder.compare("a prompt", &folder.one_pass(model)?, logits, F32_BOUND)?;
             folder.compare(
@@ -140,6 +142,35 @@ mod cuda {
         })
     }
 
+    #[test]
+    fn experts_on_the_cpu_keep_the_bound_of_half_precision() -> Result<()> {
+        let on_cpu = AtomicU64::new(0);
+        under_each_budget(
+            (DType::BF16, ActivationPolicy::Unquantized, 1.),
+            |folder, model, resident, offload| {
+                let expected = folder.logits.narrow(0, 0, 12)?;
+                for decode in [
+                    |folder: &Folder, model: &Decoder| in_steps(model, &folder.tokens[..12], 1),
+                    in_a_batch,
+                ] {
+                    // BF16 itself takes some of the recurrent models past the bound.
+                    let usual =
+                        relative_error(&values(&decode(folder, resident)?)?, &values(&expected)?);
+                    folder.compare(
+                        "on the CPU",
+                        &decode(folder, model)?,
+                        &expected,
+                        HALF_BOUND.max(2. * usual),
+                    )?;
+                }
+                on_cpu.fetch_add(offload.usage()?.computed_by_cpu, Ordering::Relaxed);
+                Ok(())
+            },
+        )?;
+        ensure!(on_cpu.into_inner() > 0, "the CPU computed no expert");
+        Ok(())
+    }
+
     /// With a kernel that is forced, layers on the GPU choose what offloaded ones do.
     fn gives_the_bits_of_a_resident_model(policy: ActivationPolicy) -> Result<()> {
         let logits = |folder: &Folder, model: &Decoder| {
@@ -148,7 +179,7 @@ mod cuda {
             let decoded = in_steps(model, &folder.tokens[..12], 1)?;
             values(&Tensor::cat(&[prompt, decoded, in_a_batch(folder, model)?], 0)?)
         };
-        under_each_budget((DType::BF16, policy), |folder, model, resident| {
+        under_each_budget((DType::BF16, policy, 0.), |folder, model, resident, _| {
             ops::with_kernel("gemv=0,fold=0", || {
                 ensure!(logits(folder, model)? == logits(folder, resident)?, "the logits differ");
                 Ok(())

@@ -1,5 +1,6 @@
 //! The public step, on a model from outside the crate.
 
+mod generate;
 mod hybrid;
 mod misuse;
 mod program;

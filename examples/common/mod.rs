@@ -64,6 +64,10 @@ pub struct ModelArgs {
     /// [default: what is free, less an eighth or 2 GiB]
     #[arg(long, value_name = "GIB", value_parser = fit::gibibytes)]
     pub gpu_memory: Option<usize>,
+    /// The share of the experts in host memory that the CPU computes while decoding, from 0 to 1
+    /// [default: by the measured rates of the CPU and the bus]
+    #[arg(long, value_name = "SHARE")]
+    pub cpu_share: Option<f32>,
     /// Runs on the CPU even if there is a GPU
     #[arg(long)]
     pub cpu: bool,
@@ -153,6 +157,9 @@ impl ModelArgs {
         let model = Decoder::load_with_progress(config, &quant, vb, || bar.inc(1))?;
         bar.finish_and_clear();
         fit::report(&model)?;
+        if let Some((offload, share)) = model.offload().zip(self.cpu_share) {
+            offload.set_cpu_share(share)?;
+        }
         for (index, (adapter, strength)) in to_add.iter().enumerate() {
             let added = adapters.add(&index.to_string(), adapter, *strength);
             added.with_context(|| self.adapter[index].display().to_string())?;

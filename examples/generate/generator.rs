@@ -1,8 +1,8 @@
 //! The loop that draws tokens and shows their text.
 
+use super::answer::{Answer, show, special};
 use super::common::note;
 use super::steps::Steps;
-use super::stop::StopFilter;
 use super::stream::TextStream;
 use super::{Args, ModelFiles, draft};
 use anyhow::Result;
@@ -10,6 +10,7 @@ use candle_core::Device;
 use candle_fp8::Sampling;
 use candle_fp8::models::Decoder;
 use std::io::Write;
+use std::ops::ControlFlow;
 use std::time::Instant;
 
 pub struct Generator<'a> {
@@ -52,7 +53,7 @@ impl<'a> Generator<'a> {
         stdout: &mut impl Write,
     ) -> Result<String> {
         let Args { chat, max_tokens, show_token_ids, .. } = *self.args;
-        let ModelFiles { config, tokenizer, sampler, end_tokens, .. } = self.files;
+        let ModelFiles { config, tokenizer, sampler, .. } = self.files;
         if show_token_ids {
             note!("Token ids: {prompt:?}");
         }
@@ -69,45 +70,34 @@ impl<'a> Generator<'a> {
         let mut stream = TextStream::new(tokenizer);
         if !chat {
             // The stream is given the prompt too, since a token's text can depend on those before it.
-            stream.extend(prompt.iter().copied().filter(|&token| self.special(token).is_none()));
+            stream.extend(
+                prompt.iter().copied().filter(|&token| special(self.files, token).is_none()),
+            );
             show(stdout, &stream.flush()?)?;
         }
 
-        let (start, mut text) = (Instant::now(), StopFilter::new(&sampler.stops));
-        let (max_tokens, mut generated) = (max_tokens.unwrap_or(if chat { 1024 } else { 100 }), 0);
+        let max_tokens = max_tokens.unwrap_or(if chat { 1024 } else { 100 });
         // The last new token is never fed, so it may lie past the context.
         let most = max_tokens.min(config.context() + 1 - prompt.len());
+        let (start, mut answer) =
+            (Instant::now(), Answer::new(self.files, chat, most, stream, stdout));
         self.drafts = Drafts::default();
-        let remark = loop {
-            if generated == max_tokens {
-                break chat.then_some("The answer was cut at --max-tokens.");
-            } else if generated == most {
-                break Some("The model's context is full.");
-            } else if prompt.len() + generated == tokens.len() {
-                self.extend(&mut tokens, most - generated, &sampling)?;
-            }
-            let token = tokens[prompt.len() + generated];
-            if end_tokens.contains(&token) {
-                break (generated == 0 && !chat)
-                    .then_some("The model ended at once. An instruct model may need --chat.");
-            }
-            generated += 1;
-            // An answer keeps its special tokens, which mark reasoning and tool calls.
-            match self.special(token).filter(|_| !chat) {
-                None => show(stdout, &text.push(&stream.push(token)?))?,
-                Some(marker) => {
-                    show(stdout, &text.push(&stream.flush()?))?;
-                    show(stdout, &text.push_hidden(marker))?;
-                }
-            }
-            if text.has_stopped() {
-                break None;
-            }
-        };
+        answer.take(tokens[prompt.len()]);
+        while answer.room() > 0 {
+            self.extend(&mut tokens, &sampling, &mut answer)?;
+        }
         // The first new token comes from the prompt's pass.
         let rate = (tokens.len() - prompt.len() - 1) as f64 / start.elapsed().as_secs_f64();
-        show(stdout, &text.push(&stream.flush()?))?;
-        writeln!(stdout, "{}", text.held_back())?;
+        let (generated, has_ended) = (answer.tokens, answer.has_ended);
+        let text = answer.finish()?;
+        let remark = match has_ended {
+            true => (generated == 0 && !chat)
+                .then_some("The model ended at once. An instruct model may need --chat."),
+            false if generated == max_tokens => {
+                chat.then_some("The answer was cut at --max-tokens.")
+            }
+            false => Some("The model's context is full."),
+        };
         let from_cache = if chat { format!(" ({reused} cached)") } else { String::new() };
         note!(
             "\nPrompt: {} tokens{from_cache}, {prompt_rate:.1} tokens/s. Generated: {generated} tokens, {rate:.1} tokens/s.",
@@ -117,29 +107,36 @@ impl<'a> Generator<'a> {
             note!("Drafts: {right} of {tokens} tokens were right.");
         }
         remark.inspect(|remark| note!("{remark}"));
-        Ok(text.into_text())
+        Ok(text)
     }
 
-    /// Adds from one to `most` tokens in one step. A draw depends only on the seed and on the tokens
-    /// before it, so each draw that follows right guesses is the one that a step of its own makes.
-    fn extend(&mut self, tokens: &mut Vec<u32>, most: usize, sampling: &Sampling) -> Result<()> {
-        let draft = draft::look_up(tokens, self.draft_tokens.min(most - 1));
+    /// Adds tokens in one step with a draft, or else in steps of one until there is a draft. A draw
+    /// depends only on the seed and on the tokens before it, so each draw that follows right guesses
+    /// is the one that a step of its own makes.
+    fn extend(
+        &mut self,
+        tokens: &mut Vec<u32>,
+        sampling: &Sampling,
+        answer: &mut Answer,
+    ) -> Result<()> {
+        let longest = |answer: &Answer| self.draft_tokens.min(answer.room() - 1);
+        let draft = draft::look_up(tokens, longest(answer));
+        if draft.is_empty() {
+            return self.steps.draw_on(&tokens.clone(), sampling, |token| {
+                tokens.push(token);
+                answer.take(token);
+                match answer.room() > 0 && draft::look_up(tokens, longest(answer)).is_empty() {
+                    true => ControlFlow::Continue(()),
+                    false => ControlFlow::Break(()),
+                }
+            });
+        }
         let drawn = self.steps.draw(&[tokens, draft].concat(), 1 + draft.len(), sampling)?;
         let right = draft.iter().zip(&drawn).take_while(|(guess, drawn)| guess == drawn).count();
         self.drafts.tokens += draft.len();
         self.drafts.right += right;
         tokens.extend(&drawn[..=right]);
+        drawn[..=right].iter().for_each(|&token| answer.take(token));
         Ok(())
     }
-
-    /// The text of a special token.
-    fn special(&self, token: u32) -> Option<&'a str> {
-        let added = self.files.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
-        added.get(&token).filter(|added| added.special).map(|added| &*added.content)
-    }
-}
-
-fn show(stdout: &mut impl Write, text: &str) -> Result<()> {
-    stdout.write_all(text.as_bytes())?;
-    Ok(stdout.flush()?)
 }

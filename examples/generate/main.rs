@@ -1,5 +1,6 @@
 //! Streams the text that follows a prompt, or holds a conversation.
 
+mod answer;
 #[path = "../common/mod.rs"]
 mod common;
 mod draft;

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use candle_fp8::models::Decoder;
 use candle_fp8::{CacheError, Capacity, Input, KvCache, Sampling, SequenceId};
+use std::ops::ControlFlow;
 
 /// A sequence's own, one after each token of a step with a draft, and two for the kept start.
 const RECURRENT_STATES: usize = 11;
@@ -65,6 +66,27 @@ impl Steps {
         let input = input.with_results(count).with_sampling(sampling);
         self.make_room(input, tokens.len())?;
         Ok(self.cache.sample(&[input])?.into_iter().map(|drawn| drawn.token).collect())
+    }
+
+    /// Draws token after token from the end of `tokens`, until `take` breaks off or the cache must grow.
+    pub fn draw_on(
+        &mut self,
+        tokens: &[u32],
+        sampling: &Sampling,
+        mut take: impl FnMut(u32) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let cached = self.rewind(&tokens[..tokens.len() - 1])?;
+        let input = Input::new(self.sequence, &tokens[cached..]).with_sampling(sampling);
+        self.make_room(input, tokens.len())?;
+        let mut has_drawn = false;
+        let outcome = self.cache.generate(&[input], |drawn| {
+            has_drawn = true;
+            take(drawn[0].token)
+        });
+        match outcome.as_ref().map_err(CacheError::of) {
+            Err(Some(CacheError::Full { .. })) if has_drawn => Ok(()),
+            _ => Ok(outcome?),
+        }
     }
 
     /// For a step that brings the sequence to `length` tokens.

@@ -27,7 +27,6 @@ pub fn run(
     options: &ModelArgs,
     device: &Device,
 ) -> Result<Value> {
-    let (bus, host) = (bus_bandwidth(device)?, crate::bandwidth(&Device::Cpu)?);
     let budget = options.gpu_memory.unwrap_or(USUAL_BUDGET);
     let (mut cases, mut loads) = (Map::new(), Map::new());
     for name in NAMES.into_iter().filter(|name| filter.is_match(name).unwrap_or(false)) {
@@ -46,12 +45,16 @@ pub fn run(
         let mut bench =
             Bench { cache: model.cache(PROMPT)?, offload, rng: SmallRng::seed_from_u64(0) };
         let (prompt, step, usage) = (bench.prompt()?, bench.decode()?, offload.usage()?);
+        let peak_bytes = take_peak_bytes(device)?;
+        let (bus, host) = (bus_bandwidth(device)?, crate::bandwidth(&Device::Cpu)?);
         let load = json!({
             "seconds": seconds,
             "weight_bytes": bytes,
             "bytes_per_s": bytes as f64 / seconds,
             "host_bytes": usage.host_bytes,
-            "peak_gpu_bytes": take_peak_bytes(device)?,
+            "peak_pool_bytes": peak_bytes,
+        "bus_bytes_per_s": bus,
+        "host_bytes_per_s": host,
             "share_of_experts_cached": usage.cached_experts as f64 / usage.experts as f64,
         });
         println!("{name}/load {load}");
@@ -83,8 +86,6 @@ pub fn run(
     Ok(json!({
         "gpu": crate::gpu_name(device)?,
         "budget_bytes": budget,
-        "bus_bytes_per_s": bus,
-        "host_bytes_per_s": host,
         "cases": cases,
         "loads": loads,
     }))
@@ -174,22 +175,16 @@ fn bus_bandwidth(device: &Device) -> Result<f64> {
     })
 }
 
-/// The most GPU memory in use since the last call: the peak of the pool, and all that is outside it.
+/// The most that the memory pool has held since the last call: weights, caches and activations.
 fn take_peak_bytes(device: &Device) -> Result<u64> {
     device.synchronize()?;
     let (stream, mut pool) = (device.as_cuda_device()?.cuda_stream(), std::ptr::null_mut());
-    let ((free, total), [mut now, mut peak, mut zero]) =
-        (stream.context().mem_get_info()?, [0u64; 3]);
-    let (current, high) = (
-        Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
-        Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH,
-    );
+    let (high, [mut peak, mut zero]) = (Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, [0u64; 2]);
     // SAFETY: each call takes a value of the type that it is given.
     unsafe {
         sys::cuDeviceGetMemPool(&mut pool, stream.context().cu_device()).result()?;
-        sys::cuMemPoolGetAttribute(pool, current, (&raw mut now).cast()).result()?;
         sys::cuMemPoolGetAttribute(pool, high, (&raw mut peak).cast()).result()?;
         sys::cuMemPoolSetAttribute(pool, high, (&raw mut zero).cast()).result()?;
     }
-    Ok((total - free) as u64 - now + peak.max(now))
+    Ok(peak)
 }

@@ -80,7 +80,6 @@ pub fn run(
     device: &Device,
 ) -> Result<[Map<String, Value>; 2]> {
     let (mut cases, mut loads) = (Map::new(), Map::new());
-    let bytes_per_s = crate::bandwidth(device)?;
     let all_loads =
         LOADS.into_iter().chain(filter.as_str().contains("32x8192").then_some(LONG_BATCH));
     for (name, format, text) in MODELS {
@@ -112,7 +111,7 @@ pub fn run(
             weights: &weights,
             steps: Steps::new(cache),
             model,
-            bytes_per_s,
+            bytes_per_s: crate::bandwidth(device)?,
             fp8_cache: options.fp8_cache,
         };
         for (case, tokens) in prompts {

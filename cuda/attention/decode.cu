@@ -5,6 +5,7 @@
 // for the values. A second kernel merges a query's splits in a fixed order.
 #include <algorithm>
 
+#include "attention/decode_fp8.cuh"
 #include "attention/merge.cuh"
 #include "attention/new_token.cuh"
 #include "attention/split_kv.cuh"
@@ -12,7 +13,7 @@
 
 namespace {
 
-constexpr int kWarps = 4, kThreads = 32 * kWarps, kHeadTile = 16;
+constexpr int kWarps = 4, kThreads = 32 * kWarps;
 // The tiles that a block asks L2 for before it waits for the new keys.
 constexpr int kPrefetchedTiles = 3;
 
@@ -73,10 +74,6 @@ DEVICE void score_tile(Shared& shared, int stage, const typename Shared::QueryFr
   }
 }
 
-__host__ DEVICE int head_tiles(const Attend& p) {
-  return ceil_div(p.heads / p.kv_heads, kHeadTile);
-}
-
 template <class Shared>
 __global__ void __launch_bounds__(kThreads)
     attend_split(const __grid_constant__ Attend p, const __grid_constant__ RopeAndCache rope) {
@@ -87,28 +84,14 @@ __global__ void __launch_bounds__(kThreads)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
 
   pdl_launch_dependents();
-  const int blocks_a_split = p.kv_heads * head_tiles(p), split = blockIdx.x / blocks_a_split;
-  const auto holds_split = [&](const QuerySplits& of) { return split < of.first + of.count; };
-  const QuerySplits splits =
-      p.splits ? find_query<kKeys>(p, holds_split) : QuerySplits{split, split, 1};
-  if (splits.count == 0) return;
-  const Query query = p.queries[splits.query];
-  const VisibleTiles<kKeys> visible(query.position, p.window);
-  const int begin = visible.first + visible.count * (split - splits.first) / splits.count;
-  const int end = visible.first + visible.count * (split - splits.first + 1) / splits.count;
-
-  const int kv_head = blockIdx.x % p.kv_heads, group = p.heads / p.kv_heads;
-  const int skipped_heads = blockIdx.x % blocks_a_split / p.kv_heads * kHeadTile;
-  const int first_head = kv_head * group + skipped_heads, heads = group - skipped_heads;
-
-  const auto row_of = [&](int tile) {
-    const int key = min(tile, end - 1) * kKeys;
-    return cache_row(p, __ldg(p.pages + query.first_page + key / kPageTokens), kv_head, key);
-  };
-  const auto rows_of = [&](int tile) { return query.position + 1 - tile * kKeys; };
+  const SplitWork<kKeys> work(p);
+  if (work.splits.count == 0) return;
+  const auto [splits, query, first_tile, begin, end, split, kv_head, first_head, heads,
+              skipped_heads] = work;
+  const auto row_of = [&](int tile) { return work.row_of(p, tile); };
   const auto load = [&](int tile, int64_t row) {
-    const int stage = (tile - begin) % kStages, rows = rows_of(tile);
-    if (tile < end) {
+    const int stage = (tile - work.begin) % kStages, rows = work.rows_of(tile);
+    if (tile < work.end) {
       shared.keys().template load<kThreads>(stage, {p.keys, row, rows, p.key_width});
       if constexpr (!Shared::kLatent) {
         shared.values().template load<kThreads>(stage, {p.values, row, rows, p.value_width});
@@ -128,7 +111,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) first_rows[stage] = row_of(begin + stage);
   int64_t next_row = row_of(begin + kStages);
-  const int64_t first_out = int64_t{query.token} * p.heads + first_head;
+  const int64_t first_out = work.first_out(p);
   const int last_tile = query.position / kKeys;
   const typename Shared::Token token(rope, query, shared.token, shared.q);
   if (Shared::kRope) __syncthreads();
@@ -157,7 +140,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int tile = begin; tile < end; ++tile) {
     const int stage = (tile - begin) % kStages;
     if constexpr (Shared::kFp8) {
-      for (auto& ring : shared.rings) ring.template widen<kThreads>(stage, rows_of(tile));
+      for (auto& ring : shared.rings) ring.template widen<kThreads>(stage, work.rows_of(tile));
       __syncthreads();
     }
     if constexpr (Shared::kRope) {
@@ -168,7 +151,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     float scores[kKeys / 2];
     score_tile(shared, stage, q, scores);
-    if (tile == visible.first || tile == last_tile) {
+    if (tile == first_tile || tile == last_tile) {
       mask_scores(scores, tile * kKeys, {query.position, query.position}, p.window);
     }
     softmax.exponentiate(scores);
@@ -198,7 +181,7 @@ __global__ void __launch_bounds__(kThreads)
       store_row(static_cast<T*>(p.out) + (first_out + own) * p.value_width + first_col, sums, row,
                 1 / (total + sink_weight(p, first_head + own, peak)), cols);
     } else {
-      const int64_t index = int64_t{split} * p.heads + first_head + own;
+      const int64_t index = work.first_partial(p) + own;
       store_row(p.partial_sums + index * p.value_width + first_col, sums, row, 1, cols);
       if (threadIdx.x < 32 && lane_id() % 4 == 0) {
         reinterpret_cast<float2*>(p.partial_totals)[index] = {peak, total};
@@ -209,20 +192,31 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Shared>
 cudaError_t launch_decode(const Attend& p, const RopeAndCache& rope, const Queue& queue) {
-  const unsigned blocks = (p.splits + p.query_count) * p.kv_heads * head_tiles(p);
   const cudaError_t status =
-      launch<attend_split<Shared>>({blocks, kThreads, sizeof(Shared)}, queue, p, rope);
+      launch<attend_split<Shared>>({split_blocks(p), kThreads, sizeof(Shared)}, queue, p, rope);
   if (status || p.splits == 0) return status;
   return launch_merge<typename Shared::T, Shared::kKeys>(p, queue);
+}
+
+template <class T, int kKeys, int kWidth, bool kFp8, bool kRope>
+cudaError_t launch_heads(const Attend& p, const RopeAndCache& rope, const Queue& queue) {
+  if constexpr (kFp8) {
+    using Decoder = Fp8Decoder<T, kWidth>;
+    const LaunchShape shape{split_blocks(p), Decoder::kThreads, sizeof(typename Decoder::Shared)};
+    const cudaError_t status = launch<attend_fp8_split<T, kWidth>>(shape, queue, p);
+    return status || p.splits == 0 ? status : launch_merge<T, kPageTokens>(p, queue);
+  } else {
+    return launch_decode<Shared<T, kKeys, kWidth, kWidth, false, false, kRope>>(p, rope, queue);
+  }
 }
 
 // A head that is narrower than its kernel is padded with zeros in shared memory.
 template <class T, bool kFp8, bool kRope>
 cudaError_t launch_by_width(const Attend& p, const RopeAndCache& rope, const Queue& queue) {
   const int width = std::max(p.key_width, p.value_width);
-  if (width <= 64) return launch_decode<Shared<T, 64, 64, 64, false, kFp8, kRope>>(p, rope, queue);
-  if (width <= 128) return launch_decode<Shared<T, 64, 128, 128, false, kFp8, kRope>>(p, rope, queue);
-  if (width <= 256) return launch_decode<Shared<T, 32, 256, 256, false, kFp8, kRope>>(p, rope, queue);
+  if (width <= 64) return launch_heads<T, 64, 64, kFp8, kRope>(p, rope, queue);
+  if (width <= 128) return launch_heads<T, 64, 128, kFp8, kRope>(p, rope, queue);
+  if (width <= 256) return launch_heads<T, 32, 256, kFp8, kRope>(p, rope, queue);
   return launch_decode<Shared<T, 16, 512, 512, false, kFp8, kRope>>(p, rope, queue);
 }
 

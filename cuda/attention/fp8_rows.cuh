@@ -30,20 +30,32 @@ DEVICE uint32_t row_scale(uint32_t largest_bits) {
 template <class T>
 class RowDecoder {
  public:
-  DEVICE explicit RowDecoder(uint8_t scale)
-      : factor_(bit_cast<Pair>(encode_pair<T>(factor_of(scale), factor_of(scale)))) {}
+  DEVICE explicit RowDecoder(uint8_t scale) : RowDecoder(scale, scale) {}
+
+  // For pairs that have one code from each of two rows.
+  DEVICE RowDecoder(uint8_t first, uint8_t second)
+      : factor_(bit_cast<Pair>(encode_pair<T>(factor_of(first), factor_of(second)))) {}
 
   // Bytes 0 and 1 of `codes`, or 2 and 3.
   DEVICE uint32_t pair(uint32_t codes, int half) const {
-    // Each sign goes to the top, and the other bits to the low end of the exponent and below.
-    const uint32_t extended = permute_bytes(codes, half ? 0xb3a2 : 0x9180);
+    return decode(permute_bytes(codes, half ? 0xb3a2 : 0x9180));
+  }
+
+  // The same byte of two rows' words.
+  DEVICE uint32_t across(uint32_t first, uint32_t second, int byte) const {
+    return decode(permute_bytes(first, 0xc480 + 0x1111 * byte, second));
+  }
+
+ private:
+  // Each code is extended to 16 bits by its sign. That goes to the top, and the other bits to the
+  // low end of the exponent and below.
+  DEVICE uint32_t decode(uint32_t extended) const {
     Pair values = bit_cast<Pair>(kIsBf16 ? extended << 4 & 0x87f087f0 : extended << 7 & 0xbf80bf80);
     // BF16's bias is 120 above E4M3's, which is too much to put into the factor.
     if constexpr (kIsBf16) values = __hmul2(values, bit_cast<Pair>(0x7b807b80));
     return bit_cast<uint32_t>(__hmul2(values, factor_));
   }
 
- private:
   static constexpr bool kIsBf16 = std::is_same_v<T, bf16>;
   using Pair = std::conditional_t<kIsBf16, __nv_bfloat162, half2>;
 

@@ -95,9 +95,9 @@ DEVICE float rcp_approx(float x) {
 }
 
 // Unlike `__byte_perm`, a selector with its top bit set gives the byte's sign eight times.
-DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selectors) {
+DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selectors, uint32_t next_word = 0) {
   uint32_t result;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selectors));
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(word), "r"(next_word), "r"(selectors));
   return result;
 }
 

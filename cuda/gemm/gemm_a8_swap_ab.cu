@@ -13,7 +13,7 @@ template <class Format, int kTokens>
 using SwappedStage = Stage<Format, 2 * kPanelRows, kTokens, 1>;
 
 struct Undecoded {
-  static constexpr float kSumScale = 1;
+  [[maybe_unused]] static constexpr float kSumScale = 1;
 };
 
 // Multiplies the first `kUsed` tokens of each stage. Each K tile is scaled and added in F32.

@@ -45,7 +45,9 @@ struct Triangle {
 };
 
 struct Chunk {
-  float recall[kChunkTokens], read[kChunkTokens], write[kChunkTokens], decay;
+  float recall[kChunkTokens], read[kChunkTokens], write[kChunkTokens];
+  // Four alike, which leave no unwritten padding to be copied.
+  float decay[4];
   Triangle mix, solve;
 
   static DEVICE Chunk& of(const Scan& p, int chunk, int head) {

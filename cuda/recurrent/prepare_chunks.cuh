@@ -68,7 +68,7 @@ DEVICE void prepare_factors(const Scan& p, const ScanHead& head, int first_row, 
     chunk.write[token] =
         exp2f(total - sum) * (is_delta_rule(p) ? shared.k_scale[token] : strengths[i]);
   }
-  if (lane_id() == 0) chunk.decay = exp2f(total);
+  if (lane_id() < 4) chunk.decay[lane_id()] = exp2f(total);
 }
 
 // Turns `square` from L transposed into `solve`, by forward substitution with a column a thread.

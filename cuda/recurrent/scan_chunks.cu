@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kThreads) scan_chunks(const __grid_constant__ 
     scale_tokens(u, chunk.write);
     to_fragments<bf16>(u, written);
 #pragma unroll
-    for (float& value : state) value *= chunk.decay;
+    for (float& value : state) value *= chunk.decay[0];
     k.mix(state, written, 0);
   }
   float* after = head.state(span.save(p.input.spans, span.tokens - 1));

@@ -99,10 +99,24 @@ impl Attention<'_> {
         let KvShape { kv_heads, value_width, is_latent, .. } = self.pages.shape;
         let heads = args.heads as usize;
         // A latent query's partial sums are as large as 28 of its keys, so it gets fewer splits.
-        // An FP8 cache has half of the bytes in flight for each block, so it gets more.
-        let blocks = call.chip.sms * if is_latent { 1 } else { 2 + args.is_fp8 as usize };
-        let wanted = (blocks / (kv_heads * (heads / kv_heads).div_ceil(HEAD_TILE))).max(1);
-        let splits = if queries <= MOST_SPLIT_QUERIES { wanted } else { 0 };
+        // The kernel for an FP8 cache needs three blocks on each SM, and many queries fill those
+        // evenly only in two waves.
+        let per_sm = match (is_latent, args.is_fp8 != 0) {
+            (true, _) => 1,
+            (false, false) => 2,
+            (false, true) => {
+                if queries > 8 {
+                    6
+                } else {
+                    3
+                }
+            }
+        };
+        let blocks_a_split = kv_heads * (heads / kv_heads).div_ceil(HEAD_TILE);
+        let wanted = (call.chip.sms * per_sm / blocks_a_split).max(1);
+        // Each query rounds its splits up, so queries of one length would overflow into another wave.
+        let even = if wanted > queries { wanted / queries * queries } else { wanted };
+        let splits = if queries <= MOST_SPLIT_QUERIES { even } else { 0 };
         let rows = if splits > 0 { (splits + queries) * heads } else { 0 };
         let args = abi::Attend {
             partial_sums: call.scratch(4 * rows * value_width),

@@ -146,12 +146,12 @@ fn check_launches(device: &Device) -> Result<()> {
         let moe = SparseMoe::new(router.clone(), std::slice::from_ref(&weights), activation, Auto)?;
         let found = [
             launches(&mlp(Auto)?, device)?,
-            launches(&mlp(Checkpoint)?, device)?,
+            ops::with_kernel("tokens=128", || launches(&mlp(Checkpoint)?, device))?,
             // The router and two products.
             launches(&moe, device)?,
             launches(&moe.with_shared_expert(mlp(Auto)?), device)?,
         ];
-        // Only Hopper's FP8 product can round its own output.
+        // Only Hopper's FP8 product of 128 tokens can round its own output.
         let rounding = if ops::kernel_variants(device)?[0] == "mma" { 2 } else { 1 };
         ensure!(found == [2, 2 + rounding, 3, 5], "{activation:?}: {found:?}");
     }

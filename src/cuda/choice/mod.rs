@@ -127,7 +127,7 @@ impl Chooser {
         let folds = is_fp8 && fp8 == Fp8Tokens::IfFolded;
         let wants_fp8 = match fp8 {
             Fp8Tokens::Never => None,
-            Fp8Tokens::IfFolded => tuning.fold,
+            Fp8Tokens::IfFolded => tuning.fold.or(tuning.tokens.map(|_| false)),
             _ if !by_wgmma => tuning.fp8.or((!self.chip.has_fast_fp8_mma()).then_some(false)),
             // Hopper's kernels take such tokens with no launch that expands them.
             Fp8Tokens::Anyway => Some(true),

@@ -39,7 +39,13 @@ pub(crate) enum Unrecorded {
 
 impl From<candle_core::Error> for Unrecorded {
     fn from(error: candle_core::Error) -> Self {
-        Self::Unsuited(error.to_string())
+        // cudarc hands the error of a failed free to the next caller, on whichever thread.
+        let reason = error.to_string();
+        if reason.contains("CAPTURE_INVALIDATED") {
+            Self::Interrupted
+        } else {
+            Self::Unsuited(reason)
+        }
     }
 }
 

@@ -75,8 +75,8 @@ impl HostExperts {
             for (array, bytes) in arrays_of(&mlp)?.into_iter().filter(|&(_, bytes)| bytes > 0) {
                 let to;
                 (to, rest) = rest.split_at_mut(bytes);
-                // SAFETY: `mlp` holds the array.
-                unsafe { download(&stream, array, to) }?;
+                // SAFETY: `mlp` holds the array, and the downloads below wait for this copy too.
+                unsafe { result::memcpy_dtoh_async(to, array, stream.cu_stream()) }.w()?;
             }
             for (product, any) in [&mlp.gate_up, &mlp.down].into_iter().zip(&mut is_extreme) {
                 let mut flag = [0u32];

@@ -208,6 +208,7 @@ fn mixed_steps_of_any_shape(device: &Device) -> Result<()> {
         latent(4, 96, 32),
         latent(4, 30, 6),
         grouped(8, 2, 128, 128).fp8(),
+        grouped(20, 1, 64, 64).fp8(),
         grouped(3, 1, 48, 32).fp8(),
         grouped(2, 2, 144, 208).fp8(),
         grouped(2, 1, 272, 400).fp8(),

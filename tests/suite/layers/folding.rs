@@ -11,7 +11,6 @@ use candle_fp8::{Format, QuantLinear, ops};
 
 const ROWS: usize = 200;
 const COLS: usize = 416;
-/// Enough that folding is the default.
 const TOKENS: usize = 1100;
 /// Folded products are above this, since they round tokens to FP8, and BF16 ones are below it.
 const BF16_BOUND: f64 = 5e-3;
@@ -27,7 +26,8 @@ fn matrix(Scheme(name, stored, input): Scheme, size: fn(usize, usize) -> f32) ->
 /// The largest error of any output channel, so that small rows count as much as large ones.
 fn worst_error(matrix: &Matrix, x: &Tensor, device: &Device) -> Result<f64> {
     let layer = QuantLinear::new(matrix.weight(), None, Auto, device)?;
-    let found = values(&x.to_device(device)?.apply(&layer)?)?;
+    // So small a matrix would not pay for it.
+    let found = ops::with_kernel("fold=1", || values(&x.to_device(device)?.apply(&layer)?))?;
     let exact = matrix.apply(&values(x)?, false)?;
     let channel = |all: &[f64], row| Vec::from_iter(all[row..].iter().copied().step_by(ROWS));
     let errors = (0..ROWS).map(|row| relative_error(&channel(&found, row), &channel(&exact, row)));

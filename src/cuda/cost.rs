@@ -28,7 +28,7 @@ fn overlapped(one: f32, other: f32, clash: f32) -> f32 {
 
 impl Gemm<'_> {
     pub fn cycles(&self, partition @ Partition { width, split, stream_k }: Partition) -> f32 {
-        let Chooser { chip, shape, .. } = self.chooser;
+        let Chooser { chip, shape, tuning } = self.chooser;
         let (tiles, k_tiles) =
             (shape.usual_tiles(self.tiling.rows()) * self.n_tiles(width), self.k_tiles());
         let clusters = (self.blocks(partition) / (split << usize::from(self.tiling.paired)))
@@ -49,12 +49,14 @@ impl Gemm<'_> {
             }
             _ => steps * together,
         };
-        // Blocks that could each have an SM do not always get one.
-        let crowding = match self.kernel.is_mma() || !self.shares_sms() || together > 1 {
-            true => 0.,
-            false => {
+        // Blocks that could each have an SM do not always get one, unless the GEMM before them still
+        // holds half of each.
+        let may_crowd = self.shares_sms() && tuning.low_latency && !self.kernel.is_mma();
+        let crowding = match may_crowd && together == 1 {
+            true => {
                 0.77 * (blocks as f32 / chip.sms as f32).powi(3) + if split > 2 { 0.28 } else { 0. }
             }
+            false => 0.,
         };
         let (k_tile, area) = (self.k_tile_cycles(width), self.area(width));
         let main_loop =

@@ -79,3 +79,13 @@ fn only_many_tokens_pay_for_folding() {
 fn a_narrow_layer_gets_short_tiles() {
     assert!(choice(Chip::H100, 256, (128, 4096), TileFormat::Bf16, Fp8Tokens::Never).1 < 128);
 }
+
+#[test]
+fn a_gemm_after_a_gemm_leaves_half_of_each_sm_to_the_next() {
+    for (format, panels) in
+        [(TileFormat::Fp8Block, 64), (TileFormat::Nvfp4, 64), (TileFormat::Nvfp4, 112)]
+    {
+        let found = schedule(ProblemShape::dense(16), format, panels, Limits::default());
+        assert!((96..=Chip::H100.sms).contains(&(found.blocks as usize)), "{found:?}");
+    }
+}

@@ -82,8 +82,9 @@ impl Offload {
 
     /// With `false`, the system may swap the host memory out. Steps are then slower, as they are
     /// where memory cannot be pinned.
-    pub fn with_pinned_memory(self, may_pin: bool) -> Self {
-        Self { may_pin, ..self }
+    pub fn with_pinned_memory(mut self, may_pin: bool) -> Self {
+        self.may_pin = may_pin;
+        self
     }
 
     /// Changes the budget, and takes the memory at once. The cache starts anew, and graphs are

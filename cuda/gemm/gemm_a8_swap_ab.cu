@@ -6,15 +6,16 @@
 #include "gemm/epilogue_swap_ab.cuh"
 #include "gemm/pipeline.cuh"
 
+// The tensor cores read the codes as they are, so their sums need no factor.
+struct Undecoded {
+  static constexpr float kSumScale = 1;
+};
+
 namespace {
 
 // Each consumer warpgroup has one panel.
 template <class Format, int kTokens>
 using SwappedStage = Stage<Format, 2 * kPanelRows, kTokens, 1>;
-
-struct Undecoded {
-  [[maybe_unused]] static constexpr float kSumScale = 1;
-};
 
 // Multiplies the first `kUsed` tokens of each stage. Each K tile is scaled and added in F32.
 template <int kUsed, class Stage, int kSums>

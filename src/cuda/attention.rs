@@ -104,13 +104,8 @@ impl Attention<'_> {
         let per_sm = match (is_latent, args.is_fp8 != 0) {
             (true, _) => 1,
             (false, false) => 2,
-            (false, true) => {
-                if queries > 8 {
-                    6
-                } else {
-                    3
-                }
-            }
+            (false, true) if queries > 8 => 6,
+            (false, true) => 3,
         };
         let blocks_a_split = kv_heads * (heads / kv_heads).div_ceil(HEAD_TILE);
         let wanted = (call.chip.sms * per_sm / blocks_a_split).max(1);

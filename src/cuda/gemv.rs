@@ -1,11 +1,8 @@
 //! The schedule of the GEMV, the kernel for a few tokens in each group.
 
-use super::abi::{GEMV_WARPS, Schedule, Weights};
+use super::abi::{GEMV_WARPS, STRIP_ROWS, Schedule, Weights};
 use super::choice::Chooser;
 use super::problem::Tiling;
-
-/// The weight rows of one warp.
-const WARP_ROWS: usize = 16;
 
 /// `terms` is the number of BF16 numbers that stand for one activation.
 pub(super) fn schedule(
@@ -17,7 +14,7 @@ pub(super) fn schedule(
     let k_tiles = weights.k_tiles as usize * terms;
     // The shorter each warp's work, the more evenly the kernel ends. Two K tiles repay its set-up.
     let split = 1 << tuning.split.unwrap_or(k_tiles / 2).clamp(1, GEMV_WARPS).ilog2();
-    let n_tiles = (weights.rows as usize).div_ceil(WARP_ROWS * GEMV_WARPS / split);
+    let n_tiles = (weights.rows as usize).div_ceil(STRIP_ROWS * GEMV_WARPS / split);
     Schedule {
         tile_tokens: tiling.tokens as i32,
         n_tiles: n_tiles as i32,

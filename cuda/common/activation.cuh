@@ -32,6 +32,9 @@ struct Relu {
   }
 };
 
+// Past 20 it is x in F32, and the exponential would soon overflow.
+DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
 DEVICE float clamp_or_nan(float x, float low, float high) {
   return min_or_nan(max_or_nan(x, low), high);
 }
@@ -110,7 +113,7 @@ static __device__ __noinline__ float apply_function(Activation activation, float
     case Function::HardSwish:
       return x * hard_sigmoid;
     case Function::Mish:
-      return x * tanhf(log1pf(expf(x)));
+      return x * tanhf(softplus(x));
     case Function::Elu:
       return x < 0 ? parameter * expm1f(x) : x;
     case Function::LeakyRelu:

@@ -32,7 +32,7 @@ class WarpRing {
   DEVICE WarpRing(const Gemm& p, const WorkTile& work, int strip)
       : p_(p),
         rows_(work.rows),
-        weights_(Stage::Strips::source(p.weights, 4 * work.group * p.weights.panels + strip)) {
+        weights_(Stage::Strips::source(p.weights, strip_index(p.weights, work.group, strip))) {
     // Half a warp copies a token.
 #pragma unroll
     for (int i = 0; i < Stage::kTokens / 2; ++i) {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "abi/matvec.h"
 #include "common/launch.cuh"
 #include "format/tiles.cuh"
 
@@ -26,6 +27,11 @@ cudaError_t with_one_term_format(TileFormat name, Body body) {
   });
 }
 
+// A strip's number among those of all groups.
+DEVICE uint32_t strip_index(const Weights& weights, int group, int strip) {
+  return group * weights.panels * (kPanelRows / kStripRows) + strip;
+}
+
 // A lane's first 16 bytes of a strip's first K tile.
 struct StripSource {
   const uint8_t *codes, *scales;
@@ -40,7 +46,7 @@ struct alignas(128) StripStage {
   uint8_t codes[kWarps / 4][Format::kCodeBytes];
   uint8_t scales[kWarps][std::max(kScaleBytes, 16)];
 
-  // `strip` is counted through the panels of all groups.
+  // `strip` is a `strip_index`.
   static DEVICE StripSource source(const Weights& weights, uint32_t strip) {
     const uint32_t tile = strip / 4 * weights.k_tiles, quarter = strip % 4, byte = 16 * lane_id();
     const uint32_t first_scale = Format::kPromoted ? 0 : quarter * kScaleBytes;

@@ -58,11 +58,6 @@ struct MatvecRing {
 
 __host__ DEVICE int strips_of(const Weights& weights) { return ceil_div(weights.rows, kStripRows); }
 
-// A strip's number among those of all groups.
-DEVICE uint32_t strip_index(const Weights& weights, int group, int strip) {
-  return group * weights.panels * (kPanelRows / kStripRows) + strip;
-}
-
 // From one row to the next in shared memory.
 __host__ DEVICE int row_pitch(const Matvec& p) { return p.weights.k_tiles * kKTileBytes; }
 

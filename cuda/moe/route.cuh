@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "abi/moe.h"
+#include "common/activation.cuh"
 #include "common/launch.cuh"
 #include "common/numbers.cuh"
 
@@ -18,9 +19,6 @@ DEVICE uint32_t key_of(float score) {
 DEVICE float score_of(uint32_t key) {
   return key <= kNanKey ? -INFINITY : __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
 }
-
-// Past 20 the softplus of x is x in F32, and the exponential would soon overflow.
-DEVICE float sqrt_softplus(float x) { return sqrtf(x > 20 ? x : log1pf(expf(x))); }
 
 __host__ DEVICE int router_words(const Route& p) { return 2 * p.experts + p.groups; }
 
@@ -64,7 +62,7 @@ class TokenRouter {
     if (p_.scoring == Scoring::Sigmoid) {
       for_own_experts([&](int i, int) { scores[i] = 1 / (1 + expf(-scores[i])); });
     } else if (p_.scoring == Scoring::SqrtSoftplus) {
-      for_own_experts([&](int i, int) { scores[i] = sqrt_softplus(scores[i]); });
+      for_own_experts([&](int i, int) { scores[i] = sqrtf(softplus(scores[i])); });
     } else {
       float largest = -INFINITY, sum = 0;
       for_own_experts([&](int i, int) { largest = fmaxf(largest, scores[i]); });

@@ -45,7 +45,7 @@ class ScanHead {
   DEVICE TokenGates gates(int row) const {
     const float x = float(row_of<T>(p_.steps, row)[head_]) + step_bias_;
     const float beta = row_of<T>(p_.betas.data ? p_.betas : p_.steps, row)[head_];
-    const float step = clamp_or_nan(x > 20 ? x : log1pf(expf(x)), p_.least_step, p_.most_step);
+    const float step = clamp_or_nan(softplus(x), p_.least_step, p_.most_step);
     return {-rate_ * step, p_.betas.data ? sigmoid(beta) : step};
   }
 

@@ -141,12 +141,10 @@ impl Mlp {
 }
 
 impl Routes<'_> {
+    /// A router's arguments have no room for its results.
     pub(super) fn args(&self, call: &mut Call, tokens: usize, top_k: usize) -> Result<abi::Route> {
         match self {
-            Self::Logits(router) => {
-                let [weights, ids] = [(); 2].map(|()| call.scratch(4 * tokens * top_k));
-                router.args(call, weights, ids)
-            }
+            Self::Logits(router) => router.args(call, 0, 0),
             Self::Given { ids, weights } => Ok(abi::Route {
                 ids: call.read(ids)?,
                 weights: call.read(weights)?,
@@ -160,8 +158,13 @@ impl Routes<'_> {
     /// The plan's arguments, but for its list of tiles.
     fn plan(&self, call: &mut Call, tokens: usize, dispatch: Dispatch) -> Result<abi::Plan> {
         let bytes = 4 * tokens * (dispatch.top_k + dispatch.shared);
+        let mut route = self.args(call, tokens, dispatch.top_k)?;
+        if matches!(self, Self::Logits(_)) {
+            [route.weights, route.ids] =
+                [(); 2].map(|()| call.scratch(4 * tokens * dispatch.top_k));
+        }
         Ok(abi::Plan {
-            route: self.args(call, tokens, dispatch.top_k)?,
+            route,
             source_row: call.scratch(bytes),
             groups: call.scratch(bytes),
             row_weights: if dispatch.weight_on_input { call.scratch(bytes) } else { 0 },

@@ -1,9 +1,16 @@
-// An mbarrier in shared memory, for which arriving and waiting are two steps.
+// Barriers for some of a block's threads.
 #pragma once
 
 #include "common/ptx.cuh"
 
-// A phase ends when all of its arrivals are in.
+// Its warps may call it from different places.
+template <int kThreads>
+DEVICE void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+// An mbarrier in shared memory, for which arriving and waiting are two steps. A phase ends when all
+// of its arrivals are in.
 struct Barrier {
   uint64_t state;
 

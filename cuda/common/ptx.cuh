@@ -154,6 +154,20 @@ DEVICE void prefetch_l1(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
+DEVICE void prefetch_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// sums[16 x 8] += a[16 x 8] * b[8 x 8]^T. It ignores the low 13 bits of each factor.
+DEVICE void mma_tf32(float* sums, const float (&a)[4], float b0, float b1) {
+  const auto bits = [](float value) { return __float_as_uint(value); };
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(bits(a[0])), "r"(bits(a[1])), "r"(bits(a[2])), "r"(bits(a[3])), "r"(bits(b0)),
+        "r"(bits(b1)));
+}
+
 // sums[16 x 8] += a[16 x 16] * b[8 x 16]^T
 DEVICE void mma_bf16(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "

@@ -8,16 +8,20 @@
 //   L[i][j] = exp(G[i] - G[j]) * dot(k[i], k[j]) * strength[i]    below the diagonal
 #pragma once
 
-#include "recurrent/chunk.cuh"
+#include "recurrent/inverse.cuh"
 
-constexpr int kPrepareThreads = 2 * kChunkTokens;
+constexpr int kPrepareWarps = kChunkTokens / 16, kPrepareThreads = 32 * kPrepareWarps;
+
+struct HeadGates {
+  float log2_decay[kChunkTokens], strength[kChunkTokens];  // The first is G.
+};
 
 struct PrepareShared {
   KeyTile q, k;
-  // L transposed, and then `solve`. The padding spreads a warp's stores over all banks.
-  alignas(16) float square[kChunkTokens][kChunkTokens + 4];
+  TriangularInverse inverse;
   float q_scale[kChunkTokens], k_scale[kChunkTokens];
-  float log2_decay[kChunkTokens], strength[kChunkTokens];  // The first is G.
+  // Each warp works out those of one of the next heads.
+  HeadGates gates[kPrepareWarps];
 };
 
 // A warp's 16 rows of `x` times all keys. `squares` gets the squared lengths of this thread's two.
@@ -62,42 +66,14 @@ DEVICE void prepare_factors(const Scan& p, const ScanHead& head, int first_row, 
   for (int i = 0; i < 2; ++i) {
     const int token = 2 * lane_id() + i;
     const float sum = i == 0 ? through - logs[1] : through, decay = exp2f(sum);
-    shared.log2_decay[token] = sum, shared.strength[token] = strengths[i];
+    HeadGates& own = shared.gates[threadIdx.x / 32];
+    own.log2_decay[token] = sum, own.strength[token] = strengths[i];
     chunk.recall[token] = decay * shared.k_scale[token];
     chunk.read[token] = decay * shared.q_scale[token];
     chunk.write[token] =
         exp2f(total - sum) * (is_delta_rule(p) ? shared.k_scale[token] : strengths[i]);
   }
   if (lane_id() < 4) chunk.decay[lane_id()] = exp2f(total);
-}
-
-// Turns `square` from L transposed into `solve`, by forward substitution with a column a thread.
-DEVICE void invert(PrepareShared& shared) {
-  const int col = threadIdx.x;
-  const float strength = shared.strength[col % kChunkTokens];
-  float x[kChunkTokens];
-#pragma unroll
-  for (int i = 0; i < kChunkTokens; ++i) x[i] = i == col ? strength : 0;
-  if (col < kChunkTokens) {
-#pragma unroll
-    for (int j = 0; j + 1 < kChunkTokens; ++j) {
-#pragma unroll
-      for (int first = (j + 1) / 4 * 4; first < kChunkTokens; first += 4) {
-        float lower[4];
-        load_vector<4>(lower, shared.square[j] + first);
-#pragma unroll
-        for (int i = first; i < first + 4; ++i) {
-          if (i > j) x[i] = fmaf(-lower[i - first], x[j], x[i]);
-        }
-      }
-    }
-  }
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kChunkTokens; ++i) {
-    if (col < kChunkTokens) shared.square[i][col] = x[i];
-  }
-  __syncthreads();
 }
 
 static __global__ void __launch_bounds__(kPrepareThreads, 3)
@@ -125,33 +101,42 @@ static __global__ void __launch_bounds__(kPrepareThreads, 3)
     shared.q_scale[own_row(2 * half)] = query_scale(p, q_squares[half]);
     shared.k_scale[own_row(2 * half)] = key_scale(p, k_squares[half]);
   }
+  __syncthreads();
+#pragma unroll
+  for (int at = 0; at < kChunkTokens / 2; ++at) {
+    const int i = own_row(at), j = sum_col(at);
+    qk[at] = j <= i ? qk[at] * shared.q_scale[i] * shared.k_scale[j] : 0;
+    kk[at] = j < i ? kk[at] * shared.k_scale[i] * shared.k_scale[j] : 0;
+  }
 
 #pragma unroll 1
-  for (int index = first_head; index < first_head + group; ++index) {
-    const ScanHead head(p, index);
-    Chunk& chunk = Chunk::of(p, blockIdx.x, index);
-    __syncthreads();
-    if (threadIdx.x < 32) {
-      prepare_factors(p, head, span.first_row + first, span.tokens - first, shared, chunk);
+  for (int index = 0; index < group; ++index) {
+    const int turn = index % kPrepareWarps;
+    if (turn == 0) {
+      __syncthreads();
+      if (const int own = first_head + index + threadIdx.x / 32; own < first_head + group) {
+        prepare_factors(p, ScanHead(p, own), span.first_row + first, span.tokens - first, shared,
+                        Chunk::of(p, blockIdx.x, own));
+      }
     }
-    __syncthreads();
-    const float* of_column = is_delta_rule(p) ? shared.k_scale : shared.strength;
-    float rows[kChunkTokens / 2];
+    const float skip = ScanHead(p, first_head + index).skip();
+    if (turn == 0 || is_delta_rule(p)) __syncthreads();
+    const auto& [log2_decay, strength] = shared.gates[turn];
+    Chunk& chunk = Chunk::of(p, blockIdx.x, first_head + index);
+    float rows[kChunkTokens / 2], lower[kChunkTokens / 2];
 #pragma unroll
     for (int at = 0; at < kChunkTokens / 2; ++at) {
       const int i = own_row(at), j = sum_col(at);
-      const float factor = exp2_approx(shared.log2_decay[i] - shared.log2_decay[j]) * of_column[j];
-      rows[at] = j <= i ? qk[at] * factor * shared.q_scale[i] + (i == j ? head.skip() : 0) : 0;
-      if (is_delta_rule(p)) {
-        shared.square[j][i] = j < i ? kk[at] * factor * shared.k_scale[i] * shared.strength[i] : 0;
-      }
+      const float decay = exp2_approx(fminf(log2_decay[i] - log2_decay[j], 0));
+      rows[at] = qk[at] * decay;
+      if (!is_delta_rule(p)) rows[at] = fmaf(rows[at], strength[j], i == j ? skip : 0);
+      lower[at] = kk[at] * decay * strength[i];
     }
     chunk.mix.store(rows);
     if (!is_delta_rule(p)) continue;
-    __syncthreads();
-    invert(shared);
+    shared.inverse.solve(lower, rows);
 #pragma unroll
-    for (int at = 0; at < kChunkTokens / 2; ++at) rows[at] = shared.square[own_row(at)][sum_col(at)];
+    for (int at = 0; at < kChunkTokens / 2; ++at) rows[at] *= strength[sum_col(at)];
     chunk.solve.store(rows);
   }
 }

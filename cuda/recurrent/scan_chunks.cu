@@ -1,16 +1,17 @@
 // A scan of BF16 prompts on the tensor cores. `chunk.cuh` has the products.
 //
 // They are all transposed here. So a warp keeps 16 columns of a head's state in F32 as the rows of
-// its sums, and each result is the A operand of the next product without leaving the registers. A
-// block of four warps walks one sequence, and copies a chunk while it multiplies the one before.
+// its sums, and each result is the A operand of the next product without leaving the registers.
+// Four warps walk one sequence. Each chunk waits for the one before, so four others do their copying.
 #include <cstddef>
 
+#include "common/barrier.cuh"
 #include "common/launch.cuh"
 #include "recurrent/prepare_chunks.cuh"
 
 namespace {
 
-constexpr int kWarps = 4, kThreads = 32 * kWarps, kCols = 16 * kWarps;
+constexpr int kGroupThreads = 128, kThreads = 2 * kGroupThreads, kCols = 64;
 using PerToken = float[kChunkTokens / 2];
 
 struct Stage {
@@ -19,12 +20,20 @@ struct Stage {
 };
 static_assert(2 * sizeof(Stage) <= kPortableSharedBytes);
 
+// Past it the next chunk has arrived, and the stage of the one before is free.
+DEVICE void change_stages() { sync_first_threads<kThreads>(); }
+
 // A warp's 16 value channels. Row r of its products is channel 4 (r % 8 / 2) + 2 (r / 8) + r % 2.
 // In that order a transposed fragment gives a lane four neighbouring channels of one token.
 class Channels {
  public:
   DEVICE Channels(const Scan& p, const ScanHead& head, const Span& span)
-      : p_(p), head_(head), span_(span), first_(blockIdx.z * kCols + threadIdx.x / 32 * 16) {}
+      : p_(p), first_(blockIdx.z * kCols + threadIdx.x % kGroupThreads / 32 * 16) {
+    const int token = lane_id() / 4, col = first_ + lane_id() % 4 * 4;
+    tokens_ = col < p.value_width ? span.tokens - token : 0;
+    values_ = row_of<bf16>(p.input.x, span.first_row + token) + head.v_col() + col;
+    outs_ = head.out<bf16>(span.first_row + token) + col;
+  }
 
   // Where element `i` of the sums lies in a state, or -1.
   DEVICE int in_state(int i) const {
@@ -36,9 +45,9 @@ class Channels {
   DEVICE void fetch(int first) {
 #pragma unroll
     for (int j = 0; j < kChunkTokens / 8; ++j) {
-      const int token = first + 8 * j + lane_id() / 4;
-      const bf16* v = row_of<bf16>(p_.input.x, span_.first_row + token) + head_.v_col() + own();
-      fetched_[j] = holds(token) ? *reinterpret_cast<const uint2*>(v) : uint2{};
+      const int token = first + 8 * j;
+      const uint2* four = four_at(values_, token, p_.input.x.stride);
+      fetched_[j] = token < tokens_ ? __ldcg(four) : uint2{};
     }
   }
 
@@ -53,28 +62,110 @@ class Channels {
   DEVICE void store(int first, const PerToken& outs) const {
 #pragma unroll
     for (int j = 0; j < kChunkTokens / 8; ++j) {
-      const int token = first + 8 * j + lane_id() / 4;
+      const int token = first + 8 * j;
       const uint2 four{transpose_8x8(encode_bf16(outs[4 * j], outs[4 * j + 1])),
                        transpose_8x8(encode_bf16(outs[4 * j + 2], outs[4 * j + 3]))};
-      bf16* out = head_.out<bf16>(span_.first_row + token) + own();
-      if (holds(token)) *reinterpret_cast<uint2*>(out) = four;
+      uint2* to = four_at(outs_, token, p_.value_heads * p_.value_width);
+      if (token < tokens_) __stcg(to, four);
     }
   }
 
  private:
-  DEVICE int own() const { return first_ + lane_id() % 4 * 4; }
-  DEVICE bool holds(int token) const { return token < span_.tokens && own() < p_.value_width; }
+  static DEVICE uint2* four_at(const bf16* first, int row, uint32_t stride) {
+    return (uint2*)row_address(reinterpret_cast<const uint8_t*>(first), row, stride * sizeof(bf16));
+  }
 
   const Scan& p_;
-  const ScanHead& head_;
-  const Span& span_;
-  int first_;
+  // The others count from this lane's first token.
+  int first_, tokens_;
+  const bf16 *values_, *outs_;
   uint2 fetched_[kChunkTokens / 8];
 };
 
 DEVICE void scale_tokens(PerToken& values, const float* factors) {
 #pragma unroll
   for (int i = 0; i < kChunkTokens / 2; ++i) values[i] *= factors[sum_col(i)];
+}
+
+// Run by the first four warps.
+template <bool kIsDelta>
+DEVICE void copy_chunks(const Scan& p, const ScanHead& head, const Span& span, Stage* stages) {
+  constexpr int kBytes = kIsDelta ? sizeof(Chunk) : offsetof(Chunk, solve);
+  const int first_chunk = Chunks::first(p.input.spans, blockIdx.y);
+  const auto bytes_of = [&](int index) {
+    return reinterpret_cast<const uint8_t*>(&Chunk::of(p, first_chunk + index, blockIdx.x));
+  };
+  pdl_wait_and_launch_dependents();
+#pragma unroll 1
+  for (int index = 0, first = 0; first < span.tokens; ++index, first += kChunkTokens) {
+    Stage& stage = stages[index % 2];
+    load_chunk<kGroupThreads>(p, head, span, first, stage.q, stage.k);
+#pragma unroll
+    for (int start = 0; start < kBytes; start += 16 * kGroupThreads) {
+      if (const int byte = start + 16 * threadIdx.x; byte < kBytes) {
+        cp_async_16(reinterpret_cast<uint8_t*>(&stage.chunk) + byte, bytes_of(index) + byte);
+      }
+    }
+    cp_async_commit();
+    // With two stages, a copy has only one chunk's time. That is too little to go to memory.
+    if (const int token = first + kChunkTokens + threadIdx.x / 2; token < span.tokens) {
+      const bf16* row = row_of<bf16>(p.input.x, span.first_row + token);
+      if (const int col = threadIdx.x % 2 * 64; col < p.key_width) {
+        prefetch_l2(row + head.q_col() + col), prefetch_l2(row + head.k_col() + col);
+      }
+      prefetch_l2(row + head.v_col() + blockIdx.z * kCols);
+      if (128 * threadIdx.x < kBytes) prefetch_l2(bytes_of(index + 1) + 128 * threadIdx.x);
+    }
+    cp_async_wait<0>();
+    change_stages();
+  }
+}
+
+// Run by the last four warps.
+template <bool kIsDelta>
+DEVICE void walk_chunks(const Scan& p, const ScanHead& head, const Span& span, const Stage* stages) {
+  Channels channels(p, head, span);
+  float state[kScanWidth / 2];
+#pragma unroll
+  for (int i = 0; i < kScanWidth / 2; ++i) {
+    state[i] = channels.in_state(i) < 0 ? 0 : head.state(span.before)[channels.in_state(i)];
+  }
+  pdl_wait_and_launch_dependents();
+  channels.fetch(0);
+
+#pragma unroll 1
+  for (int index = 0, first = 0; first < span.tokens; ++index, first += kChunkTokens) {
+    const auto& [q, k, chunk] = stages[index % 2];
+    uint32_t before[kScanWidth / 16][4];
+    to_fragments<bf16>(state, before);
+    change_stages();
+    PerToken u, missing = {}, outs = {};
+    if constexpr (kIsDelta) k.score(missing, before, 0);
+    q.score(outs, before, 0);
+    channels.take(u);
+    channels.fetch(first + kChunkTokens);
+    if constexpr (kIsDelta) {
+      scale_tokens(missing, chunk.recall);
+#pragma unroll
+      for (int i = 0; i < kChunkTokens / 2; ++i) missing[i] = u[i] - missing[i], u[i] = 0;
+      chunk.solve.multiply(u, missing);
+    }
+    scale_tokens(outs, chunk.read);
+    chunk.mix.multiply(outs, u);
+
+    uint32_t written[kChunkTokens / 16][4];
+    scale_tokens(u, chunk.write);
+    to_fragments<bf16>(u, written);
+#pragma unroll
+    for (float& value : state) value *= chunk.decay[0];
+    k.mix(state, written, 0);
+    channels.store(first, outs);
+  }
+  float* after = head.state(span.save(p.input.spans, span.tokens - 1));
+#pragma unroll
+  for (int i = 0; i < kScanWidth / 2; ++i) {
+    if (channels.in_state(i) >= 0) after[channels.in_state(i)] = state[i];
+  }
 }
 
 template <bool kIsDelta>
@@ -84,63 +175,10 @@ __global__ void __launch_bounds__(kThreads) scan_chunks(const __grid_constant__ 
   const Span span(p.input.spans, blockIdx.y);
   if (span.tokens <= p.most_serial_tokens) return pdl_wait();
   const ScanHead head(p, blockIdx.x);
-  Channels channels(p, head, span);
-  float state[kScanWidth / 2];
-#pragma unroll
-  for (int i = 0; i < kScanWidth / 2; ++i) {
-    state[i] = channels.in_state(i) < 0 ? 0 : head.state(span.before)[channels.in_state(i)];
-  }
-  const int first_chunk = Chunks::first(p.input.spans, blockIdx.y);
-  const auto load = [&](int index) {
-    constexpr int kBytes = kIsDelta ? sizeof(Chunk) : offsetof(Chunk, solve);
-    Stage& stage = stages[index % 2];
-    const Chunk& chunk = Chunk::of(p, first_chunk + index, blockIdx.x);
-    load_chunk<kThreads>(p, head, span, index * kChunkTokens, stage.q, stage.k);
-    for (int at = threadIdx.x; at < kBytes / 16; at += kThreads) {
-      cp_async_16(reinterpret_cast<uint4*>(&stage.chunk) + at,
-                  reinterpret_cast<const uint4*>(&chunk) + at);
-    }
-    cp_async_commit();
-  };
-  pdl_wait_and_launch_dependents();
-  load(0);
-  channels.fetch(0);
-
-#pragma unroll 1
-  for (int index = 0, first = 0; first < span.tokens; ++index, first += kChunkTokens) {
-    const auto& [q, k, chunk] = stages[index % 2];
-    cp_async_wait<0>();
-    __syncthreads();
-    if (first + kChunkTokens < span.tokens) load(index + 1);
-
-    uint32_t state_fragments[kScanWidth / 16][4];
-    to_fragments<bf16>(state, state_fragments);
-    PerToken u, missing = {}, outs = {};
-    if constexpr (kIsDelta) k.score(missing, state_fragments, 0);
-    channels.take(u);
-    if constexpr (kIsDelta) {
-      scale_tokens(missing, chunk.recall);
-#pragma unroll
-      for (int i = 0; i < kChunkTokens / 2; ++i) missing[i] = u[i] - missing[i], u[i] = 0;
-      chunk.solve.multiply(u, missing);
-    }
-    q.score(outs, state_fragments, 0);
-    channels.fetch(first + kChunkTokens);
-    scale_tokens(outs, chunk.read);
-    chunk.mix.multiply(outs, u);
-    channels.store(first, outs);
-
-    uint32_t written[kChunkTokens / 16][4];
-    scale_tokens(u, chunk.write);
-    to_fragments<bf16>(u, written);
-#pragma unroll
-    for (float& value : state) value *= chunk.decay[0];
-    k.mix(state, written, 0);
-  }
-  float* after = head.state(span.save(p.input.spans, span.tokens - 1));
-#pragma unroll
-  for (int i = 0; i < kScanWidth / 2; ++i) {
-    if (channels.in_state(i) >= 0) after[channels.in_state(i)] = state[i];
+  if (__shfl_sync(kWholeWarp, threadIdx.x, 0) < kGroupThreads) {
+    copy_chunks<kIsDelta>(p, head, span, stages);
+  } else {
+    walk_chunks<kIsDelta>(p, head, span, stages);
   }
 }
 

@@ -22,35 +22,36 @@ bool is_aligned(const Strided& rows, int count) {
 // Run by one warp. `x` has the group's channels, in aligned runs of `kEach`.
 template <class T, int kEach, class Input>
 DEVICE void normalize_and_gate(const GatedNorm& p, int64_t row, int group, const Input* x) {
+  constexpr int kStride = 32 * kEach;
   const int first_col = group * p.width, own_col = lane_id() * kEach;
   const T* gate = row_of<T>(p.gate, row) + first_col;
-  const auto load = [&](int col, float (&values)[kEach], bool is_gated, float factor) {
-    float gates[kEach];
-    load_vector<kEach>(values, x + col);
-    if (is_gated) load_vector<kEach>(gates, gate + col);
+  // A lane's first run stays in registers, so a narrow group waits for memory only once.
+  float values[kEach], gates[kEach];
+  const auto load = [&](int col) {
+    load_vector<kEach>(values, x + col), load_vector<kEach>(gates, gate + col);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      values[i] *= factor;
-      if (is_gated) values[i] *= gates[i] * sigmoid(gates[i]);
-    }
+    for (float& value : gates) value *= sigmoid(value);
   };
-  if (own_col < p.width) prefetch_l1(gate + own_col);
+  const int last_col = own_col + (p.width - 1) / kStride * kStride;
   const float factor = rms_factor(__frcp_rn(p.width), p.eps, [&](float scale) {
-    float squares = 0, values[kEach];
-    for (int col = own_col; col < p.width; col += 32 * kEach) {
-      load(col, values, p.gates_first, scale);
+    float squares = 0;
+    for (int col = last_col - (last_col < p.width ? 0 : kStride); col >= 0; col -= kStride) {
+      load(col);
 #pragma unroll
-      for (float value : values) squares = fmaf(value, value, squares);
+      for (int i = 0; i < kEach; ++i) {
+        const float value = values[i] * scale * (p.gates_first ? gates[i] : 1);
+        squares = fmaf(value, value, squares);
+      }
     }
     return warp_sum(squares);
   });
   T* out = static_cast<T*>(p.out) + row * p.groups * p.width + first_col;
-  for (int col = own_col; col < p.width; col += 32 * kEach) {
-    float values[kEach], weights[kEach];
+  for (int col = own_col; col < p.width; col += kStride) {
+    float weights[kEach];
     load_vector<kEach>(weights, p.weight + (p.gates_first ? first_col : 0) + col);
-    load(col, values, true, factor);
+    if (col != own_col) load(col);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] *= weights[i];
+    for (int i = 0; i < kEach; ++i) values[i] = values[i] * factor * gates[i] * weights[i];
     store_vector<kEach>(out + col, values);
   }
 }

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "attention/fp8_rows.cuh"
-#include "attention/split_kv.cuh"
+#include "attention/merge.cuh"
 
 template <class T, int kWidth>
 class Fp8Decoder {
@@ -30,7 +30,8 @@ class Fp8Decoder {
 
   // What a warp has found for one head.
   struct Part {
-    float sums[128 * kValueRuns], peak, total;
+    alignas(16) float sums[128 * kValueRuns];
+    float peak, total;
   };
 
   union Shared {
@@ -71,12 +72,25 @@ class Fp8Decoder {
 
   // Takes in the keys from `first_key` on, for the query at `position`.
   DEVICE void attend(Stage& stage, int first_key, int position) {
-    // The scales past the query's own may be anything.
-    const auto scale = [&](int pool, int key) {
-      return first_key + key <= position ? stage.scales[pool][key] : 1;
+    // BF16 has the range to take a row's scale on its score and its weight, and not on each code.
+    constexpr bool kScalesCodes = !std::is_same_v<T, bf16>;
+    using Decoder = RowDecoder<T, kScalesCodes>;
+    const bool hides_some = first_key + kOwnKeys > position || position - first_key >= p_.window;
+    if (hides_some) {
+      // The scales past the query's own may be anything.
+      const int key = lane_id() % kOwnKeys;
+      if (first_key + key > position) stage.scales[lane_id() / kOwnKeys][key] = 1;
+      __syncwarp();
+    }
+    const auto& [key_scales, value_scales] = stage.scales;
+    const auto scale = [&](float (&scores)[kOwnKeys / 2], const uint8_t* scales) {
+#pragma unroll
+      for (int i = 0; i < kOwnKeys / 2 && !kScalesCodes; ++i) {
+        scores[i] *= decode_e8m0(scales[value_key(i / 4 * 2 + i % 2)]);
+      }
     };
     float scores[kOwnKeys / 2] = {};
-    const RowDecoder<T> of_key[2] = {RowDecoder<T>(scale(0, g())), RowDecoder<T>(scale(0, g() + 8))};
+    const Decoder of_key[2] = {Decoder(key_scales[g()]), Decoder(key_scales[g() + 8])};
 #pragma unroll
     for (int run = 0; run < kKeyRuns; ++run) {
       const Chunk codes[2] = {stage.key(g(), 4 * run + t()), stage.key(g() + 8, 4 * run + t())};
@@ -87,14 +101,16 @@ class Fp8Decoder {
                     of_key[i % 2].pair(word, 1));
       }
     }
-    mask_scores(scores, first_key, {position, position}, p_.window);
+    scale(scores, key_scales);
+    if (hides_some) mask_scores(scores, first_key, {position, position}, p_.window);
     softmax_.exponentiate(scores);
     softmax_.rescale(sums_);
+    scale(scores, value_scales);
     uint32_t weights[1][4];
     to_fragments<T>(scores, weights);
 
-    const RowDecoder<T> early(scale(1, value_key(0)), scale(1, value_key(1)));
-    const RowDecoder<T> late(scale(1, value_key(2)), scale(1, value_key(3)));
+    const Decoder early(value_scales[value_key(0)], value_scales[value_key(1)]);
+    const Decoder late(value_scales[value_key(2)], value_scales[value_key(3)]);
 #pragma unroll
     for (int run = 0; run < kValueRuns; ++run) {
       Chunk codes[4];
@@ -138,23 +154,22 @@ template <class T, class Part, int kWarps>
 DEVICE void join_parts(const Attend& p, const SplitWork<kPageTokens>& work,
                        const Part (&parts)[kWarps][kHeadTile]) {
 #pragma unroll 1
-  for (int at = threadIdx.x; at < min(work.heads, kHeadTile) * p.value_width; at += 32 * kWarps) {
+  for (int at = 4 * threadIdx.x; at < min(work.heads, kHeadTile) * p.value_width; at += 128 * kWarps) {
     const int head = at / p.value_width, col = at - head * p.value_width;
-    float peak = kNoScore, total = 0, sum = 0;
-    for (const auto& of_warp : parts) peak = fmaxf(peak, of_warp[head].peak);
-    for (const auto& of_warp : parts) {
-      const float weight = exp2_approx(of_warp[head].peak - peak);
-      total = fmaf(of_warp[head].total, weight, total);
-      sum = fmaf(of_warp[head].sums[col], weight, sum);
+    Partial of_warps[kWarps];
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      const auto& [sums, peak, total] = parts[warp][head];
+      of_warps[warp] = {*reinterpret_cast<const float4*>(sums + col), peak, total};
     }
-    sum *= p.value_scale;
+    const Partial all = merged(of_warps);
     if (work.splits.count == 1) {
-      static_cast<T*>(p.out)[work.first_out(p) * p.value_width + at] =
-          sum / (total + sink_weight(p, work.first_head + head, peak));
+      all.store(static_cast<T*>(p.out) + work.first_out(p) * p.value_width + at,
+                p.value_scale / all.denominator(p, work.first_head + head));
     } else {
-      p.partial_sums[work.first_partial(p) * p.value_width + at] = sum;
+      all.store(p.partial_sums + work.first_partial(p) * p.value_width + at, p.value_scale);
       auto* totals = reinterpret_cast<float2*>(p.partial_totals) + work.first_partial(p);
-      if (col == 0) totals[head] = {peak, total};
+      if (col == 0) totals[head] = {all.peak, all.total};
     }
   }
 }

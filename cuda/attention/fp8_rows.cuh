@@ -26,8 +26,8 @@ DEVICE uint32_t row_scale(uint32_t largest_bits) {
   return largest_bits >= 0x7f800000 ? kE8M0Nan : max(int(largest_bits + 0x1fffff >> 23) - 8, 1);
 }
 
-// Turns pairs of a row's codes into `T`, exactly.
-template <class T>
+// Turns pairs of a row's codes into `T`, exactly. Without `kScales` it leaves out the row's scale.
+template <class T, bool kScales = true>
 class RowDecoder {
  public:
   DEVICE explicit RowDecoder(uint8_t scale) : RowDecoder(scale, scale) {}
@@ -53,7 +53,8 @@ class RowDecoder {
     Pair values = bit_cast<Pair>(kIsBf16 ? extended << 4 & 0x87f087f0 : extended << 7 & 0xbf80bf80);
     // BF16's bias is 120 above E4M3's, which is too much to put into the factor.
     if constexpr (kIsBf16) values = __hmul2(values, bit_cast<Pair>(0x7b807b80));
-    return bit_cast<uint32_t>(__hmul2(values, factor_));
+    static_assert(kScales || kIsBf16);
+    return bit_cast<uint32_t>(kScales ? __hmul2(values, factor_) : values);
   }
 
   static constexpr bool kIsBf16 = std::is_same_v<T, bf16>;

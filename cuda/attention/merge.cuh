@@ -11,6 +11,16 @@ struct Partial {
   float peak, total;
 
   static DEVICE Partial of_no_keys() { return {{}, kNoScore, 0}; }
+
+  DEVICE float denominator(const Attend& p, int head) const {
+    return total + sink_weight(p, head, peak);
+  }
+
+  template <class T>
+  DEVICE void store(T* to, float factor) const {
+    const float values[4] = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
+    store_vector<4>(to, values);
+  }
 };
 
 // Rescales `parts` to their common peak, and adds them up.
@@ -89,10 +99,7 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
     merge_over_warp();
   }
   if (reader > 0 || col >= p.value_width) return;
-  const float factor = 1 / (own.total + sink_weight(p, head, own.peak));
-  const float out[4] = {own.sums.x * factor, own.sums.y * factor, own.sums.z * factor,
-                        own.sums.w * factor};
-  store_vector<4>(static_cast<T*>(p.out) + out_row * p.value_width + col, out);
+  own.store(static_cast<T*>(p.out) + out_row * p.value_width + col, 1 / own.denominator(p, head));
 }
 
 template <class T, int kKeys>

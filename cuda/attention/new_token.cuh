@@ -20,7 +20,7 @@ class NewToken {
  public:
   struct Shared {
     alignas(16) T key_and_value[2][kWidth];
-    alignas(16) float2 turns[kWidth / 2];
+    alignas(16) float2 turns[turn_index(kWidth / 2)];
   };
 
   // Reads only constants. The block must synchronize before `finish`.

@@ -57,6 +57,10 @@ class SourceHead {
   float factor_ = 1;
 };
 
+// Where a pair's turn lies in shared memory. Lanes read runs of eight, which the gaps spread over
+// all banks.
+__host__ DEVICE constexpr int turn_index(int pair) { return pair + pair / 8 * 2; }
+
 DEVICE float turned(float value, float partner, float2 turn) {
   return fmaf(value, turn.x, partner * turn.y);
 }
@@ -68,7 +72,8 @@ DEVICE void rotate(const RopeAndCache& p, const SourceHead<T, kEach>& head, cons
   float partners[kEach];
   if constexpr (kEach > 1) {
     if (p.interleaved) {
-      const auto own = *reinterpret_cast<const Vector<float2, kEach / 2>*>(turns + col / 2);
+      const auto own =
+          *reinterpret_cast<const Vector<float2, kEach / 2>*>(turns + turn_index(col / 2));
 #pragma unroll
       for (int i = 0; i < kEach; ++i) partners[i] = i % 2 ? values[i - 1] : -values[i + 1];
 #pragma unroll
@@ -79,7 +84,8 @@ DEVICE void rotate(const RopeAndCache& p, const SourceHead<T, kEach>& head, cons
   const bool is_second = p.interleaved ? col % 2 : col >= p.pairs;
   const int distance = p.interleaved ? 1 : p.pairs, first = col - is_second * distance;
   head.load(is_second ? first : col + distance, partners);
-  const auto own = *reinterpret_cast<const Vector<float2, kEach>*>(turns + (first >> p.interleaved));
+  const auto own =
+      *reinterpret_cast<const Vector<float2, kEach>*>(turns + turn_index(first >> p.interleaved));
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     values[i] = turned(values[i], is_second ? partners[i] : -partners[i], own.values[i]);
@@ -107,7 +113,7 @@ class TokenRope {
     for (int pair = threadIdx.x; pair < p.pairs; pair += blockDim.x) {
       float sine, cosine;
       sincosf(float(query.position) * __ldg(p.frequencies + pair), &sine, &cosine);
-      turns[pair] = {cosine * p.amplitude, sine * p.amplitude};
+      turns[turn_index(pair)] = {cosine * p.amplitude, sine * p.amplitude};
     }
   }
 

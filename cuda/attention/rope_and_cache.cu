@@ -59,7 +59,7 @@ extern "C" cudaError_t fp8_rope_and_cache(const RopeAndCache* p, const Queue* qu
   for (int i = 0; i < p->copy_count; ++i) heads += p->copies[i].heads;
   const int blocks_a_token = p->query_count < kManyTokens ? ceil_div(heads, kHeadsInBlock) : 1;
   const LaunchShape shape{dim3(p->query_count, blocks_a_token), kThreads,
-                          p->pairs * sizeof(float2)};
+                          turn_index(p->pairs) * sizeof(float2)};
   return with_any_float_type(p->dtype, [&](auto tag) {
     using T = decltype(tag);
     return p->is_vectorized ? launch<rope_and_cache<T, 8>>(shape, *queue, *p, heads)

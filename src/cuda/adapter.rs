@@ -6,12 +6,8 @@ use super::ffi::Launcher;
 use super::problem::GemmKernel;
 use super::weights::WIDEST_TILE;
 use crate::format::FusedActivation;
-use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::DriverError;
-use candle_core::cuda::cudarc::driver::sys::CUresult;
 use candle_core::{CudaDevice, CudaStorage, D, DType, Device, Result, Tensor};
 use std::ops::Range;
-use std::time::Duration;
 
 /// In one launch every block repeats the first product for its token, so more would be slow.
 const MOST_TOKENS_IN_ONE_LAUNCH: usize = 2;
@@ -197,19 +193,4 @@ pub(crate) fn activate(
         // SAFETY: `x` is contiguous, and `out` was sized for its rows.
         unsafe { call.launch(abi::fp8_activate, &args) }
     })
-}
-
-pub(crate) fn await_all_streams(device: &CudaDevice) -> Result<()> {
-    const MOST_TRIES: usize = 1000;
-    let context = device.cuda_stream().context().clone();
-    // The driver refuses while another thread captures a graph, which takes milliseconds.
-    for _ in 1..MOST_TRIES {
-        match context.synchronize() {
-            Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)) => {
-                std::thread::sleep(Duration::from_millis(1))
-            }
-            outcome => return outcome.w(),
-        }
-    }
-    context.synchronize().w()
 }

@@ -50,8 +50,9 @@ impl Gemm<'_> {
             _ => steps * together,
         };
         // Blocks that could each have an SM do not always get one, unless the GEMM before them still
-        // holds half of each.
-        let may_crowd = self.shares_sms() && tuning.low_latency && !self.kernel.is_mma();
+        // holds half of each. Larger clusters do not even then.
+        let may_crowd =
+            self.shares_sms() && (tuning.low_latency || split > 2) && !self.kernel.is_mma();
         let crowding = match may_crowd && together == 1 {
             true => {
                 0.77 * (blocks as f32 / chip.sms as f32).powi(3) + if split > 2 { 0.28 } else { 0. }

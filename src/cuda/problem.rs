@@ -110,7 +110,7 @@ impl ProblemShape {
 }
 
 /// The token side of a tile. Products that share a list of tiles share this.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Tiling {
     pub tokens: usize,
     pub paired: bool,
@@ -145,7 +145,7 @@ pub(super) struct Partition {
 }
 
 /// What a caller asks of one GEMM's partition.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Limits {
     /// The tile is 256 weight rows wide, so that it holds whole groups of the next GEMM's input.
     pub wide: bool,

@@ -6,14 +6,15 @@ use super::choice::{Chooser, Gemm};
 use super::ffi::Launcher;
 use super::fold::Fold;
 use super::matvec::{Matvec, Work};
-use super::problem::{Fp8Tokens, GemmKernel, Limits, ProblemShape, Tiling};
+use super::memo::Memo;
+use super::problem::{Fp8Tokens, GemmKernel, Limits, Partition, ProblemShape, Tiling};
 use super::tokens::InputQuantizer;
 use super::weights::{Part, WIDEST_TILE, Weights};
 use crate::format::{Format, InputRounding};
 use crate::tensor::Operand;
 use crate::variant::Tuning;
 use candle_core::{CudaDevice, DType, Device, Result, Tensor};
-use std::sync::{Mutex, Once, PoisonError};
+use std::sync::Once;
 
 /// Up to this many K tiles the error of the FP8 tensor cores' own sum stays near that of BF16.
 const MOST_UNPROMOTED_K_TILES: i32 = 64;
@@ -25,6 +26,7 @@ pub(super) struct Product {
     pub fold: Option<Fold>,
     /// F32, with each group padded to whole panels.
     pub bias: Option<Tensor>,
+    pub last_partition: LastPartition,
 }
 
 /// The rows of one or more GEMMs, cut into tiles.
@@ -38,11 +40,9 @@ pub(super) struct Tiles {
     written_at: usize,
 }
 
-/// A layer's last choice of kernels, with all that it depended on. To choose takes longer than to launch.
-#[derive(Debug, Default)]
-pub(super) struct LastChoice<const N: usize>(Mutex<Option<(ChoiceKey<N>, Choice<N>)>>);
-type ChoiceKey<const N: usize> = (ProblemShape, Tuning, [Fp8Tokens; N]);
-type Choice<const N: usize> = ([GemmKernel; N], Tiling);
+pub(super) type LastChoice<const N: usize> =
+    Memo<(ProblemShape, Tuning, [Fp8Tokens; N]), ([GemmKernel; N], Tiling)>;
+type LastPartition = Memo<(ProblemShape, Tuning, GemmKernel, Tiling, usize, Limits), Partition>;
 
 impl Tiles {
     pub fn new<const N: usize>(
@@ -53,9 +53,7 @@ impl Tiles {
     ) -> ([GemmKernel; N], Self) {
         let chooser = Chooser { chip: call.chip, tuning: call.tuning, shape };
         let key = (shape, call.tuning, products.map(|(_, fp8)| fp8));
-        let mut last = last.0.lock().unwrap_or_else(PoisonError::into_inner);
-        last.take_if(|(other, _)| *other != key);
-        let (_, (kernels, tiling)) = *last.get_or_insert_with(|| (key, chooser.kernels(products)));
+        let (kernels, tiling) = last.get(key, || chooser.kernels(products));
         (kernels, Self { chooser, tiling, list: 0, count: 0, written_at: 0 })
     }
 
@@ -144,7 +142,13 @@ impl Product {
             bias.pad_with_zeros(0, 0, WIDEST_TILE)?.to_device(&Device::Cuda(device.clone()))
         };
         let (quantizer, bias) = (InputQuantizer::new(rounding, groups, device)?, bias.map(padded));
-        Ok(Self { weights, quantizer, fold, bias: bias.transpose()? })
+        Ok(Self {
+            weights,
+            quantizer,
+            fold,
+            bias: bias.transpose()?,
+            last_partition: Memo::default(),
+        })
     }
 
     pub fn weight_bytes(&self) -> usize {
@@ -174,7 +178,13 @@ impl Product {
             return quantize.launch(call);
         }
         let gemm = tiles.gemm(kernel, self.weights.tiles(), 1, Limits::default());
-        quantize.prefetching(gemm.prefetch()).launch(call)
+        quantize.prefetching(gemm.prefetch(self.partition(&gemm))).launch(call)
+    }
+
+    fn partition(&self, gemm: &Gemm) -> Partition {
+        let Gemm { chooser, kernel, tiling, terms, limits, .. } = *gemm;
+        let key = (chooser.shape, chooser.tuning, kernel, tiling, terms, limits);
+        self.last_partition.get(key, || gemm.best().0)
     }
 
     pub fn with_bias(&self, call: &mut Call, out: abi::Output) -> Result<abi::Output> {
@@ -214,9 +224,11 @@ impl Product {
         let may_truncate =
             self.quantizer.allows_fp8_error() && weights.k_tiles <= MOST_UNPROMOTED_K_TILES;
         let is_consecutive = tokens.source_row == 0 && !tiles.chooser.shape.is_masked;
-        let (schedule, stream_k) =
-            tiles.gemm(kernel, &weights, tokens.terms as usize, limits).schedule();
-        let stream_k = stream_k.map(|shares| shares.args(call, &schedule)).unwrap_or_default();
+        let gemm = tiles.gemm(kernel, &weights, tokens.terms as usize, limits);
+        let partition = self.partition(&gemm);
+        let schedule = gemm.schedule(partition);
+        let stream_k =
+            partition.stream_k.map(|shares| shares.args(call, &schedule)).unwrap_or_default();
         let schedule = abi::Schedule {
             tiles: tiles.list,
             tile_count: tiles.count,

@@ -12,15 +12,14 @@ const SWIZZLE_ROWS: usize = 2048;
 const PREFETCH_BYTES: usize = 18 << 20;
 
 impl Gemm<'_> {
-    pub fn schedule(&self) -> (Schedule, Option<Shares>) {
+    pub fn schedule(
+        &self,
+        partition @ Partition { width, split, stream_k }: Partition,
+    ) -> Schedule {
         if self.kernel == GemmKernel::Gemv {
-            return (
-                super::gemv::schedule(self.chooser, self.tiling, self.weights, self.terms),
-                None,
-            );
+            return super::gemv::schedule(self.chooser, self.tiling, self.weights, self.terms);
         }
         let Chooser { chip, shape, tuning } = self.chooser;
-        let partition @ Partition { width, split, stream_k } = self.best().0;
         let blocks = self.blocks(partition);
         let k_tiles = match stream_k {
             Some(Shares { first_tile: 0, share, .. }) => share,
@@ -30,7 +29,7 @@ impl Gemm<'_> {
         let spare_bytes = if self.kernel == GemmKernel::A8 && width == 128 { 8 * 1024 } else { 0 };
         // Staging takes room from the ring, and pays if a next tile can start while stores drain.
         let has_more_tiles = self.tiles(width) > self.workers();
-        let schedule = Schedule {
+        Schedule {
             blocks: blocks as i32,
             split: split as i32,
             paired: self.tiling.paired.into(),
@@ -46,18 +45,16 @@ impl Gemm<'_> {
                 _ => 0,
             },
             ..self.tiled(width)
-        };
-        (schedule, stream_k)
+        }
     }
 
     /// The weights that a dense FP8 GEMM reads first. They are empty if it reads its weights more
     /// than once, since memory is then not what it waits for.
-    pub fn prefetch(&self) -> WeightPrefetch {
+    pub fn prefetch(&self, Partition { split, stream_k, .. }: Partition) -> WeightPrefetch {
         let Weights { codes, panels, k_tiles, .. } = *self.weights;
         if !self.is_one_tile() {
             return WeightPrefetch { codes, ..WeightPrefetch::default() };
         }
-        let Partition { split, stream_k, .. } = self.best().0;
         let streamed = stream_k.filter(|shares| shares.first_tile == 0);
         let parts = streamed.map_or(split, |shares| shares.tile_stride / shares.share) as i32;
         let tiles = (PREFETCH_BYTES / FP8_TILE_BYTES) as i32;

@@ -55,7 +55,9 @@ fn gemm(
     let ([kernel], tiling) = chooser.kernels([(weights, fp8)]);
     let terms = if kernel.takes_fp8() { 1 } else { terms };
     let limits = Limits { wide: limits.wide && kernel == GemmKernel::A8, ..limits };
-    let (schedule, shares) = Gemm { chooser, kernel, tiling, weights, terms, limits }.schedule();
+    let gemm = Gemm { chooser, kernel, tiling, weights, terms, limits };
+    let (partition, _) = gemm.best();
+    let (schedule, shares) = (gemm.schedule(partition), partition.stream_k);
     let share = shares.map_or(0, |shares| shares.share as i32);
     let args = abi::Gemm {
         weights: *weights,

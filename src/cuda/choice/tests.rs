@@ -7,7 +7,8 @@ fn schedule(shape: ProblemShape, format: TileFormat, panels: i32, limits: Limits
     let chooser = Chooser { chip: Chip::H100, tuning, shape };
     let ([kernel], tiling) = chooser.kernels([(&weights, Fp8Tokens::IfFaster)]);
     let weights = &weights;
-    Gemm { chooser: &chooser, kernel, tiling, weights, terms: 1, limits }.schedule().0
+    let gemm = Gemm { chooser: &chooser, kernel, tiling, weights, terms: 1, limits };
+    gemm.schedule(gemm.best().0)
 }
 
 fn shapes() -> impl Iterator<Item = (usize, TileFormat, i32)> {
@@ -87,5 +88,13 @@ fn a_gemm_after_a_gemm_leaves_half_of_each_sm_to_the_next() {
     {
         let found = schedule(ProblemShape::dense(16), format, panels, Limits::default());
         assert!((96..=Chip::H100.sms).contains(&(found.blocks as usize)), "{found:?}");
+    }
+}
+
+#[test]
+fn large_clusters_of_half_blocks_are_avoided() {
+    for (format, panels) in [(TileFormat::Nvfp4, 64), (TileFormat::Fp8Block, 80)] {
+        let found = schedule(ProblemShape::dense(4), format, panels, Limits::default());
+        assert!(found.split <= 2 || found.blocks as usize > Chip::H100.sms, "{found:?}");
     }
 }

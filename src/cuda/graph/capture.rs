@@ -12,6 +12,31 @@ use candle_core::{CudaDevice, DType, Result, Shape, Tensor, bail};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::ptr::null_mut;
+use std::sync::{PoisonError, RwLock};
+use std::time::Duration;
+
+/// A wait for the whole device would break every open capture, so it takes this for writing.
+static CAPTURES: RwLock<()> = RwLock::new(());
+
+/// Waits for the work of all threads.
+pub(crate) fn await_all_streams(device: &CudaDevice) -> Result<()> {
+    const MOST_TRIES: usize = 1000;
+    let stream = device.cuda_stream();
+    if launches::is_open(&stream) {
+        bail!("it changes adapters, which waits for the device")
+    }
+    let _no_capture = CAPTURES.write().unwrap_or_else(PoisonError::into_inner);
+    // The driver refuses while the program has a capture of its own open, which takes milliseconds.
+    for _ in 1..MOST_TRIES {
+        match stream.context().synchronize() {
+            Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)) => {
+                std::thread::sleep(Duration::from_millis(1))
+            }
+            outcome => return outcome.w(),
+        }
+    }
+    stream.context().synchronize().w()
+}
 
 /// A capture would swallow what other threads queue on its stream, and cannot wait for cudarc's
 /// events. Turning those off is how a program says that it has the stream to itself.
@@ -42,6 +67,7 @@ impl Capture {
         body: &dyn Fn() -> Result<Tensor>,
     ) -> std::result::Result<Self, Unrecorded> {
         let stream = device.cuda_stream();
+        let _capturing = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
         let open = OpenCapture::begin(&stream)?;
         let result = body().and_then(|result| {
             Ok((Call::new(&stream)?.read(&result)?, result.dtype(), result.shape().clone()))

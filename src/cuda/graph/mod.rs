@@ -14,6 +14,7 @@ mod launches;
 mod node;
 mod relocation;
 
+pub(crate) use capture::await_all_streams;
 pub(super) use launches::{Prologue, note_fusion, note_own_launches, offer, offered};
 
 use super::abi::Pointer;

@@ -132,6 +132,7 @@ impl HostExperts {
                 ..own.tiles
             };
             Ok(Product {
+                last_partition: Default::default(),
                 weights: Weights::borrowed(tiles, own.cols),
                 quantizer: InputQuantizer::new(own.rounding.clone(), experts, device)?,
                 fold: None,

@@ -1,6 +1,6 @@
 //! The one way to make a CUDA graph, for a model's steps and for any other function.
 
-use super::revision::Revisions;
+use super::revision::{Revisions, awaiting_cpu_experts};
 use crate::variant::Tuning;
 use candle_core::{Device, Result, Tensor};
 use std::fmt;
@@ -49,11 +49,13 @@ impl<'a> Graph<'a> {
     /// Does the function's work once, and returns its result. The first run also records the graph,
     /// by calling the function twice more with nothing running on the device.
     pub fn run(&mut self) -> Result<Tensor> {
-        if let Some(result) = self.recording.replay()? {
-            return Ok(result);
-        }
-        // SAFETY: `self` holds the function, and so all that it uses.
-        unsafe { self.recording.record(&self.device, &mut self.memory, &self.function) }
+        awaiting_cpu_experts(|| match self.recording.replay()? {
+            Some(result) => Ok(result),
+            // SAFETY: `self` holds the function, and so all that it uses.
+            None => unsafe {
+                self.recording.record(&self.device, &mut self.memory, &self.function)
+            },
+        })
     }
 
     /// Whether the next run is a replay.
@@ -129,6 +131,7 @@ impl Recording {
         let launch = || {
             #[cfg(feature = "cuda")]
             if let Some(graph) = self.graphs.iter_mut().find(|graph| graph.suits_this_thread()) {
+                self.revisions.offloads.values().for_each(super::revision::note_offload);
                 let turns = self.revisions.offloads.values().map(|offload| offload.turn());
                 let _turns = turns.collect::<Result<Vec<_>>>()?;
                 let (storage, shape) = graph.launch()?;

@@ -59,7 +59,7 @@ pub(crate) use quantize::{largest_magnitude, quantize_for_magnitude};
 pub use quantize::{masked_quantize, masked_silu_mul_quantize, quantize, quantize_with_scale};
 pub use recurrent::{Recurrent, Scan, ScanInput, ShortConv};
 pub(crate) use recurrent::{Spans, StatePool, Written};
-pub(crate) use revision::Revision;
+pub(crate) use revision::{Revision, awaiting_cpu_experts};
 pub use route::route;
 pub use sample::sample;
 pub(crate) use sample::{read_sampled, sample_rows, write_draws};

@@ -1,5 +1,6 @@
 //! Tells a graph that tensors which it reads have been replaced, and whose turn it must wait for.
 
+use candle_core::Result;
 use std::cell::RefCell;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 #[cfg(feature = "cuda")]
@@ -50,6 +51,15 @@ pub(super) fn note_offload(offload: &Arc<cuda::Offload>) {
     });
 }
 
+/// Calls `queue`. Where the CPU computes experts for that work, it waits, so that a failure is an error.
+pub(crate) fn awaiting_cpu_experts<T>(queue: impl FnOnce() -> Result<T>) -> Result<T> {
+    let mut used = Revisions::default();
+    let result = used.collect(queue)?;
+    #[cfg(feature = "cuda")]
+    used.offloads.values().try_for_each(|offload| offload.await_cpu())?;
+    Ok(result)
+}
+
 /// The revisions that a graph was recorded with.
 #[derive(Debug, Default)]
 pub(super) struct Revisions {
@@ -61,11 +71,12 @@ pub(super) struct Revisions {
 
 impl Revisions {
     /// Calls `record`, and adds what it notes.
-    #[cfg(any(test, feature = "cuda"))]
     pub(super) fn collect<T>(&mut self, record: impl FnOnce() -> T) -> T {
         let outer = NOTED.replace(Some(std::mem::take(self)));
         let result = record();
         *self = NOTED.replace(outer).unwrap_or_default();
+        #[cfg(feature = "cuda")]
+        self.offloads.values().for_each(note_offload);
         result
     }
 

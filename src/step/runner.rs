@@ -155,7 +155,10 @@ impl Runner {
                 transaction.keep_drafts(&drafts(inputs, &pieces))?;
             }
             let (pass, layout) = Pass::new(&transaction, inputs, &pieces, kind)?;
-            let rows = self.run(transaction.store, inputs, &pass, layout, options)?;
+            let run = || self.run(transaction.store, inputs, &pass, layout, options);
+            // Tokens are checked as they reach the host, and the next step may start before that.
+            let is_drawn = matches!(output, Output::Greedy | Output::Sampled);
+            let rows = if is_drawn { run() } else { ops::awaiting_cpu_experts(run) }?;
             if has_drafts && !self.saves_drafts {
                 transaction.drop_drafts()?;
             }

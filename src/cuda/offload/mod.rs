@@ -187,6 +187,15 @@ impl Offload {
         service.map_or(Ok(()), Service::wake).map(|()| turn)
     }
 
+    /// Waits for the work so far if the CPU may have a share in it, and fails if the CPU has.
+    pub fn await_cpu(&self) -> Result<()> {
+        if self.lock().cache.as_ref().is_some_and(|cache| cache.service.is_some()) {
+            self.device.cuda_stream().synchronize().w()?;
+            self.turn()?;
+        }
+        Ok(())
+    }
+
     /// A turn in which the GPU has done all earlier work, so that the cache may be dropped.
     fn idle_turn(&self) -> Result<Turn<'_>> {
         let turn = self.any_turn()?;

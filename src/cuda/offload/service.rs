@@ -72,8 +72,8 @@ impl Service {
         self.thread.iter().for_each(|thread| thread.thread().unpark());
         if self.shared.word(offset_of!(Mailbox, has_failed)).load(Ordering::Relaxed) != 0 {
             bail!(
-                "the CPU failed to compute an expert, or did not answer for ten seconds, and the \
-                 outputs since are NaN; `Offload::set_budget` starts it anew"
+                "the CPU failed to compute an expert, or did not answer for ten seconds; \
+                 `Offload::set_budget` starts it anew"
             )
         }
         Ok(())

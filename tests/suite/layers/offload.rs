@@ -316,6 +316,35 @@ mod cuda {
         Ok(())
     }
 
+    #[cfg(unix)]
+    #[test]
+    #[ignore = "stops its process for eleven seconds"]
+    fn alone_a_cpu_that_stops_fails_the_call() -> Result<()> {
+        let (stack, device) = (Stack::usual()?, Device::new_cuda(0)?);
+        let (([_, offloaded], offload), x) = (stack.both(&device)?, stack.tokens(1, 0, &device)?);
+        let budget = least_budget(&offload)?;
+        offload.set_cpu_share(1.)?;
+        offload.set_budget(budget)?;
+        // So long that the process stops while the GPU still has requests to make.
+        let repeat = || (0..500).try_fold(x.clone(), |_, _| outputs(&offloaded, &x));
+        let mut graph = Graph::new(&device, repeat);
+        let expected = graph.run()?;
+        let script = "sleep 0.2; kill -STOP $PPID; sleep 11; kill -CONT $PPID";
+        let mut stopper = std::process::Command::new("sh").args(["-c", script]).spawn()?;
+        let error = loop {
+            let has_ended = stopper.try_wait()?.is_some();
+            match graph.run() {
+                Ok(found) => ensure_same(&found, &expected, "before the stop")?,
+                Err(error) => break error,
+            }
+            ensure!(!has_ended, "no call failed");
+        };
+        stopper.wait()?;
+        ensure!(error.to_string().contains("did not answer"), "{error}");
+        offload.set_budget(budget)?;
+        ensure_same(&graph.run()?, &expected, "after a new start")
+    }
+
     #[test]
     #[ignore = "waits for the whole device, so nothing else may run"]
     fn alone_a_capture_that_takes_no_turns_is_refused() -> Result<()> {

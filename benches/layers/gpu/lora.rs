@@ -13,6 +13,8 @@ use std::collections::HashMap;
 const RANK: usize = 32;
 /// Enough that L2 never holds the next one.
 const COPIES: usize = 6;
+/// Of timings with and without the adapter. The one with the median ratio is reported.
+const PAIRS: usize = 11;
 const NAME: &str = "measured";
 
 pub fn run(args: &Args, device: &Device, report: &mut Report) -> Result<()> {
@@ -78,14 +80,17 @@ impl Adapted {
             expected: rows.into_iter().zip(expected.to_vec2()?).collect(),
             floor_us: 0.,
         };
-        // The two take turns, since a chip slows down as it nears its power limit.
-        let mut best = [f64::INFINITY; 2];
-        for strength in [0, 1, 0, 1, 0, 1] {
-            self.adapters.set_strength(NAME, strength as f64)?;
-            best[strength] =
-                best[strength].min(timer::device_micros(device, case.round, &case.call)?);
+        // A chip slows down as it nears its power limit. So the two take turns, in either order.
+        let mut pairs = [[0.; 2]; PAIRS];
+        for (index, pair) in pairs.iter_mut().enumerate() {
+            for strength in [1 - index % 2, index % 2] {
+                self.adapters.set_strength(NAME, strength as f64)?;
+                pair[strength] = timer::device_micros(device, case.round, &case.call)?;
+            }
         }
-        let ([base_us, us], error) = (best, case.check(self.scheme.tolerance())?);
+        pairs.sort_by(|a, b| (a[1] / a[0]).total_cmp(&(b[1] / b[0])));
+        self.adapters.set_strength(NAME, 1.)?;
+        let ([base_us, us], error) = (pairs[PAIRS / 2], case.check(self.scheme.tolerance())?);
         Ok(vec![("us", us), ("base_us", base_us), ("ratio", us / base_us), ("error", error)])
     }
 }

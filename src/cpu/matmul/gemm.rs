@@ -17,7 +17,7 @@ use super::output::Output;
 use super::tile::{Sums, TILE_PANELS, WeightTile};
 use crate::cpu::float::ROUNDING_MAGIC;
 use crate::cpu::scratch::Buffers;
-use crate::cpu::simd::{LANES, Lanes, Line, Simd};
+use crate::cpu::simd::{LANES, Lanes, Line, Simd, prefetch_l2};
 use bytemuck::{cast, cast_slice_mut, from_bytes_mut};
 use std::ops::Range;
 
@@ -144,6 +144,12 @@ fn decode<const PER_WORD: usize>(
     if let Some(norms) = weights.norms.filter(|_| PER_WORD > 1) {
         let norms = &norms.relative[first..first + TILE_K];
         with_simd!(kernel, |_| divide_by_norms(rebias, norms, &mut multipliers));
+    }
+    // Scales lie apart from the codes. Each K tile fetches its share of the next weight tile's.
+    let scale_lines = layout.scale_lines();
+    let share = scale_lines.div_ceil(layout.packed_cols().div_ceil(TILE_K)) * TILE_PANELS;
+    for line in k_tile * share..(k_tile * share + share).min(TILE_PANELS * scale_lines) {
+        prefetch_l2(weights.panels[0].row_scales, TILE_PANELS * scale_lines + line);
     }
     let outs = lines.chunks_exact_mut(TILE_K / PER_WORD).zip(scales);
     for (p, (lines, scales)) in outs.enumerate().take(weights.len) {

@@ -14,9 +14,16 @@ use std::array::{from_fn, from_ref};
 use std::ops::Range;
 
 /// The prefetch distance in cache lines. The hardware prefetcher stops at each page boundary.
-pub(super) const PREFETCH_LINES: usize = 24;
+pub(super) const PREFETCH_LINES: usize = 32;
 
 const _: () = assert!(TILE_PANELS == 4, "the unrolled loops list the panels");
+
+/// Fetches the lines that no earlier line's prefetch has covered.
+pub(super) fn start_streams(weights: &WeightTile) {
+    for line in 0..PREFETCH_LINES {
+        weights.panels.iter().for_each(|panel| prefetch(panel.codes.as_ptr(), line));
+    }
+}
 
 /// Fills `sums` for up to [`GEMV_TOKENS`] tokens from `first`.
 pub(super) fn multiply(

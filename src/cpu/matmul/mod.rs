@@ -93,7 +93,8 @@ impl Matmul<'_> {
         cycles: usize,
     ) {
         let panels = self.weights.layout.panels();
-        let tasks = guided_schedule(groups.iter().map(|group| (group, 1)), panels);
+        // Each task begins by waiting for memory, so there are as few as will finish evenly.
+        let tasks = guided_schedule(groups.iter().map(|group| (group, 1)), panels, 1);
         threads::for_each(tasks.into_iter(), cycles, |(group, panels)| {
             // A tile takes a panel from each quarter of the task: memory serves four sequential
             // streams faster than one.
@@ -106,6 +107,9 @@ impl Matmul<'_> {
                     group.matrix,
                     (first..panels.end).step_by(stride),
                 );
+                if first == panels.start {
+                    gemv::start_streams(&weights);
+                }
                 self.prefetch_biases(&weights, group);
                 let algorithm = algorithm.for_matrix(self.kernel, weights.norms);
                 for token in group.tokens.clone().step_by(GEMV_TOKENS) {
@@ -143,7 +147,7 @@ impl Matmul<'_> {
             blocks.extend(split_evenly(0..tiles.len(), most).map(|block| (group, &tiles[block])));
         }
         blocks.sort_by_key(|(_, tiles)| std::cmp::Reverse(tiles.len()));
-        let tasks = guided_schedule(blocks.iter().map(|block| (block, block.1.len())), panels);
+        let tasks = guided_schedule(blocks.iter().map(|block| (block, block.1.len())), panels, 2);
         threads::for_each(tasks.into_iter(), cycles, |(&(group, tiles), panels)| {
             let mut sums =
                 Scratch::new(tiles.iter().map(Range::len).sum::<usize>() * TILE_PANELS * LANES);
@@ -218,18 +222,20 @@ impl Matmul<'_> {
 
 /// Guided scheduling: cuts the panels of each `(item, cost of a panel)` into runs of whole tiles.
 ///
-/// Runs shrink as the work runs out. Long ones read weights in order and keep an item's tokens in
-/// the caches of few cores, and short ones make for an even finish.
+/// A run is so long that what is left would make `runs_a_thread` of them for each thread. Long ones
+/// read weights in order and keep an item's tokens in the caches of few cores, and the short last
+/// ones make for an even finish.
 fn guided_schedule<T: Copy>(
     items: impl Iterator<Item = (T, usize)> + Clone,
     panels: usize,
+    runs_a_thread: usize,
 ) -> Vec<(T, Range<usize>)> {
     let mut left: usize = items.clone().map(|(_, cost)| cost * panels).sum();
     let mut runs = Vec::new();
     for (item, cost) in items {
         let mut first = 0;
         while first < panels {
-            let share = left.div_ceil(2 * threads::count() * cost);
+            let share = left.div_ceil(runs_a_thread * threads::count() * cost);
             let len = share.next_multiple_of(TILE_PANELS).min(panels - first);
             runs.push((item, first..first + len));
             (first, left) = (first + len, left - len * cost);

@@ -156,7 +156,11 @@ impl Gemm<'_> {
     fn memory_cycles(&self) -> f32 {
         let Chooser { chip, shape, .. } = self.chooser;
         let bytes = self.weights.tiles_per_group() * self.weights.format.tile_bytes();
-        shape.busy_groups() * bytes as f32 / chip.bytes_per_cycle
+        // An expert's short second tile falls out of step with its first, so L2 cannot serve it.
+        let rows = self.tiling.rows();
+        let overflows = shape.is_routed() && (9 * rows / 8..=2 * rows).contains(&shape.busy_rows);
+        let reads = if overflows { shape.usual_tiles(rows) as f32 } else { shape.busy_groups() };
+        reads * bytes as f32 / chip.bytes_per_cycle
     }
 
     /// Blocks that are not persistent start cold, once the first ones have ended.

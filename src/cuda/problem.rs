@@ -75,11 +75,14 @@ impl ProblemShape {
         Self { groups, rows, group_rows: tokens, busy_rows, is_masked: false, is_dense: false }
     }
 
+    pub fn is_routed(&self) -> bool {
+        !(self.is_dense || self.is_masked)
+    }
+
     /// The groups that are expected to have any rows.
     pub fn busy_groups(&self) -> f32 {
         let groups = self.groups as f32;
-        let is_routed = !(self.is_dense || self.is_masked) && self.group_rows > 1;
-        let idle = if is_routed {
+        let idle = if self.is_routed() && self.group_rows > 1 {
             (1. - self.rows as f32 / (groups * self.group_rows as f32))
                 .max(0.)
                 .powi(self.group_rows as i32)
@@ -92,10 +95,10 @@ impl ProblemShape {
     /// The tiles that the rows are expected to take. A long group's last tile is half full.
     pub fn usual_tiles(&self, tile_rows: usize) -> usize {
         let (groups, most) = (self.busy_groups(), self.tiles(tile_rows));
-        match self.is_dense || self.is_masked {
-            true => most,
-            false if self.busy_rows <= tile_rows => groups.round() as usize,
-            false => most
+        match self.is_routed() {
+            false => most,
+            true if self.busy_rows <= tile_rows => groups.round() as usize,
+            true => most
                 .min((self.rows as f32 / tile_rows as f32 + groups / 2.).max(groups).round()
                     as usize),
         }

@@ -1,5 +1,6 @@
 use super::super::abi::Schedule;
 use super::*;
+use crate::format::Dispatch;
 
 fn schedule(shape: ProblemShape, format: TileFormat, panels: i32, limits: Limits) -> Schedule {
     let weights = Weights { format, rows: 64 * panels, panels, k_tiles: 56, ..Default::default() };
@@ -97,4 +98,24 @@ fn large_clusters_of_half_blocks_are_avoided() {
         let found = schedule(ProblemShape::dense(4), format, panels, Limits::default());
         assert!(found.split <= 2 || found.blocks as usize > Chip::H100.sms, "{found:?}");
     }
+}
+
+#[test]
+fn experts_that_just_overflow_a_tile_get_pairs() {
+    let is_paired = |experts, (hidden, width): (i32, i32)| {
+        let (top_k, held) = (8, experts);
+        let dispatch =
+            Dispatch { top_k, experts, first: 0, held, shared: 0, weight_on_input: false };
+        let (shape, format) = (ProblemShape::routed(4096, dispatch), TileFormat::Fp8Block);
+        let both = [(2 * width, hidden), (hidden, width)].map(|(rows, cols)| Weights {
+            format,
+            rows,
+            panels: rows / 64,
+            k_tiles: cols / 128,
+            ..Default::default()
+        });
+        let chooser = Chooser { chip: Chip::H100, tuning: Tuning::default(), shape };
+        chooser.kernels(both.each_ref().map(|weights| (weights, Fp8Tokens::IfFaster))).1.paired
+    };
+    assert_eq!([is_paired(256, (7168, 256)), is_paired(128, (2048, 768))], [true, false]);
 }

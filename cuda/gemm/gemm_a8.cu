@@ -129,10 +129,6 @@ DEVICE SharedBiases<kRows>& own_biases(const Gemm& p, const Ring<Stage>& ring) {
 template <int kRows>
 constexpr int kRegisters = kRows == 128 ? 128 : 168;
 
-// A short GEMM waits for its own instructions, so the usual narrow kernel leaves adapters out.
-template <int kRows, bool kMayStream>
-constexpr bool kMayUpdate = kRows > 128 || kMayStream;
-
 template <class Format, int kRows, bool kPromoted, bool kMayStream>
 __global__ void __maxnreg__(kRegisters<kRows>)
     gemm_a8(const __grid_constant__ Gemm p, const __grid_constant__ TensorMap map, int stages,
@@ -154,8 +150,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
       prefetch_l1(row_scales_of(p, work, row));
     }
     if (p.out.bias) own_biases<kRows>(p, ring).fetch(p, work);
-    const bool updates = kMayUpdate<kRows, kMayStream> && p.out.update.ranks;
-    if (updates) Epilogue::prefetch_update(p, work);
+    if (p.out.update.ranks) Epilogue::prefetch_update(p, work);
 
     float sums[kRows / 2] = {};
     fence_operands(sums);
@@ -175,7 +170,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
       }
       Epilogue epilogue(p, work, sums);
       epilogue.template scale<kRowScales>(token_scales, own_biases<kRows>(p, ring));
-      if (updates) epilogue.add_update();
+      epilogue.add_update();
       epilogue.store(reinterpret_cast<StagedRow<kRows>*>(ring.end()), output_map);
     }
     report_finished(p, work, kConsumerWarps);
@@ -191,7 +186,7 @@ cudaError_t launch_tile(const Gemm& p, const Queue& queue) {
   if (is_staged(p) && !make_output_map<kRows>(output_map, p)) return cudaErrorInvalidValue;
   using Stage = A8Stage<Format, kRows>;
   const auto launch =
-      p.stream_k.share || (p.out.update.ranks && !kMayUpdate<kRows, false>)
+      p.stream_k.share
           ? launch_pipeline<gemm_a8<Format, kRows, kPromoted, true>, Stage, TensorMap>
           : launch_pipeline<gemm_a8<Format, kRows, kPromoted, false>, Stage, TensorMap>;
   return launch(p, queue, staging_bytes<kRows>(p) + bias_bytes, output_map);

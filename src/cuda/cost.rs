@@ -72,7 +72,9 @@ impl Gemm<'_> {
             (None, 1) => 0.,
             (None, _) => 580. + 16. * area + 226. * split as f32,
         };
-        let start = 930. * f32::from(self.tiling.paired) + 1030. * (together - 1) as f32;
+        // Two tiles of tokens read their weights in step anyway, so a pair only holds them up.
+        let pairing = if self.is_one_tile() { 2400. } else { 930. };
+        let start = pairing * f32::from(self.tiling.paired) + 1030. * (together - 1) as f32;
         self.waves_of_clusters(partition) * (start + busy + exchange + EPILOGUE_CYCLES)
     }
 

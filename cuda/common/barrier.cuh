@@ -1,16 +1,9 @@
-// Barriers for some of a block's threads.
+// An mbarrier in shared memory, for which arriving and waiting are two steps.
 #pragma once
 
 #include "common/ptx.cuh"
 
-// Its warps may call it from different places.
-template <int kThreads>
-DEVICE void sync_first_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
-}
-
-// An mbarrier in shared memory, for which arriving and waiting are two steps. A phase ends when all
-// of its arrivals are in.
+// A phase ends when all of its arrivals are in.
 struct Barrier {
   uint64_t state;
 

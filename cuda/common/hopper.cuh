@@ -26,6 +26,11 @@ DEVICE void cluster_sync_before_exit() {
   asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
 }
 
+template <int kThreads>
+DEVICE void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
 // True in one lane. Unlike a test of the lane's number, this keeps uniform registers in play.
 DEVICE bool elect_one() {
   int elected;

@@ -5,7 +5,6 @@
 // Four warps walk one sequence. Each chunk waits for the one before, so four others do their copying.
 #include <cstddef>
 
-#include "common/barrier.cuh"
 #include "common/launch.cuh"
 #include "recurrent/prepare_chunks.cuh"
 
@@ -20,8 +19,9 @@ struct Stage {
 };
 static_assert(2 * sizeof(Stage) <= kPortableSharedBytes);
 
-// Past it the next chunk has arrived, and the stage of the one before is free.
-DEVICE void change_stages() { sync_first_threads<kThreads>(); }
+// Past it the next chunk has arrived, and the stage of the one before is free. Unlike
+// `__syncthreads`, it lets warps meet from different places.
+DEVICE void change_stages() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
 // A warp's 16 value channels. Row r of its products is channel 4 (r % 8 / 2) + 2 (r / 8) + r % 2.
 // In that order a transposed fragment gives a lane four neighbouring channels of one token.

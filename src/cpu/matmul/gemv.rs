@@ -14,7 +14,7 @@ use std::array::{from_fn, from_ref};
 use std::ops::Range;
 
 /// The prefetch distance in cache lines. The hardware prefetcher stops at each page boundary.
-pub(super) const PREFETCH_LINES: usize = 32;
+const PREFETCH_LINES: usize = 32;
 
 const _: () = assert!(TILE_PANELS == 4, "the unrolled loops list the panels");
 

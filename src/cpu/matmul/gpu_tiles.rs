@@ -5,7 +5,6 @@
 //! spread out in the same order, and lanes are added up at the end.
 
 use super::decode::{Code, E2M1, E4M3, byte_scales};
-use super::gemv::PREFETCH_LINES;
 use super::layout::{Scales, TILE_K};
 use crate::cpu::float::power_of_two;
 use crate::cpu::kernel::Kernel;
@@ -20,6 +19,8 @@ use std::array::from_fn;
 pub(in crate::cpu) const PANEL_ROWS: usize = 64;
 /// The tiles that one call multiplies. They lie one after the other, and threads take them in turn.
 const RUN_TILES: usize = 8;
+/// The prefetch distance in cache lines.
+const PREFETCH_LINES: usize = 24;
 
 /// One matrix. FP8 has a scale for each tile in `Fp8Block`, and only those of its rows in `Fp8Channel`.
 #[derive(Clone, Copy)]

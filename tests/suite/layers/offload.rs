@@ -159,6 +159,13 @@ fn the_cpu_agrees_with_the_gpu(stack: &Stack, device: &Device) -> Result<()> {
 mod cuda {
     use super::*;
 
+    /// Few enough launches for the sanitizers.
+    #[test]
+    fn the_cpu_computes_missing_experts() -> Result<()> {
+        let stack = Stack::new((160, 96), &[Some(Format::FP8_BLOCK); 4], DType::BF16)?;
+        the_cpu_agrees_with_the_gpu(&stack, &Device::new_cuda(0)?)
+    }
+
     #[test]
     fn the_cpu_computes_missing_experts_in_every_format() -> Result<()> {
         let (device, mut cases) = (Device::new_cuda(0)?, Cases::default());

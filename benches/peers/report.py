@@ -14,8 +14,8 @@ TOKEN_COLOURS = {
     1: "#0072b2", 4: "#56b4e9", 16: "#009e73", 48: "#999933",
     128: "#e69f00", 256: "#d55e00", 1024: "#882255", 4096: "#cc79a7",
 }
-LEFT, TOP, ROW_HEIGHT, UNIT_WIDTH = 270, 50, 24, 400
-LOWEST, HIGHEST = 0.6, 2.1
+LEFT, TOP, ROW_HEIGHT, UNIT_WIDTH = 270, 50, 24, 320
+LOWEST, HIGHEST = 0.6, 2.5
 
 
 class Result(NamedTuple):

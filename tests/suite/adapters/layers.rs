@@ -18,6 +18,7 @@ use candle_nn::VarBuilder;
 use serde_json::json;
 
 on_every_device!(
+    one_token_and_two_add_their_adapters,
     a_linear_layer_adds_its_adapters,
     an_update_joins_a_product_of_rounded_tokens,
     each_part_of_a_fused_layer_has_its_own,
@@ -51,7 +52,16 @@ fn ensure_is(found: &Tensor, expected: &[f64], dtype: DType, products: f64) -> R
     Ok(())
 }
 
+/// A GPU runs these with no call of cuBLAS, so every sanitizer can check them.
+fn one_token_and_two_add_their_adapters(device: &Device) -> Result<()> {
+    adds_its_adapters(&[1, 2], device)
+}
+
 fn a_linear_layer_adds_its_adapters(device: &Device) -> Result<()> {
+    adds_its_adapters(&[3, 70], device)
+}
+
+fn adds_its_adapters(counts: &[usize], device: &Device) -> Result<()> {
     let mut cases = Cases::default();
     let sizes = MAIN_SCHEMES.map(|scheme| (scheme, (264, 160)));
     // Too odd for vector loads, and wider than one round of a block's warps.
@@ -65,7 +75,7 @@ fn a_linear_layer_adds_its_adapters(device: &Device) -> Result<()> {
             for (name, (lora, strength)) in ["first", "second"].iter().zip(&loras) {
                 adapters.add(name, &adapter_of(&[(LAYER, lora)])?, *strength)?;
             }
-            for count in [1, 2, 3, 70] {
+            for &count in counts {
                 cases.check(format!("{} {size:?}, {count} of {dtype:?}", scheme.0), || {
                     let x = tokens(count, size.1, dtype)?;
                     let mut y = matrix.apply(&values(&x)?, false)?;

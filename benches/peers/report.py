@@ -61,11 +61,11 @@ def chart(layers: Layers) -> str:
     bottom = TOP + ROW_HEIGHT * len(layers)
     width, height = x_of(HIGHEST) + 20, bottom + 50
     parts = [f'<rect width="{width}" height="{height}" fill="white"/>']
-    for tenths in range(6, 22, 2):
+    for tenths in range(6, 26, 2):
         x, colour = x_of(tenths / 10), "black" if tenths == 10 else "#ddd"
         parts.append(f'<path d="M{x} {TOP - 10}V{bottom}" stroke="{colour}"/>')
         parts.append(f'<text x="{x}" y="{bottom + 16}" text-anchor="middle">{tenths / 10:.1f}</text>')
-    parts.append(f'<text x="{x_of(1.4)}" y="{bottom + 38}" text-anchor="middle">Speed-up over the best peer</text>')
+    parts.append(f'<text x="{x_of(1.55)}" y="{bottom + 38}" text-anchor="middle">Speed-up over the best peer</text>')
     for index, tokens in enumerate(sorted({tokens for results in layers.values() for tokens in results})):
         x, colour = 40 + 105 * index, TOKEN_COLOURS[tokens]
         parts.append(f'<circle cx="{x}" cy="20" r="5" fill="{colour}"/>')

@@ -53,8 +53,8 @@ pub fn run(
             "bytes_per_s": bytes as f64 / seconds,
             "host_bytes": usage.host_bytes,
             "peak_pool_bytes": peak_bytes,
-        "bus_bytes_per_s": bus,
-        "host_bytes_per_s": host,
+            "bus_bytes_per_s": bus,
+            "host_bytes_per_s": host,
             "share_of_experts_cached": usage.cached_experts as f64 / usage.experts as f64,
         });
         println!("{name}/load {load}");

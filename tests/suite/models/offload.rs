@@ -118,8 +118,7 @@ mod cuda {
                 [(first, at + 5), (own, at), (last, at + 9)].map(|(id, at)| (id, &tokens[at..=at]));
             rows.push(model.step(&mut cache, &step)?.get(1)?);
         }
-        // Other tests' threads may have interrupted the first recordings.
-        ensure!(cache.replayed_steps() > 0, "no step was replayed");
+        ensure!(cache.replayed_steps() >= 8, "{} steps were replayed", cache.replayed_steps());
         Ok(Tensor::stack(&rows, 0)?)
     }
 

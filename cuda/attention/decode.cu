@@ -190,21 +190,27 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// Launches `kKernel(p, more...)`, whose tiles have `kKeys` keys, and then the merge of its splits.
+template <auto kKernel, class T, int kKeys, class... More>
+cudaError_t launch_splits(unsigned threads, size_t shared_bytes, const Queue& queue,
+                          const Attend& p, const More&... more) {
+  const LaunchShape shape{split_blocks(p), threads, shared_bytes};
+  const cudaError_t status = launch<kKernel>(shape, queue, p, more...);
+  return status || p.splits == 0 ? status : launch_merge<T, kKeys>(p, queue);
+}
+
 template <class Shared>
 cudaError_t launch_decode(const Attend& p, const RopeAndCache& rope, const Queue& queue) {
-  const cudaError_t status =
-      launch<attend_split<Shared>>({split_blocks(p), kThreads, sizeof(Shared)}, queue, p, rope);
-  if (status || p.splits == 0) return status;
-  return launch_merge<typename Shared::T, Shared::kKeys>(p, queue);
+  return launch_splits<attend_split<Shared>, typename Shared::T, Shared::kKeys>(
+      kThreads, sizeof(Shared), queue, p, rope);
 }
 
 template <class T, int kKeys, int kWidth, bool kFp8, bool kRope>
 cudaError_t launch_heads(const Attend& p, const RopeAndCache& rope, const Queue& queue) {
   if constexpr (kFp8) {
     using Decoder = Fp8Decoder<T, kWidth>;
-    const LaunchShape shape{split_blocks(p), Decoder::kThreads, sizeof(typename Decoder::Shared)};
-    const cudaError_t status = launch<attend_fp8_split<T, kWidth>>(shape, queue, p);
-    return status || p.splits == 0 ? status : launch_merge<T, kPageTokens>(p, queue);
+    return launch_splits<attend_fp8_split<T, kWidth>, T, kPageTokens>(
+        Decoder::kThreads, sizeof(typename Decoder::Shared), queue, p);
   } else {
     return launch_decode<Shared<T, kKeys, kWidth, kWidth, false, false, kRope>>(p, rope, queue);
   }

@@ -59,7 +59,7 @@ impl Gemm<'_> {
             }
             false => 0.,
         };
-        let (k_tile, area) = (self.k_tile_cycles(width), self.area(width));
+        let k_tile = self.k_tile_cycles(width);
         let main_loop =
             (of_sm as f32 * (1. + crowding) * k_tile).max(steps as f32 * (k_tile + 30.));
         let busy = overlapped(
@@ -67,15 +67,23 @@ impl Gemm<'_> {
             self.memory_cycles(),
             0.57,
         );
-        let exchange = match (stream_k, split) {
-            (Some(shares), _) => 6400. + 8.5 * area * shares.parts() as f32,
-            (None, 1) => 0.,
-            (None, _) => 580. + 16. * area + 226. * split as f32,
-        };
         // Two tiles of tokens read their weights in step anyway, so a pair only holds them up.
         let pairing = if self.is_one_tile() { 2400. } else { 930. };
         let start = pairing * f32::from(self.tiling.paired) + 1030. * (together - 1) as f32;
-        self.waves_of_clusters(partition) * (start + busy + exchange + EPILOGUE_CYCLES)
+        let end = self.exchange_cycles(partition) + EPILOGUE_CYCLES;
+        self.waves_of_clusters(partition) * (start + busy + end)
+    }
+
+    /// To add up the sums of the blocks that share a tile.
+    fn exchange_cycles(&self, Partition { width, split, stream_k }: Partition) -> f32 {
+        let area = self.area(width);
+        let Some(shares) = stream_k else {
+            return if split == 1 { 0. } else { 580. + 16. * area + 226. * split as f32 };
+        };
+        // Narrow BF16 tiles hand their sums over much sooner if no block has a second tile.
+        let is_one_each = shares.first_tile == 0 && !shares.straddles();
+        let each = if is_one_each && self.tiling.is_elastic && width == 128 { 2. } else { 8.5 };
+        6400. + each * area * shares.parts() as f32
     }
 
     pub fn gemv_cycles(&self) -> f32 {
@@ -147,7 +155,11 @@ impl Gemm<'_> {
                 GemmKernel::A16 => 1.15,
                 GemmKernel::Mma | GemmKernel::Gemv => 1.,
             };
-        let promotion = if format == TileFormat::Fp8Block { 0.18 * area } else { 0. };
+        let promotion = match (format, self.kernel) {
+            (TileFormat::Fp8Block, GemmKernel::A8SwapAb) => 0.36 * area,
+            (TileFormat::Fp8Block, _) => 0.18 * area,
+            _ => 0.,
+        };
         let arithmetic = products.max(panels * self.decode_cycles() + 0.52 * products) + promotion;
         let weight_bytes = panels * (format.tile_bytes() >> usize::from(self.tiling.paired)) as f32;
         let token_bytes = (self.used_tokens() * TILE_K) << usize::from(!self.kernel.takes_fp8());

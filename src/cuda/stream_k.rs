@@ -13,9 +13,9 @@ pub(super) struct Waves {
     pub tiles: usize,
     pub k_tiles: usize,
     pub workers: usize,
-    /// `tiles` is only a bound, and routing decides which tile a token is in. So that its bits do not
-    /// depend on that, all tiles must be cut alike.
-    pub is_routed: bool,
+    /// `tiles` is only a bound, and routing or a mask decides which tile a token is in. So that its
+    /// bits do not depend on that, all tiles must be cut alike.
+    pub is_grouped: bool,
 }
 
 /// One way to divide the last wave. [`abi::StreamK`] describes the fields.
@@ -30,7 +30,7 @@ pub(super) struct Shares {
 impl Waves {
     /// Cuts into equal parts, and then the one that gives every worker the same.
     pub fn divisions(self) -> impl Iterator<Item = Shares> {
-        let Self { tiles, k_tiles, workers, is_routed } = self;
+        let Self { tiles, k_tiles, workers, is_grouped } = self;
         let last_wave = tiles % workers;
         let first_tile = tiles - last_wave;
         let shares = move |share: usize, tile_stride: usize| {
@@ -42,10 +42,10 @@ impl Waves {
                 workers: if first_tile > 0 { workers } else { busy },
             }
         };
-        let can_divide = last_wave > 0 && !(is_routed && first_tile > 0);
+        let can_divide = last_wave > 0 && !(is_grouped && first_tile > 0);
         let most_parts = if can_divide { MOST_PARTS.min(workers / last_wave) } else { 0 };
         let equal = (2..=most_parts).map(move |parts| k_tiles.div_ceil(parts));
-        let spread = (can_divide && !is_routed)
+        let spread = (can_divide && !is_grouped)
             .then(|| (last_wave * k_tiles).div_ceil(workers).max(k_tiles.div_ceil(MOST_PARTS)));
         equal
             .map(move |share| shares(share, k_tiles.next_multiple_of(share)))
@@ -55,10 +55,14 @@ impl Waves {
 }
 
 impl Shares {
+    /// Whether a share may hold the end of one tile and the start of the next.
+    pub fn straddles(&self) -> bool {
+        !self.tile_stride.is_multiple_of(self.share)
+    }
+
     /// The most blocks that have a part of one tile.
     pub fn parts(&self) -> usize {
-        self.tile_stride.div_ceil(self.share)
-            + usize::from(!self.tile_stride.is_multiple_of(self.share))
+        self.tile_stride.div_ceil(self.share) + usize::from(self.straddles())
     }
 
     pub fn args(self, call: &mut Call, schedule: &abi::Schedule) -> abi::StreamK {
@@ -82,13 +86,16 @@ mod tests {
     fn shares_cover_the_last_wave_and_fit_the_workers() {
         let sizes = (1..300).flat_map(|tiles| [1, 2, 7, 56, 109].map(|k_tiles| (tiles, k_tiles)));
         for (tiles, k_tiles) in sizes {
-            for is_routed in [false, true] {
-                for found in (Waves { tiles, k_tiles, workers: 66, is_routed }).divisions() {
+            for is_grouped in [false, true] {
+                for found in (Waves { tiles, k_tiles, workers: 66, is_grouped }).divisions() {
                     let Shares { first_tile, share, tile_stride, workers } = found;
                     assert!(workers <= 66 && first_tile.is_multiple_of(workers), "{found:?}");
                     assert!(workers * share >= (tiles - first_tile) * tile_stride, "{found:?}");
                     assert!(tile_stride - k_tiles < share && found.parts() <= 32, "{found:?}");
-                    assert!(!is_routed || (first_tile, tile_stride % share) == (0, 0), "{found:?}");
+                    assert!(
+                        !is_grouped || (first_tile, tile_stride % share) == (0, 0),
+                        "{found:?}"
+                    );
                 }
             }
         }

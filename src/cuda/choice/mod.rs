@@ -262,7 +262,7 @@ impl Gemm<'_> {
             tiles: self.tiles(width),
             k_tiles: self.k_tiles(),
             workers: self.workers() * self.blocks_per_sm(width),
-            is_routed: !self.chooser.shape.is_dense,
+            is_grouped: !self.chooser.shape.is_dense,
         }
     }
 

@@ -25,10 +25,38 @@ macro_rules! on_every_device {
             #[test]
             $(#[$attribute])*
             fn cuda() -> anyhow::Result<()> {
-                super::$body(&candle_core::Device::new_cuda(0)?)
+                super::$body(&$crate::support::gpu()?)
             }
         }
     )+};
+}
+
+/// A device for this test alone. Later tests reuse it, since dropping a device waits for the whole GPU,
+/// and so interrupts the graphs that other tests are recording.
+#[cfg(feature = "cuda")]
+pub fn gpu() -> Result<Device> {
+    use std::cell::RefCell;
+    use std::sync::Mutex;
+
+    static IDLE: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+    struct Lent(Vec<Device>);
+    impl Drop for Lent {
+        fn drop(&mut self) {
+            IDLE.lock().unwrap().append(&mut self.0);
+        }
+    }
+    thread_local!(static LENT: RefCell<Lent> = const { RefCell::new(Lent(Vec::new())) });
+
+    // One at a time, since a process has hung while many threads made their first devices at once.
+    let mut idle = IDLE.lock().unwrap();
+    let device = idle.pop().map_or_else(|| Device::new_cuda(0), Ok)?;
+    drop(idle);
+    let stream = device.as_cuda_device()?.cuda_stream();
+    // cudarc keeps the error of a failed free, which the last test may have provoked, for its next caller.
+    let _ = stream.context().check_err();
+    stream.context().bind_to_thread()?;
+    LENT.with_borrow_mut(|lent| lent.0.push(device.clone()));
+    Ok(device)
 }
 
 pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];

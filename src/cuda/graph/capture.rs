@@ -11,6 +11,7 @@ use candle_core::cuda::cudarc::driver::{CudaStream, DriverError, result};
 use candle_core::{CudaDevice, DType, Result, Shape, Tensor, bail};
 use std::collections::HashMap;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null_mut;
 use std::sync::{PoisonError, RwLock};
 use std::time::Duration;
@@ -69,9 +70,11 @@ impl Capture {
         let stream = device.cuda_stream();
         let _capturing = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
         let open = OpenCapture::begin(&stream)?;
-        let result = body().and_then(|result| {
+        // In a broken capture, candle panics when it copies something that it has uploaded.
+        let result = catch_unwind(AssertUnwindSafe(|| -> Result<_> {
+            let result = body()?;
             Ok((Call::new(&stream)?.read(&result)?, result.dtype(), result.shape().clone()))
-        });
+        }));
         let launches = launches::end(open.id);
         let graph = match open.end() {
             Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)) => {
@@ -80,6 +83,7 @@ impl Capture {
             graph => Nodes::adopt(device, graph.w()?),
         };
 
+        let result = result.unwrap_or_else(|panic| resume_unwind(panic));
         let chain = chain_of(&graph)?;
         let origins = launches.origins(&chain);
         let (mut work, mut allocations, mut frees) = (Vec::new(), Vec::new(), 0);

@@ -44,7 +44,7 @@ mod folding_changes_mx_weights_by_nothing_and_nvfp4_by_one_rounding {
 
     #[test]
     fn cuda() -> Result<()> {
-        let (device, mut cases) = (Device::new_cuda(0)?, Cases::default());
+        let (device, mut cases) = (crate::support::gpu()?, Cases::default());
         let x = tokens(TOKENS, COLS, DType::F32)?;
         let exact = dequantize(ops::quantize(&x, Format::Fp8Block { rows: 1, cols: 128 })?)?;
         let exact = Tensor::from_vec(exact, x.dims(), &Device::Cpu)?.to_dtype(DType::F32)?;
@@ -67,7 +67,7 @@ mod what_folding_would_harm_stays_in_bf16 {
 
     #[test]
     fn cuda() -> Result<()> {
-        let (device, mut cases) = (Device::new_cuda(0)?, Cases::default());
+        let (device, mut cases) = (crate::support::gpu()?, Cases::default());
         let fp8_inputs = Input::Dynamic(Format::Fp8Channel.into());
         let small_column: fn(_, _) -> _ = |_, col| if col == COLS - 1 { 1e-3 } else { 1. };
         let far_blocks: fn(_, _) -> _ = |_, col| if col < 32 { 1e6 } else { 1. };

@@ -106,7 +106,7 @@ mod a_few_tokens_fit_an_rtx_card {
 
     #[test]
     fn cuda() -> Result<()> {
-        let (device, mut cases) = (Device::new_cuda(0)?, Cases::default());
+        let (device, mut cases) = (crate::support::gpu()?, Cases::default());
         for scheme in [BLOCK, CHANNEL, MXFP8, NVFP4, MXFP4, BF16] {
             let matrix = Matrix::random(scheme, 72, 4096, 1)?;
             let layer = QuantLinear::new(matrix.weight(), None, ActivationPolicy::Auto, &device)?;

@@ -238,7 +238,7 @@ mod the_start_event_lies_within_the_call {
 
     #[test]
     fn cuda() -> Result<()> {
-        let device = &Device::new_cuda(0)?;
+        let device = &crate::support::gpu()?;
         let weights = weights_of(&Expert::many(NVFP4, 2, 256, 64)?);
         let moe = MaskedMoe::new(&weights, Activation::Silu, ActivationPolicy::Auto, device)?;
         let x = tokens(16, 256, DType::BF16)?.reshape((2, 8, 256))?.to_device(device)?;

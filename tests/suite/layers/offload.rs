@@ -163,12 +163,12 @@ mod cuda {
     #[test]
     fn the_cpu_computes_missing_experts() -> Result<()> {
         let stack = Stack::new((160, 96), &[Some(Format::FP8_BLOCK); 4], DType::BF16)?;
-        the_cpu_agrees_with_the_gpu(&stack, &Device::new_cuda(0)?)
+        the_cpu_agrees_with_the_gpu(&stack, &crate::support::gpu()?)
     }
 
     #[test]
     fn the_cpu_computes_missing_experts_in_every_format() -> Result<()> {
-        let (device, mut cases) = (Device::new_cuda(0)?, Cases::default());
+        let (device, mut cases) = (crate::support::gpu()?, Cases::default());
         for format in FORMATS {
             for sizes @ (hidden, width) in [(384, 256), (160, 96)] {
                 let mut stack = Stack::new(sizes, &[Some(format); 4], DType::BF16)?;
@@ -185,7 +185,7 @@ mod cuda {
 
     #[test]
     fn every_format_gives_the_bits_of_resident_layers() -> Result<()> {
-        let (device, mut cases) = (Device::new_cuda(0)?, Cases::default());
+        let (device, mut cases) = (crate::support::gpu()?, Cases::default());
         let quantized = FORMATS.into_iter().chain([Format::Fp8Block { rows: 16, cols: 32 }]);
         let plain = [DType::BF16, DType::F16, DType::F32].map(|dtype| (None, dtype));
         for (format, dtype) in quantized.map(|format| (Some(format), DType::BF16)).chain(plain) {
@@ -206,7 +206,7 @@ mod cuda {
     fn unlike_layers_share_a_budget_with_and_without_pinning() -> Result<()> {
         let formats = [Format::Mxfp4, Format::Mxfp4, Format::FP8_BLOCK].map(Some).repeat(3);
         let (stack, device) =
-            (Stack::new((256, 128), &formats, DType::BF16)?, Device::new_cuda(0)?);
+            (Stack::new((256, 128), &formats, DType::BF16)?, crate::support::gpu()?);
         [true, false]
             .into_iter()
             .try_for_each(|may_pin| agrees_under_every_budget(&stack, may_pin, &device))
@@ -215,7 +215,7 @@ mod cuda {
     /// Long calls leave prefetches that nobody wants, between the graphs and calls of other threads.
     #[test]
     fn threads_and_graphs_take_turns() -> Result<()> {
-        let (stack, device) = (Stack::usual()?, Device::new_cuda(0)?);
+        let (stack, device) = (Stack::usual()?, crate::support::gpu()?);
         let ([resident, offloaded], offload) = stack.both(&device)?;
         let work = |seed: u64| {
             let (input, mut rng) = (stack.tokens(5, seed, &device)?, SmallRng::seed_from_u64(seed));
@@ -246,7 +246,7 @@ mod cuda {
 
     #[test]
     fn the_most_used_experts_move_to_the_gpu() -> Result<()> {
-        let (stack, device) = (Stack::usual()?, Device::new_cuda(0)?);
+        let (stack, device) = (Stack::usual()?, crate::support::gpu()?);
         let ([_, layers], offload) = stack.both(&device)?;
         ensure!((24..36).contains(&offload.usage()?.cached_experts), "{:?}", offload.usage()?);
         let (x, weights) =
@@ -274,7 +274,7 @@ mod cuda {
 
     #[test]
     fn embeddings_are_read_from_host_memory() -> Result<()> {
-        let device = Device::new_cuda(0)?;
+        let device = crate::support::gpu()?;
         let kinds = [(DType::BF16, 2100), (DType::F16, 7), (DType::F32, 1027)];
         for (may_pin, (dtype, cols)) in
             [true, false].into_iter().flat_map(|pin| kinds.map(|kind| (pin, kind)))
@@ -306,7 +306,7 @@ mod cuda {
 
     #[test]
     fn a_small_budget_and_another_device_are_refused() -> Result<()> {
-        let (stack, device) = (Stack::usual()?, Device::new_cuda(0)?);
+        let (stack, device) = (Stack::usual()?, crate::support::gpu()?);
         let (offload, x) = (Offload::new(1000, &device)?, stack.tokens(3, 0, &device)?);
         offload.set_cpu_share(0.)?;
         ensure_refused(offload.set_cpu_share(1.5), &["1.5", "expected 0 to 1"])?;
@@ -327,7 +327,7 @@ mod cuda {
     #[test]
     #[ignore = "stops its process for eleven seconds"]
     fn alone_a_cpu_that_stops_fails_the_call() -> Result<()> {
-        let (stack, device) = (Stack::usual()?, Device::new_cuda(0)?);
+        let (stack, device) = (Stack::usual()?, crate::support::gpu()?);
         let (([_, offloaded], offload), x) = (stack.both(&device)?, stack.tokens(1, 0, &device)?);
         let budget = least_budget(&offload)?;
         offload.set_cpu_share(1.)?;

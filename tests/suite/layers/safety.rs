@@ -233,7 +233,7 @@ mod a_layer_works_after_running_out_of_memory {
     /// The linear layer's output and the experts' scratch memory would each be 256 GiB.
     #[test]
     fn cuda() -> Result<()> {
-        let (device, policy) = (&Device::new_cuda(0)?, ActivationPolicy::Auto);
+        let (device, policy) = (&crate::support::gpu()?, ActivationPolicy::Auto);
         let weight = |rows: usize, cols: usize| {
             ops::quantize(&Tensor::full(0.01f32, (rows, cols), device)?, Format::Fp8Channel)
         };

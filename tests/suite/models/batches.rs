@@ -272,7 +272,7 @@ pub(super) mod cuda {
 
     #[test]
     fn a_replayed_graph_gives_the_bits_of_single_ops() -> Result<()> {
-        let device = Device::new_cuda(0)?;
+        let device = crate::support::gpu()?;
         for_each_folder(|folder| {
             for policy in [Unquantized, Auto, Checkpoint] {
                 let model = folder.load(DType::BF16, policy, &device)?;
@@ -317,7 +317,7 @@ pub(super) mod cuda {
     #[test]
     #[ignore = "measures the whole device, so nothing else may run"]
     fn alone_100_000_steps_leave_device_memory_where_it_was() -> Result<()> {
-        let device = Device::new_cuda(0)?;
+        let device = crate::support::gpu()?;
         let model = Folder::shipped("deepseek_v3-fp8-block")?.load(DType::BF16, Auto, &device)?;
         let mut cache = model.cache(64 * 24)?;
         let mut run = || -> Result<()> {

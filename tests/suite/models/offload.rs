@@ -80,7 +80,7 @@ mod cuda {
         (dtype, policy, cpu_share): (DType, ActivationPolicy, f32),
         check: impl Fn(&Folder, &Decoder, &Decoder, &Offload) -> Result<()>,
     ) -> Result<()> {
-        let device = Device::new_cuda(0)?;
+        let device = crate::support::gpu()?;
         let of_folder = |folder: &Folder| {
             let ((quant, vb), config) = (open(folder, dtype, &device)?, folder.config()?);
             if quant.footprint(&vb).experts == 0 {
@@ -201,7 +201,7 @@ mod cuda {
 
     #[test]
     fn a_model_runs_without_pinned_memory() -> Result<()> {
-        let (folder, device) = (Folder::shipped("mixtral-sliding-bf16")?, Device::new_cuda(0)?);
+        let (folder, device) = (Folder::shipped("mixtral-sliding-bf16")?, crate::support::gpu()?);
         let (quant, vb) = open(&folder, DType::F32, &device)?;
         let offload = Offload::new(0, &device)?.with_pinned_memory(false);
         let quant = quant.with_policy(ActivationPolicy::Unquantized).with_offload(&offload);
@@ -221,7 +221,7 @@ mod cuda {
     #[test]
     #[ignore = "measures the whole device, so nothing else may run"]
     fn alone_10_000_steps_stay_within_the_budget() -> Result<()> {
-        let (folder, device) = (Folder::shipped("granitemoe-small-bf16")?, Device::new_cuda(0)?);
+        let (folder, device) = (Folder::shipped("granitemoe-small-bf16")?, crate::support::gpu()?);
         let ((quant, vb), config) = (open(&folder, DType::BF16, &device)?, folder.config()?);
         let load =
             |budget| Decoder::load(&config.clone().with_gpu_budget(budget), &quant, vb.clone());

@@ -110,7 +110,7 @@ fn a_failed_pass_leaves_the_sequence_as_it_was() -> Result<()> {
 #[test]
 fn cuda_nccl_sums_for_one_rank() -> Result<()> {
     use candle_core::cuda::cudarc::nccl::{Comm, Id};
-    let (folder, device) = (Folder::shipped("deepseek_v3-fp8-block")?, Device::new_cuda(0)?);
+    let (folder, device) = (Folder::shipped("deepseek_v3-fp8-block")?, crate::support::gpu()?);
     let stream = device.as_cuda_device()?.cuda_stream();
     let comm = Id::new().and_then(|id| Comm::from_rank(stream, 0, 1, id));
     let comm = comm.map_err(|error| anyhow::anyhow!("{error:?}"))?;

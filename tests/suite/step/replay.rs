@@ -51,7 +51,7 @@ mod cuda {
 
     #[test]
     fn a_write_in_place_happens_once_in_every_step() -> Result<()> {
-        let (device, ids) = (Device::new_cuda(0)?, text(40, 1));
+        let (device, ids) = (crate::support::gpu()?, text(40, 1));
         for is_replayable in [true, false] {
             let inner = Hybrid::new(&[FULL, NARROW], DType::BF16, &device)?;
             let steps = Tensor::zeros(1, DType::F32, &device)?;
@@ -73,7 +73,7 @@ mod cuda {
 
     #[test]
     fn drafts_and_short_prompts_are_replayed() -> Result<()> {
-        let device = Device::new_cuda(0)?;
+        let device = crate::support::gpu()?;
         let model = Hybrid::new(&[FULL, NARROW], DType::BF16, &device)?;
         for lengths in [&[4][..], &[3, 1, 8], &[1, 64, 1], &[9, 1, 130], &[17]] {
             let mut cache = model.cache(4096)?;
@@ -94,6 +94,27 @@ mod cuda {
         Ok(())
     }
 
+    #[test]
+    #[ignore = "it interrupts the recordings of other tests"]
+    fn alone_an_interrupted_recording_gives_its_result_and_is_tried_again() -> Result<()> {
+        let (device, calls) = (crate::support::gpu()?, Cell::new(0));
+        let x = Tensor::arange(0f32, 6., &device)?.reshape((2, 3))?;
+        let stream = device.as_cuda_device()?.cuda_stream();
+        let context = stream.context();
+        let mut graph = Graph::new(&device, || {
+            // The second call is the first to be captured.
+            if calls.replace(calls.get() + 1) == 1 {
+                std::thread::scope(|scope| drop(scope.spawn(|| context.synchronize())));
+            }
+            x.broadcast_add(&Tensor::new(1f32, &device)?)
+        });
+        for is_recorded in [false, true, true] {
+            ensure!(graph.run()?.to_vec2::<f32>()? == [[1., 2., 3.], [4., 5., 6.]]);
+            ensure!(graph.is_recorded() == is_recorded, "recorded: {}", !is_recorded);
+        }
+        Ok(())
+    }
+
     /// Runs `graph` until it is recorded. Other tests' threads may interrupt a recording.
     fn is_recordable(graph: &mut Graph) -> Result<bool> {
         (0..20).try_for_each(|_| graph.run().map(drop))?;
@@ -102,7 +123,7 @@ mod cuda {
 
     #[test]
     fn candles_own_ops_are_in_the_graph() -> Result<()> {
-        let device = Device::new_cuda(0)?;
+        let device = crate::support::gpu()?;
         let random = |rows, seed| {
             anyhow::Ok(randn((rows, 512), seed)?.to_dtype(DType::BF16)?.to_device(&device)?)
         };
@@ -129,7 +150,7 @@ mod cuda {
 
     #[test]
     fn what_depends_on_the_host_is_never_frozen() -> Result<()> {
-        let device = Device::new_cuda(0)?;
+        let device = crate::support::gpu()?;
         let (x, calls) = (Tensor::ones(4, DType::F32, &device)?, Cell::new(0.));
         let mut counting = Graph::new(&device, || &x * calls.replace(calls.get() + 1.));
         let mut reading = Graph::new(&device, || &x * f64::from(x.sum_all()?.to_scalar::<f32>()?));
@@ -149,7 +170,7 @@ mod cuda {
     #[test]
     #[ignore = "waits for the whole device, so nothing else may run"]
     fn alone_random_numbers_and_shared_streams_have_no_graph() -> Result<()> {
-        let device = Device::new_cuda(0)?;
+        let device = crate::support::gpu()?;
         let mut graph = Graph::new(&device, || Tensor::randn(0f32, 1., 64, &device));
         graph.run()?;
         ensure!(values(&graph.run()?)? != values(&graph.run()?)?, "the numbers repeat");

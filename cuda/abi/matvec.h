@@ -41,6 +41,8 @@ struct DenseMatvec {
   Matvec matvec;
   // Unless its `x` is null, the kernel computes this BF16 norm first, whose `out` is the tokens.
   Norm norm;
+  // Launches the kind of block that has no prologue, as `matvec/block.cuh` describes.
+  int32_t is_plain;
 };
 
 // A token's experts that are held here, in the order of its choices, and then the shared ones.

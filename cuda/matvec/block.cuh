@@ -6,7 +6,8 @@
 //
 // The GPU would as soon put two blocks of one kernel on an SM, and that SM would take twice as long.
 // So there are two kinds, which take turns in a model. One that has a prologue, a norm or routing,
-// takes over half of the shared memory. The other kind takes over half of the registers.
+// takes over half of the shared memory. The other kind takes over half of the registers. In a graph,
+// a product that follows a plain one in FP4 is of the first kind even without a prologue.
 #pragma once
 
 #include "abi/matvec.h"

@@ -36,12 +36,10 @@ cudaError_t launch_dense(const DenseMatvec& args, const Queue& queue) {
 }  // namespace
 
 extern "C" cudaError_t fp8_matvec(const DenseMatvec* args, const Queue* queue) {
-  if (args->norm.cols > kFusedNormCols) return cudaErrorInvalidValue;
+  if (args->norm.cols > (args->is_plain ? 0 : kFusedNormCols)) return cudaErrorInvalidValue;
   return with_one_term_format(args->matvec.weights.format, [&](auto format) {
     using Format = decltype(format);
-    // A few blocks, such as a router's, must fit beside either kind.
-    return args->norm.x || !args->matvec.fills_the_chip
-               ? launch_dense<Format, Kind::WithPrologue>(*args, *queue)
-               : launch_dense<Format, Kind::Plain>(*args, *queue);
+    return args->is_plain ? launch_dense<Format, Kind::Plain>(*args, *queue)
+                          : launch_dense<Format, Kind::WithPrologue>(*args, *queue);
   });
 }

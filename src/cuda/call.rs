@@ -298,6 +298,17 @@ impl Call {
         unsafe { self.launch(launcher, args) }.map(|()| graph::note_fusion(&self.stream))
     }
 
+    /// In a graph, asks a product of one token to start beside the kernel that was just launched.
+    pub fn invite_matvec(&self) {
+        if self.scratch.is_some() {
+            graph::invite_matvec(&self.stream);
+        }
+    }
+
+    pub fn is_matvec_invited(&self) -> bool {
+        self.scratch.is_some() && graph::is_matvec_invited(&self.stream)
+    }
+
     /// For what is no launch. The dry run leaves it out.
     pub fn on_stream(&self, work: impl FnOnce(&CudaStream) -> Result<()>) -> Result<()> {
         if self.scratch.is_some() { work(&self.stream) } else { Ok(()) }

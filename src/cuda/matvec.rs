@@ -31,7 +31,12 @@ impl Matvec {
         weights: &abi::Weights,
         work: Work,
     ) -> Option<Self> {
-        let is_wanted = tuning.matvec.unwrap_or(tuning.tokens.is_none() && tuning.gemv.is_none());
+        let traits = weights.format.traits();
+        // Back to back, Hopper's GEMM keeps memory busier, unless decoding holds it up.
+        let suits = tuning.low_latency
+            || traits.is_decode_bound
+            || !(matches!(work, Work::Dense) && chip.has_wgmma && !tuning.portable);
+        let is_free = tuning.tokens.is_none() && tuning.gemv.is_none();
         let of_matrix = (weights.rows as usize).div_ceil(STRIP_ROWS);
         // The strips to deal, and the experts of each. A block holds a row of input for each expert.
         let (all, experts) = match work {
@@ -39,7 +44,7 @@ impl Matvec {
             Work::Up { slots } => (slots * of_matrix, 1),
             Work::Down { slots } => (of_matrix, slots),
         };
-        if !(is_wanted && weights.format.traits().is_one_term) {
+        if !(tuning.matvec.unwrap_or(suits && is_free) && traits.is_one_term) {
             return None;
         }
         // One block of the first product of experts only routes, for the second.
@@ -70,14 +75,22 @@ impl Matvec {
     /// `x` is as for [`Self::args`]. It and `out` have one row, as wide as the weights ask.
     pub unsafe fn launch(self, call: &mut Call, x: &abi::Tokens, out: abi::Output) -> Result<()> {
         let alone = abi::DenseMatvec { matvec: self.args(x, out), ..Default::default() };
-        // SAFETY: the caller vouches for the product, and the norm's op for its own arguments.
-        unsafe {
-            match call.offered_norm(x.data, (1, x.row_bytes / 2)) {
-                Some(norm) => {
-                    call.launch_fused(abi::fp8_matvec, &abi::DenseMatvec { norm, ..alone })
-                }
-                None => call.launch(abi::fp8_matvec, &alone),
-            }
+        if let Some(norm) = call.offered_norm(x.data, (1, x.row_bytes / 2)) {
+            // SAFETY: the caller vouches for the product, and the norm's op for its own arguments.
+            return unsafe {
+                call.launch_fused(abi::fp8_matvec, &abi::DenseMatvec { norm, ..alone })
+            };
         }
+        // A few blocks, such as a router's, must fit beside either kind.
+        let is_plain = self.0.fills_the_chip != 0 && !call.is_matvec_invited();
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            call.launch(abi::fp8_matvec, &abi::DenseMatvec { is_plain: is_plain.into(), ..alone })?
+        };
+        // If decoding takes longer than loading, memory has time for the next product's first weights.
+        if is_plain && self.0.weights.format.traits().is_decode_bound {
+            call.invite_matvec();
+        }
+        Ok(())
     }
 }

@@ -125,11 +125,11 @@ fn products_of_one_token_fit_every_chip() -> Result<()> {
     let (tuning, mut launches) = (Tuning::current()?, 0);
     for (chip, weights) in all.flat_map(|weights| chips().map(move |chip| (chip, weights))) {
         let plan = |work| Matvec::new((&chip, &tuning), &weights, work).map(|Matvec(args)| args);
-        for (matvec, x) in
-            plan(Work::Dense).into_iter().flat_map(|args| [(args, 0), (args, PRESENT)])
+        for (matvec, is_plain) in
+            plan(Work::Dense).into_iter().flat_map(|args| [(args, 0), (args, 1)])
         {
-            let norm = abi::Norm { x, ..Default::default() };
-            assert_fits(abi::fp8_matvec, &abi::DenseMatvec { matvec, norm }, &chip);
+            let args = abi::DenseMatvec { matvec, is_plain, ..Default::default() };
+            assert_fits(abi::fp8_matvec, &args, &chip);
         }
         for slots in [1, 2, 9] {
             let route = abi::Route { top_k: slots as i32, ..Default::default() };

@@ -100,6 +100,23 @@ fn other_work_keeps_two_kernels_apart(device: &Device) -> Result<()> {
     Ok(())
 }
 
+fn products_in_a_row_keep_their_bits(device: &Device) -> Result<()> {
+    let mut cases = Cases::default();
+    // Each has blocks for over a quarter of the SMs, so the two kinds of block take turns.
+    for (size, format) in [(1024, Format::Mxfp4), (2880, Format::Nvfp4)] {
+        let weight = ops::quantize(&(randn((size, size), 1)? * 0.02)?, format)?;
+        let linear = QuantLinear::new(weight, None, Auto, device)?;
+        let x = random(&[1, size], 3, device)?;
+        let chain = || x.apply(&linear)?.apply(&linear)?.apply(&linear);
+        cases.check(format!("{size}, {format}"), || {
+            let found = check_replays(&x, chain, |y| values(&y))?;
+            ensure!(found == 3, "{found} launches");
+            Ok(())
+        });
+    }
+    cases.finish()
+}
+
 fn attention_rotates_and_caches_its_token(device: &Device) -> Result<()> {
     let mut cases = Cases::default();
     for (heads, kv_heads, width, pairs, held, window) in [
@@ -146,21 +163,26 @@ mod cuda {
 
     #[test]
     fn a_product_computes_the_norm_before_it() -> Result<()> {
-        super::a_product_computes_the_norm_before_it(&Device::new_cuda(0)?)
+        super::a_product_computes_the_norm_before_it(&crate::support::gpu()?)
     }
 
     #[test]
     fn a_norm_rounds_the_tokens_of_an_fp8_product() -> Result<()> {
-        super::a_norm_rounds_the_tokens_of_an_fp8_product(&Device::new_cuda(0)?)
+        super::a_norm_rounds_the_tokens_of_an_fp8_product(&crate::support::gpu()?)
     }
 
     #[test]
     fn other_work_keeps_two_kernels_apart() -> Result<()> {
-        super::other_work_keeps_two_kernels_apart(&Device::new_cuda(0)?)
+        super::other_work_keeps_two_kernels_apart(&crate::support::gpu()?)
+    }
+
+    #[test]
+    fn products_in_a_row_keep_their_bits() -> Result<()> {
+        super::products_in_a_row_keep_their_bits(&crate::support::gpu()?)
     }
 
     #[test]
     fn attention_rotates_and_caches_its_token() -> Result<()> {
-        super::attention_rotates_and_caches_its_token(&Device::new_cuda(0)?)
+        super::attention_rotates_and_caches_its_token(&crate::support::gpu()?)
     }
 }

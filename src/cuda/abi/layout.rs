@@ -49,7 +49,7 @@ layout!(Schedule, 96, tiles: 0, tile_count: 8, n_tiles_reciprocal: 16, tile_toke
 layout!(StreamK, 40, partial_sums: 0, flags: 8, launch_id: 16, first_tile: 24, share: 28, tile_stride: 32);
 layout!(Gemm, 360, weights: 0, tokens: 56, out: 104, schedule: 224, stream_k: 320);
 layout!(Matvec, 200, weights: 0, x: 56, out: 64, row_bytes: 184, strips: 188, half_sm_bytes: 192, fills_the_chip: 196);
-layout!(DenseMatvec, 272, matvec: 0, norm: 200);
+layout!(DenseMatvec, 280, matvec: 0, norm: 200, is_plain: 272);
 layout!(Slots, 260, experts: 0, weights: 128, count: 256);
 layout!(ExpertMatvec, 336, matvec: 0, route: 200, slots: 272, shared_output: 280, shared_gate: 288, first_expert: 312, experts: 316, shared_experts: 320, shared_type: 324, weight_on_input: 328);
 variants!(Scoring, Softmax: 0, Sigmoid: 1, SqrtSoftplus: 2);

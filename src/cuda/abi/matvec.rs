@@ -39,6 +39,8 @@ pub struct DenseMatvec {
     pub matvec: Matvec,
     /// Unless its `x` is null, the kernel computes this BF16 norm first, whose `out` is the tokens.
     pub norm: Norm,
+    /// Launches the kind of block that has no prologue, as `matvec/block.cuh` describes.
+    pub is_plain: i32,
 }
 
 /// A token's experts that are held here, in the order of its choices, and then the shared ones.

@@ -37,6 +37,8 @@ struct Launch {
     /// The last node of the capture before and after, by address.
     ends: [usize; 2],
     origin: Origin,
+    /// A product of one token that comes next should start beside it.
+    invites_matvec: bool,
 }
 
 #[derive(Default)]
@@ -52,11 +54,20 @@ impl Launches {
     pub fn origins(&self, chain: &[CUgraphNode]) -> Vec<Origin> {
         let count_through: HashMap<_, _> = chain.iter().map(|node| node.addr()).zip(1..).collect();
         let mut origins = vec![Origin::Foreign; chain.len()];
-        for Launch { ends, origin } in &self.all {
+        for Launch { ends, origin, .. } in &self.all {
             let [start, end] = ends.map(|node| count_through.get(&node).copied().unwrap_or(0));
             origins[start..end].fill(*origin);
         }
         origins
+    }
+
+    /// The last launch, unless other work lies between it and `node`.
+    fn right_before(&self, mut node: CUgraphNode) -> Option<&Launch> {
+        let launch = self.all.last()?;
+        while node.addr() != launch.ends[1] {
+            node = before_memory_node(node)?;
+        }
+        Some(launch)
     }
 }
 
@@ -102,7 +113,7 @@ pub(in crate::cuda) fn note_own_launches<T>(
     if let Some((_, before)) = before {
         with_open(stream, |launches, after| {
             let (ends, origin) = ([before.addr(), after.addr()], Origin::Own { is_dependent });
-            launches.all.push(Launch { ends, origin });
+            launches.all.push(Launch { ends, origin, invites_matvec: false });
             launches.offer.take()
         });
     }
@@ -116,12 +127,9 @@ pub(in crate::cuda) fn offer(stream: &CudaStream, make: impl FnOnce() -> (Prolog
 
 /// The offer, unless other work has been queued since.
 pub(in crate::cuda) fn offered(stream: &CudaStream) -> Option<Prologue> {
-    with_open(stream, |launches, mut node| {
-        let ((prologue, _), launch) = (launches.offer.as_ref()?, launches.all.last()?);
-        while node.addr() != launch.ends[1] {
-            node = before_memory_node(node)?;
-        }
-        Some(prologue.clone())
+    with_open(stream, |launches, node| {
+        let (prologue, _) = launches.offer.as_ref()?;
+        launches.right_before(node).map(|_| prologue.clone())
     })?
 }
 
@@ -132,6 +140,20 @@ pub(in crate::cuda) fn note_fusion(stream: &CudaStream) {
             offered.origin = Origin::Fused;
         }
     });
+}
+
+pub(in crate::cuda) fn invite_matvec(stream: &CudaStream) {
+    with_open(stream, |launches, _| {
+        if let Some(last) = launches.all.last_mut() {
+            last.invites_matvec = true;
+        }
+    });
+}
+
+pub(in crate::cuda) fn is_matvec_invited(stream: &CudaStream) -> bool {
+    with_open(stream, |launches, node| Some(launches.right_before(node)?.invites_matvec))
+        .flatten()
+        .unwrap_or(false)
 }
 
 /// The one node before `node`, if that only allocates or frees.

@@ -15,7 +15,9 @@ mod node;
 mod relocation;
 
 pub(crate) use capture::await_all_streams;
-pub(super) use launches::{Prologue, note_fusion, note_own_launches, offer, offered};
+pub(super) use launches::{
+    Prologue, invite_matvec, is_matvec_invited, note_fusion, note_own_launches, offer, offered,
+};
 
 use super::abi::Pointer;
 use super::call::Buffer;

@@ -112,6 +112,14 @@ DEVICE int channel_of(const Scan& p, const ScanHead& head, int first_col, int in
   return key >= p.key_width ? -1 : key + (index == key ? head.q_col() : head.k_col());
 }
 
+// A block asks memory for nothing while it computes, so it fetches a later sequence's state to L2.
+DEVICE void prefetch_later_state(const Scan& p, const ScanHead& head) {
+  constexpr int kBytesAhead = 4 << 20;
+  const int bytes = p.key_width * p.value_width * sizeof(float);
+  const int later = blockIdx.y + ceil_div(kBytesAhead / p.value_heads, bytes);
+  if (later < gridDim.y) bulk_prefetch_l2(head.state(__ldg(p.input.spans.before + later)), bytes);
+}
+
 template <class T, class Shared>
 __global__ void __launch_bounds__(32 * kMostWarps, 2) scan_tokens(const __grid_constant__ Scan p) {
   constexpr int kEach = Shared::kEach, kInputs = Shared::kInputs;
@@ -126,6 +134,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, 2) scan_tokens(const __grid_c
   // Of the blocks that share a key, one saves its convolution's state.
   const bool saves_keys = blockIdx.x % (p.value_heads / p.key_heads) == 0 && first_col == 0;
   Columns<Shared> columns(p, head.state(span.before), first_col + Shared::own_col());
+  if (kEach == 4 && threadIdx.x == blockDim.x / 2 && first_col == 0) prefetch_later_state(p, head);
   if (input.weight && threadIdx.x * kEach < kInputs) {
     const int channel = channel_of<Shared>(p, head, first_col, threadIdx.x * kEach);
     if (channel >= 0) Window::prefetch(input, span, channel);

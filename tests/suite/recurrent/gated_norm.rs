@@ -8,10 +8,10 @@ use candle_fp8::ops::GatedNorm;
 on_every_device!(groups_of_any_width);
 
 fn groups_of_any_width(device: &Device) -> Result<()> {
-    let check = |(groups, width): (usize, usize), gates_first, dtype, scale: f64| {
+    let check = |(rows, groups, width): (usize, usize, usize), gates_first, dtype, scale: f64| {
         let cols = groups * width;
-        let x = (randn((5, cols), 1)? * scale)?.to_dtype(dtype)?;
-        let gate = randn((5, cols), 2)?.to_dtype(dtype)?;
+        let x = (randn((rows, cols), 1)? * scale)?.to_dtype(dtype)?;
+        let gate = randn((rows, cols), 2)?.to_dtype(dtype)?;
         let weight = randn(if gates_first { cols } else { width }, 3)?;
         let expected =
             gated_norm(&values(&x)?, &values(&gate)?, &values(&weight)?, width, gates_first);
@@ -29,7 +29,8 @@ fn groups_of_any_width(device: &Device) -> Result<()> {
         Ok(())
     };
     let mut cases = Cases::default();
-    for sizes in [(4, 128), (3, 512), (1, 4100), (5, 7)] {
+    // On a GPU, the last two have several blocks for a row, and several groups for a warp.
+    for sizes in [(5, 4, 128), (5, 3, 512), (5, 1, 4100), (5, 5, 7), (3, 20, 8), (1100, 20, 4)] {
         for gates_first in [false, true] {
             for (dtype, scale) in
                 DTYPES.map(|dtype| (dtype, 1.)).into_iter().chain([(DType::F32, 1e25)])

@@ -79,6 +79,8 @@ fn check_steps(spec: Spec, steps: &[Vec<usize>], dtypes: &[DType], device: &Devi
 
 /// Small enough for the sanitizers.
 fn every_kernel(device: &Device) -> Result<()> {
+    // States this large are fetched ahead on a GPU.
+    check_steps(Spec::new(Delta, [1, 32], [128, 128]), &[vec![1; 3]], &[BF16], device)?;
     let odd = Spec { taps: 6, ..Spec::new(Delta, [1, 2], [10, 7]) };
     let steps = [vec![70, 3], vec![1, 10]];
     [DELTA_NET, NEMOTRON, odd]

@@ -51,6 +51,8 @@ const LOADS: [(&str, Load); 10] = [
 ];
 /// Its cache takes 38 GB for Qwen3-8B, so it runs only if the filter names its size.
 const LONG_BATCH: (&str, Load) = ("decode/32x8192", Load::greedy(32, 8192));
+/// With the kernels and the limits of an RTX 4090.
+const STAND_IN: &str = "as-sm89/1x1024";
 /// The model of `examples/converted`, and whether it has candle's own norms.
 const OWN: [(&str, bool); 2] = [("own/1x1024", false), ("own-candle-norms/1x1024", true)];
 
@@ -89,7 +91,7 @@ pub fn run(
         let steps: Vec<_> = all_loads.clone().filter(|(case, _)| is_wanted(case)).collect();
         let is_own = |&(case, _): &(&str, bool)| name.starts_with("qwen3-") && is_wanted(case);
         let own: Vec<_> = OWN.into_iter().filter(is_own).collect();
-        if prompts.len() + steps.len() + own.len() == 0 {
+        if prompts.len() + steps.len() + own.len() == 0 && !is_wanted(STAND_IN) {
             continue;
         }
         let mut report = |case: &str, result: Value| {
@@ -119,6 +121,12 @@ pub fn run(
         }
         for (case, load) in steps {
             report(case, bench.decode(load)?);
+        }
+        if is_wanted(STAND_IN) {
+            // The other cache has graphs of this GPU's own kernels.
+            let capacity = Capacity::new(ONE.room()).with_recurrent_states(ONE.states());
+            let mut steps = Steps::new(bench.model.cache_with(capacity)?);
+            report(STAND_IN, rate(ONE, ops::with_kernel("chip=89", || steps.decode(ONE))?.0));
         }
         drop(bench);
         for (case, has_candle_norms) in own {

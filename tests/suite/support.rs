@@ -47,7 +47,7 @@ pub fn gpu() -> Result<Device> {
     }
     thread_local!(static LENT: RefCell<Lent> = const { RefCell::new(Lent(Vec::new())) });
 
-    // One at a time, since a process has hung while many threads made their first devices at once.
+    // One at a time, since the first device also loads and starts the CUDA libraries.
     let mut idle = IDLE.lock().unwrap();
     let device = idle.pop().map_or_else(|| Device::new_cuda(0), Ok)?;
     drop(idle);

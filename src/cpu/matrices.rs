@@ -1,7 +1,7 @@
 //! Borrowed operands of any type, read a row at a time as F32.
 
 use super::kernel::Kernel;
-use super::simd::{LANES, Simd, Upcoming};
+use super::simd::{LANES, Line, Simd, Upcoming, prefetch_l2};
 use super::threads;
 use crate::format::element::{Element, decode_e2m1, decode_e4m3, decode_e8m0};
 use crate::format::{Format, ScaleType};
@@ -73,6 +73,17 @@ impl<'a> Matrices<'a> {
         Upcoming::new(all.get(rows.start * len..rows.end * len).unwrap_or_default(), steps)
     }
 
+    /// Asks L2 for `len` floats of a row, which need not exist.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, (row, col): (usize, usize), len: usize) {
+        let (all, row_len) = self.bytes();
+        let size = if matches!(self.values, Values::F32(_)) { 4 } else { 2 };
+        let start = all.as_ptr().wrapping_add(row * row_len + col * size);
+        for line in 0..(len * size).div_ceil(size_of::<Line>()) {
+            prefetch_l2(start, line);
+        }
+    }
+
     /// One matrix of the stack.
     pub(super) fn get(&self, matrix: usize) -> Self {
         fn share<T>(all: &[T], matrix: usize, count: usize) -> &[T] {
@@ -102,7 +113,20 @@ impl<'a> Matrices<'a> {
         self.read_floats_at(simd, (row, 0), out);
     }
 
-    /// The same from any column on.
+    /// The same in place if they are F32, and otherwise in `buffer`.
+    #[inline(always)]
+    pub(super) fn floats<'b>(&self, simd: impl Simd, row: usize, buffer: &'b mut [f32]) -> &'b [f32]
+    where
+        'a: 'b,
+    {
+        if let Values::F32(values) = self.values {
+            return &values[row * self.cols..][..buffer.len()];
+        }
+        self.read_floats(simd, row, buffer);
+        buffer
+    }
+
+    /// [`Self::read_floats`] from any column on.
     #[inline(always)]
     pub(super) fn read_floats_at(
         &self,

@@ -5,8 +5,12 @@ use crate::cpu::float::sigmoid;
 use crate::cpu::kernel::Kernel;
 use crate::cpu::matrices::Matrices;
 use crate::cpu::scratch::Scratch;
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{LANES, Simd, prefetch_l2};
 use crate::cpu::threads;
+use crate::format::limits::MAX_CONV_TAPS;
+
+/// Their sums are still in L1 for the activation.
+const RUN_CHANNELS: usize = 256;
 
 pub(crate) struct Conv<'a> {
     /// `[taps, channels]`, the oldest tap first.
@@ -21,28 +25,25 @@ impl Conv<'_> {
         let rows = spans.iter().flat_map(|span| span.rows.clone().map(move |row| (span, row)));
         let cycles = 2 * out.len();
         threads::for_each(rows.zip(out.chunks_mut(channels)), cycles, |((span, row), out)| {
-            let input = &mut *Scratch::new(channels);
+            let buffers = &mut *Scratch::new(self.weight.len());
             with_simd!(kernel, |simd| {
-                out.copy_from_slice(self.bias);
-                for (tap, weights) in self.weight.chunks(channels).enumerate() {
-                    self.read(simd, (x, pool), span, row + tap, input);
-                    for ((sum, value), weight) in out.iter_mut().zip(&*input).zip(weights) {
-                        *sum += value * weight;
-                    }
+                let mut inputs = [&[][..]; MAX_CONV_TAPS];
+                for (tap, buffer) in buffers.chunks_mut(channels).enumerate() {
+                    inputs[tap] = self.input(simd, (x, pool), span, row + tap, buffer);
                 }
-                for sum in out {
-                    *sum *= sigmoid(*sum);
-                }
+                self.convolve(simd, &inputs[..=self.held()], out)
             })
         });
 
         // In this order a state can replace the one that it is shifted out of.
-        let (input, held) = (&mut *Scratch::new(channels), self.held());
+        let (buffer, held) = (&mut *Scratch::new(channels), self.held());
         for span in spans {
             for &(end, state) in &span.saves {
                 for index in 0..held {
-                    with_simd!(kernel, |simd| self.read(simd, (x, pool), span, end + index, input));
-                    pool[(state * held + index) * channels..][..channels].copy_from_slice(input);
+                    let input = with_simd!(kernel, |simd| {
+                        self.input(simd, (x, pool), span, end + index, buffer).to_vec()
+                    });
+                    pool[(state * held + index) * channels..][..channels].copy_from_slice(&input);
                 }
             }
         }
@@ -55,19 +56,52 @@ impl Conv<'_> {
 
     /// The input that lies [`Self::held`] tokens before `row`, from `x` or from the span's state.
     #[inline(always)]
-    fn read(
+    fn input<'a>(
         &self,
         simd: impl Simd,
-        (x, pool): (&Matrices, &[f32]),
+        (x, pool): (&Matrices<'a>, &'a [f32]),
         span: &Span,
         row: usize,
-        out: &mut [f32],
-    ) {
+        buffer: &'a mut [f32],
+    ) -> &'a [f32] {
         let (index, held) = (row - span.rows.start, self.held());
         if index < held {
-            out.copy_from_slice(&pool[(span.before * held + index) * out.len()..][..out.len()]);
+            &pool[(span.before * held + index) * buffer.len()..][..buffer.len()]
         } else {
-            x.read_floats(simd, row - held, out);
+            x.floats(simd, row - held, buffer)
         }
     }
+
+    /// One token's outputs, from an input for each tap.
+    #[inline(always)]
+    fn convolve(&self, simd: impl Simd, inputs: &[&[f32]], out: &mut [f32]) {
+        let channels = out.len();
+        for (first, out) in (0..).step_by(RUN_CHANNELS).zip(out.chunks_mut(RUN_CHANNELS)) {
+            let (vectors, rest) = out.as_chunks_mut::<LANES>();
+            let first_of_rest = first + vectors.len() * LANES;
+            for (col, lanes) in (first..).step_by(LANES).zip(vectors) {
+                let mut sums = lanes_at(simd, self.bias, col);
+                // Only the newest input is not yet in a cache.
+                prefetch_l2(inputs[inputs.len() - 1].as_ptr(), (col + 3 * RUN_CHANNELS) / LANES);
+                for (tap, input) in inputs.iter().enumerate() {
+                    let weights = lanes_at(simd, self.weight, tap * channels + col);
+                    sums = simd.mul_add(lanes_at(simd, input, col), weights, sums);
+                }
+                *lanes = simd.to_lanes(sums);
+            }
+            for (col, sum) in (first_of_rest..).zip(rest) {
+                let taps = inputs.iter().zip(self.weight.chunks(channels));
+                *sum = taps
+                    .fold(self.bias[col], |sum, (input, weights)| sum + input[col] * weights[col]);
+            }
+            for sum in out {
+                *sum *= sigmoid(*sum);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn lanes_at<S: Simd>(simd: S, values: &[f32], first: usize) -> S::Vector {
+    simd.load_lanes(&values[first..first + LANES].as_chunks().0[0])
 }

@@ -1,5 +1,6 @@
 //! The kernels of recurrent layers. A pool has a row for each state.
 
+mod chunk;
 mod conv;
 mod scan;
 mod sweep;

@@ -1,19 +1,20 @@
-//! The gated delta rule and Mamba-2's scan, token by token in F32. A task is one head of one sequence.
+//! The gated delta rule and Mamba-2's scan, in F32, a few tokens at a time. A task is one head of one sequence.
 
 use super::Span;
-use super::sweep::{Gates, HeadState, Tokens};
-use crate::cpu::float::{dot, sigmoid};
+use super::chunk::{Chunk, Gates, Key};
+use super::sweep::{HeadState, vectors};
+use crate::cpu::float::sigmoid;
 use crate::cpu::kernel::Kernel;
 use crate::cpu::matrices::Matrices;
 use crate::cpu::scratch::Scratch;
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{LANES, Simd};
 use crate::cpu::threads;
-use crate::format::{L2_NORM_EPS, ScanHeads, ScanRule};
+use crate::format::limits::MAX_SCAN_KEY_WIDTH;
+use crate::format::{ScanHeads, ScanRule};
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
 
-/// So many tokens' queries and keys fit L1 beside a strip of the state.
-const RUN_TOKENS: usize = 16;
+/// Three tokens for each vector of a strip, so that their sums about fill the registers.
+const LONGEST_CHUNK: usize = 6;
 
 pub(crate) struct Scan<'a> {
     pub rule: ScanRule,
@@ -91,76 +92,75 @@ impl Scan<'_> {
     fn scan_head<S: Simd>(&self, simd: S, mut task: Task) {
         let ScanHeads { key_width, value_width, .. } = self.heads;
         let before = task.before.unwrap_or_else(|| task.saves[0].1);
-        let mut state = HeadState::new::<S>(before, (key_width, value_width));
-        let buffer = &mut *Scratch::new(RUN_TOKENS * (2 * key_width + value_width));
-        let mut row = task.first_row;
+        let mut state = HeadState::new::<S>([before, task.saves[0].1], (key_width, value_width));
+        let mut buffer = Scratch::new(2 * LONGEST_CHUNK * MAX_SCAN_KEY_WIDTH);
+        let (keys, mut row) = (buffer.as_chunks_mut().0, task.first_row);
         for (end, saved) in task.saves {
             while row < end {
-                let rows = row..end.min(row + RUN_TOKENS);
-                let outs = &mut task.outs[row - task.first_row..][..rows.len()];
-                row = rows.end;
-                let mut gates = [Gates::default(); RUN_TOKENS];
-                let tokens = self.read_run(simd, task.head, rows, buffer, &mut gates);
-                match self.rule {
-                    ScanRule::Delta => state.advance::<S, true>(simd, &tokens, outs),
-                    ScanRule::Mamba2 => state.advance::<S, false>(simd, &tokens, outs),
-                }
+                let outs = &mut task.outs[row - task.first_row..end - task.first_row];
+                let (at, state) = ((row, task.head), &mut state);
+                row += match outs.len().min(3 * vectors::<S>()) {
+                    LONGEST_CHUNK => self.advance::<S, LONGEST_CHUNK>(simd, at, keys, state, outs),
+                    3.. => self.advance::<S, 3>(simd, at, keys, state, outs),
+                    _ => self.advance::<S, 1>(simd, at, keys, state, outs),
+                };
             }
             state.save::<S>(saved);
         }
     }
 
-    /// Copies a head's inputs together, since rows of a power of two would evict one another.
+    /// Runs a head's `N` tokens from `first_row` on, and gives their number.
     #[inline(always)]
-    fn read_run<'a>(
+    fn advance<S: Simd, const N: usize>(
         &self,
-        simd: impl Simd,
-        head: usize,
-        rows: Range<usize>,
-        buffer: &'a mut [f32],
-        gates: &'a mut [Gates],
-    ) -> Tokens<'a> {
+        simd: S,
+        (first_row, head): (usize, usize),
+        keys: &mut [Key],
+        state: &mut HeadState,
+        outs: &mut [&mut [f32]],
+    ) -> usize {
         let ScanHeads { key_heads, value_heads, key_width, value_width } = self.heads;
-        let [q_col, k_col, v_col] = self.rule.columns(self.heads);
-        let own_key = head / (value_heads / key_heads) * key_width;
-        let stride = 2 * key_width + value_width;
-        for ((row, token), gates) in rows.clone().zip(buffer.chunks_mut(stride)).zip(&mut *gates) {
-            let (q, rest) = token.split_at_mut(key_width);
-            let (k, v) = rest.split_at_mut(key_width);
-            self.x.read_floats_at(simd, (row, q_col + own_key), q);
-            self.x.read_floats_at(simd, (row, k_col + own_key), k);
-            self.x.read_floats_at(simd, (row, v_col + head * value_width), v);
-            *gates = self.gates(simd, (row, head), q, k);
+        let ([q_col, k_col, v_col], own_key) =
+            (self.rule.columns(self.heads), head / (value_heads / key_heads) * key_width);
+        let [q_col, k_col, v_col] = [q_col + own_key, k_col + own_key, v_col + head * value_width];
+        let (q, k) = keys.as_chunks_mut::<N>().0.split_at_mut(1);
+        let (q, k, outs) = (&mut q[0], &mut k[0], &mut outs.as_chunks_mut::<N>().0[0]);
+        let mut gates = [Gates::default(); N];
+        for t in 0..N {
+            let row = first_row + t;
+            self.x.read_floats_at(simd, (row, q_col), &mut q[t][..key_width]);
+            self.x.read_floats_at(simd, (row, k_col), &mut k[t][..key_width]);
+            self.x.read_floats_at(simd, (row, v_col), outs[t]);
+            gates[t] = self.gates(row, head);
         }
-        Tokens {
-            inputs: buffer,
-            stride,
-            gates: &gates[..rows.len()],
-            skip: self.constants[head][2],
+        let chunk = Chunk::new(simd, (self.rule, key_width), [q, k], &gates);
+        let both = (&chunk, self.constants[head][2]);
+        // The next chunk's inputs lie a row apart, where the hardware does not look for them.
+        let strips = value_width.div_ceil(vectors::<S>() * LANES);
+        let fetch = |strip: usize| {
+            for t in (strip..N).step_by(strips) {
+                for (col, len) in [(q_col, key_width), (k_col, key_width), (v_col, value_width)] {
+                    self.x.prefetch((first_row + N + t, col), len);
+                }
+            }
+        };
+        match self.rule {
+            ScanRule::Delta => state.advance::<S, N, true>(simd, both, outs, fetch),
+            ScanRule::Mamba2 => state.advance::<S, N, false>(simd, both, outs, fetch),
         }
+        N
     }
 
     #[inline(always)]
-    fn gates(&self, simd: impl Simd, (row, head): (usize, usize), q: &[f32], k: &[f32]) -> Gates {
+    fn gates(&self, row: usize, head: usize) -> Gates {
         let (index, [rate, bias, _]) = (row * self.heads.value_heads + head, self.constants[head]);
         let step =
             softplus(self.steps[index] + bias).clamp(self.step_limits[0], self.step_limits[1]);
-        let shrink = (-rate * step).exp_m1();
-        let (q_scale, k_scale, strength) = match self.rule {
-            ScanRule::Delta => (
-                ((dot(simd, q, q) + L2_NORM_EPS) * q.len() as f32).sqrt().recip(),
-                (dot(simd, k, k) + L2_NORM_EPS).sqrt().recip(),
-                sigmoid(self.betas[index]),
-            ),
-            ScanRule::Mamba2 => (1., 1., step),
+        let strength = match self.rule {
+            ScanRule::Delta => sigmoid(self.betas[index]),
+            ScanRule::Mamba2 => step,
         };
-        Gates {
-            shrink,
-            recall: (1. + shrink) * k_scale,
-            write: strength * k_scale,
-            read: (1. + shrink) * q_scale,
-            overlap: dot(simd, q, k) * q_scale,
-        }
+        Gates { shrink: (-rate * step).exp_m1(), strength }
     }
 }
 

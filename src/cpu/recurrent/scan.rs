@@ -1,4 +1,4 @@
-//! The gated delta rule and Mamba-2's scan, in F32, a few tokens at a time. A task is one head of one sequence.
+//! The gated delta rule and Mamba-2's scan, in F32 and in chunks. A task is one head of one sequence.
 
 use super::Span;
 use super::chunk::{Chunk, Gates, Key};

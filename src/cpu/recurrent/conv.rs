@@ -35,17 +35,31 @@ impl Conv<'_> {
             })
         });
 
-        // In this order a state can replace the one that it is shifted out of.
-        let (buffer, held) = (&mut *Scratch::new(channels), self.held());
         for span in spans {
-            for &(end, state) in &span.saves {
-                for index in 0..held {
-                    let input = with_simd!(kernel, |simd| {
-                        self.input(simd, (x, pool), span, end + index, buffer).to_vec()
-                    });
-                    pool[(state * held + index) * channels..][..channels].copy_from_slice(&input);
-                }
+            for &save in &span.saves {
+                with_simd!(kernel, |simd| self.save(simd, x, span, save, pool));
             }
+        }
+    }
+
+    /// Writes the inputs before the row `end` to `state`.
+    #[inline(always)]
+    fn save(
+        &self,
+        simd: impl Simd,
+        x: &Matrices,
+        span: &Span,
+        (end, state): (usize, usize),
+        pool: &mut [f32],
+    ) {
+        let (channels, held) = (self.bias.len(), self.held());
+        let place = |state: usize, index: usize| (state * held + index) * channels;
+        // The span's own tokens push as many out of the state before it, which may be the same one.
+        let tokens = (end - span.rows.start).min(held);
+        pool.copy_within(place(span.before, tokens)..place(span.before, held), place(state, 0));
+        let newest = &mut pool[place(state, held - tokens)..place(state, held)];
+        for (row, to) in (end - tokens..).zip(newest.chunks_mut(channels)) {
+            x.read_floats(simd, row, to);
         }
     }
 

@@ -22,6 +22,7 @@ pub(super) struct Chip {
     pub shared_bytes: [usize; 2],
     /// For each of [`SPLITS`], the clusters that run at once with one block on an SM.
     pub clusters: [usize; SPLITS.len()],
+    pub l2_bytes: usize,
     /// The bandwidth of its memory, over the clock of an SM.
     pub bytes_per_cycle: f32,
     /// The BF16 multiply-adds of one SM's tensor cores, with F32 sums.
@@ -36,22 +37,24 @@ impl Chip {
         compiled_for: 90,
         shared_bytes: [227 * 1024, 113 * 1024],
         clusters: [66, 39, 30, 15],
+        l2_bytes: 50 << 20,
         bytes_per_cycle: 1690.,
         products_per_cycle: 2048,
     };
 
     /// What `chip=` may name: an A100, and an RTX 3090, 4090 and 5090.
     pub const OTHERS: [Self; 4] = [
-        Self::without_wgmma(80, 108, 164, 1100.),
-        Self::without_wgmma(86, 82, 100, 550.),
-        Self::without_wgmma(89, 128, 100, 400.),
-        Self::without_wgmma(120, 170, 100, 740.),
+        Self::without_wgmma(80, 108, 164, 40, 1100.),
+        Self::without_wgmma(86, 82, 100, 6, 550.),
+        Self::without_wgmma(89, 128, 100, 72, 400.),
+        Self::without_wgmma(120, 170, 100, 96, 740.),
     ];
 
     const fn without_wgmma(
         compiled_for: i32,
         sms: usize,
         kib_per_sm: usize,
+        l2_mib: usize,
         bytes_per_cycle: f32,
     ) -> Self {
         // The driver reserves 1 KiB for each block.
@@ -62,6 +65,7 @@ impl Chip {
             compiled_for,
             shared_bytes,
             clusters: [0; SPLITS.len()],
+            l2_bytes: l2_mib << 20,
             bytes_per_cycle,
             products_per_cycle: Self::products_of(compiled_for),
         }
@@ -162,6 +166,7 @@ impl Chip {
             compiled_for,
             shared_bytes: [per_sm - reserved, per_sm / 2 - reserved],
             clusters: Default::default(),
+            l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
             bytes_per_cycle: (bytes_a_tick * memory_clock) as f32 / clock as f32,
             products_per_cycle: Self::products_of(compiled_for),
         };

@@ -83,12 +83,30 @@ fn a_narrow_layer_gets_short_tiles() {
 }
 
 #[test]
-fn a_gemm_after_a_gemm_leaves_half_of_each_sm_to_the_next() {
-    for (format, panels) in
-        [(TileFormat::Fp8Block, 64), (TileFormat::Nvfp4, 64), (TileFormat::Nvfp4, 112)]
-    {
-        let found = schedule(ProblemShape::dense(16), format, panels, Limits::default());
-        assert!((96..=Chip::H100.sms).contains(&(found.blocks as usize)), "{found:?}");
+fn a_short_gemm_after_a_gemm_leaves_half_of_each_sm_to_the_next() {
+    let blocks = |format, panels| {
+        schedule(ProblemShape::dense(16), format, panels, Limits::default()).blocks as usize
+    };
+    for format in [TileFormat::Fp8Block, TileFormat::Nvfp4] {
+        assert!((96..=Chip::H100.sms).contains(&blocks(format, 64)), "{format:?}");
+    }
+    // Decoding more FP4 than that gains from both halves.
+    assert!(blocks(TileFormat::Nvfp4, 112) > Chip::H100.sms);
+}
+
+#[test]
+fn stream_k_does_not_read_large_weights_again() {
+    let format = TileFormat::Mxfp8;
+    let weights =
+        &Weights { format, rows: 10_240, panels: 160, k_tiles: 112, ..Default::default() };
+    for tokens in [300, 384, 600] {
+        let shape = ProblemShape::dense(tokens);
+        let chooser = &Chooser { chip: Chip::H100, tuning: Tuning::default(), shape };
+        let ([kernel], tiling) = chooser.kernels([(weights, Fp8Tokens::Never)]);
+        let gemm = Gemm { chooser, kernel, tiling, weights, terms: 1, limits: Limits::default() };
+        let (found, _) = gemm.best();
+        let is_out_of_step = found.stream_k.is_some_and(|of| of.first_tile == 0 && of.straddles());
+        assert!(!is_out_of_step, "{tokens} tokens: {found:?}");
     }
 }
 

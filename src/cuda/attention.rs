@@ -78,7 +78,7 @@ impl Attention<'_> {
                     (key_width, value_width),
                     (64, 64) | (128 | 192, 128) | (256, 256) | (512, 512)
                 );
-                let by_wgmma = is_usual && !is_fp8 && call.chip.has_wgmma && !call.tuning.portable;
+                let by_wgmma = is_usual && !is_fp8 && call.chip.uses_wgmma(&call.tuning);
                 call.launch(
                     if by_wgmma { abi::fp8_attend_flash_wgmma } else { abi::fp8_attend_flash_mma },
                     &args,

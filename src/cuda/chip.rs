@@ -130,6 +130,10 @@ impl Chip {
         ((alone + reserved) / (shared_bytes + reserved)).max(1)
     }
 
+    pub fn uses_wgmma(&self, tuning: &Tuning) -> bool {
+        self.has_wgmma && !tuning.portable
+    }
+
     /// Programmatic dependent launch.
     pub fn has_pdl(&self) -> bool {
         self.compiled_for >= 90

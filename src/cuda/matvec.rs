@@ -35,7 +35,7 @@ impl Matvec {
         // Back to back, Hopper's GEMM keeps memory busier, unless decoding holds it up.
         let suits = tuning.low_latency
             || traits.is_decode_bound
-            || !(matches!(work, Work::Dense) && chip.has_wgmma && !tuning.portable);
+            || !(matches!(work, Work::Dense) && chip.uses_wgmma(tuning));
         let is_free = tuning.tokens.is_none() && tuning.gemv.is_none();
         let of_matrix = (weights.rows as usize).div_ceil(STRIP_ROWS);
         // The strips to deal, and the experts of each. A block holds a row of input for each expert.

@@ -45,7 +45,7 @@ impl Chooser {
         products: [(&Weights, Fp8Tokens); N],
     ) -> ([GemmKernel; N], Tiling) {
         let is_one_term = products.iter().all(|(weights, _)| weights.format.traits().is_one_term);
-        let by_wgmma = is_one_term && self.chip.has_wgmma && !self.tuning.portable;
+        let by_wgmma = is_one_term && self.chip.uses_wgmma(&self.tuning);
         let tiled = self.tilings(by_wgmma, is_one_term).flat_map(|tiling| {
             [false, true].into_iter().filter_map(move |is_fp8| {
                 let kernels =

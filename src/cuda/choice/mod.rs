@@ -1,4 +1,4 @@
-//! The choice of kernel, tile and partition: of all that can run, what `cost.rs` finds fastest.
+//! The choice of kernel, tile and partition: of all that can run, what `cost` finds fastest.
 //!
 //! It is a pure function of the shapes and the chip. A setting of [`Tuning`] comes before time, wherever
 //! a candidate meets it.

@@ -42,6 +42,8 @@ pub fn gpu() -> Result<Device> {
     struct Lent(Vec<Device>);
     impl Drop for Lent {
         fn drop(&mut self) {
+            // The CUDA driver can hang on a thread that ends with work queued.
+            self.0.iter().for_each(|device| drop(device.synchronize()));
             IDLE.lock().unwrap().append(&mut self.0);
         }
     }

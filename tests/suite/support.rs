@@ -42,8 +42,13 @@ pub fn gpu() -> Result<Device> {
     struct Lent(Vec<Device>);
     impl Drop for Lent {
         fn drop(&mut self) {
-            // The CUDA driver can hang on a thread that ends with work queued.
-            self.0.iter().for_each(|device| drop(device.synchronize()));
+            for device in self.0.iter().flat_map(Device::as_cuda_device) {
+                let stream = device.cuda_stream();
+                // cudarc keeps the error of a failed free, which a test may provoke, for its next caller.
+                let _ = stream.context().check_err();
+                // The CUDA driver can hang on a thread that ends with work queued.
+                let _ = stream.synchronize();
+            }
             IDLE.lock().unwrap().append(&mut self.0);
         }
     }
@@ -53,10 +58,7 @@ pub fn gpu() -> Result<Device> {
     let mut idle = IDLE.lock().unwrap();
     let device = idle.pop().map_or_else(|| Device::new_cuda(0), Ok)?;
     drop(idle);
-    let stream = device.as_cuda_device()?.cuda_stream();
-    // cudarc keeps the error of a failed free, which the last test may have provoked, for its next caller.
-    let _ = stream.context().check_err();
-    stream.context().bind_to_thread()?;
+    device.as_cuda_device()?.cuda_stream().context().bind_to_thread()?;
     LENT.with_borrow_mut(|lent| lent.0.push(device.clone()));
     Ok(device)
 }

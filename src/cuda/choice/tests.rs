@@ -3,13 +3,23 @@ use super::*;
 use crate::format::Dispatch;
 
 fn schedule(shape: ProblemShape, format: TileFormat, panels: i32, limits: Limits) -> Schedule {
-    let weights = Weights { format, rows: 64 * panels, panels, k_tiles: 56, ..Default::default() };
+    plan(shape, format, (panels, 56), limits).1
+}
+
+fn plan(
+    shape: ProblemShape,
+    format: TileFormat,
+    (panels, k_tiles): (i32, i32),
+    limits: Limits,
+) -> (Partition, Schedule) {
+    let weights = Weights { format, rows: 64 * panels, panels, k_tiles, ..Default::default() };
     let tuning = Tuning { gemv: Some(false), ..Default::default() };
     let chooser = Chooser { chip: Chip::H100, tuning, shape };
     let ([kernel], tiling) = chooser.kernels([(&weights, Fp8Tokens::IfFaster)]);
     let weights = &weights;
     let gemm = Gemm { chooser: &chooser, kernel, tiling, weights, terms: 1, limits };
-    gemm.schedule(gemm.best().0)
+    let (partition, _) = gemm.best();
+    (partition, gemm.schedule(partition))
 }
 
 fn shapes() -> impl Iterator<Item = (usize, TileFormat, i32)> {
@@ -96,15 +106,9 @@ fn a_short_gemm_after_a_gemm_leaves_half_of_each_sm_to_the_next() {
 
 #[test]
 fn stream_k_does_not_read_large_weights_again() {
-    let format = TileFormat::Mxfp8;
-    let weights =
-        &Weights { format, rows: 10_240, panels: 160, k_tiles: 112, ..Default::default() };
     for tokens in [300, 384, 600] {
         let shape = ProblemShape::dense(tokens);
-        let chooser = &Chooser { chip: Chip::H100, tuning: Tuning::default(), shape };
-        let ([kernel], tiling) = chooser.kernels([(weights, Fp8Tokens::Never)]);
-        let gemm = Gemm { chooser, kernel, tiling, weights, terms: 1, limits: Limits::default() };
-        let (found, _) = gemm.best();
+        let (found, _) = plan(shape, TileFormat::Mxfp8, (160, 112), Limits::default());
         let is_out_of_step = found.stream_k.is_some_and(|of| of.first_tile == 0 && of.straddles());
         assert!(!is_out_of_step, "{tokens} tokens: {found:?}");
     }

@@ -4,7 +4,7 @@
 use super::abi::{self, Type};
 use super::call::Call;
 use super::problem::{GemmKernel, ProblemShape};
-use super::product::{LastChoice, Product, Tiles};
+use super::product::{LastChoice, LastEpilogue, Product, Tiles};
 use super::weights::Part;
 use crate::format::{Format, FusedActivation};
 use crate::tensor::{Operand, WeightStack};
@@ -21,6 +21,7 @@ pub(crate) struct Mlp {
     pub(super) gate_up: Product,
     pub(super) down: Product,
     pub(super) last_choice: LastChoice<2>,
+    pub(super) last_epilogue: LastEpilogue,
 }
 
 /// What the second GEMM of a masked layer offers to communication that overlaps with it.
@@ -66,6 +67,7 @@ impl Mlp {
             gate_up,
             down,
             last_choice: LastChoice::default(),
+            last_epilogue: LastEpilogue::default(),
         })
     }
 
@@ -164,10 +166,10 @@ impl Mlp {
         let can_quantize = is_fused
             && *kernels == [GemmKernel::A8; 2]
             && (!quantizer.allows_fp8_error()
-                || tiles.prefers_rounding_epilogue([
-                    self.gate_up.weights.tiles(),
-                    self.down.weights.tiles(),
-                ]));
+                || tiles.prefers_rounding_epilogue(
+                    [self.gate_up.weights.tiles(), self.down.weights.tiles()],
+                    &self.last_epilogue,
+                ));
         if let Some(recipe) = quantizer.blockwise_recipe().filter(|_| can_quantize) {
             let next = abi::Tokens::fp8(call, rows.len(), width, true);
             let out = abi::Output {

@@ -42,6 +42,7 @@ pub(super) struct Tiles {
 
 pub(super) type LastChoice<const N: usize> =
     Memo<(ProblemShape, Tuning, [Fp8Tokens; N]), ([GemmKernel; N], Tiling)>;
+pub(super) type LastEpilogue = Memo<(ProblemShape, Tuning, Tiling), bool>;
 type LastPartition = Memo<(ProblemShape, Tuning, GemmKernel, Tiling, usize, Limits), Partition>;
 
 impl Tiles {
@@ -70,12 +71,18 @@ impl Tiles {
 
     /// Whether the FP8 GEMM of `first` should round the tokens of `second`. That saves a launch, but
     /// needs the widest tiles.
-    pub fn prefers_rounding_epilogue(&self, [first, second]: [&abi::Weights; 2]) -> bool {
+    pub fn prefers_rounding_epilogue(
+        &self,
+        [first, second]: [&abi::Weights; 2],
+        last: &LastEpilogue,
+    ) -> bool {
         let gemm = |weights, wide| {
             self.gemm(GemmKernel::A8, weights, 1, Limits { wide, ..Limits::default() })
         };
-        let [with, without] = [true, false].map(|wide| gemm(first, wide).best().1.1);
-        with <= without + gemm(second, false).rounding_cycles() as u64
+        last.get((self.chooser.shape, self.chooser.tuning, self.tiling), || {
+            let [with, without] = [true, false].map(|wide| gemm(first, wide).best().1.1);
+            with <= without + gemm(second, false).rounding_cycles() as u64
+        })
     }
 
     /// Makes room for the list, and has `write` launch what fills it from the list's address, that

@@ -147,6 +147,7 @@ impl HostExperts {
             gate_up: product(0)?,
             down: product(1)?,
             last_choice: Default::default(),
+            last_epilogue: Default::default(),
         })
     }
 

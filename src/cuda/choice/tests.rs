@@ -115,6 +115,14 @@ fn stream_k_does_not_read_large_weights_again() {
 }
 
 #[test]
+fn a_half_empty_tile_does_not_make_all_tiles_narrow() {
+    let dispatch =
+        Dispatch { top_k: 8, experts: 128, first: 0, held: 128, shared: 0, weight_on_input: false };
+    let shape = ProblemShape::routed(4096, dispatch);
+    assert_eq!(plan(shape, TileFormat::Nvfp4, (18, 16), Limits::default()).0.width, 256);
+}
+
+#[test]
 fn large_clusters_of_half_blocks_are_avoided() {
     for (format, panels) in [(TileFormat::Nvfp4, 64), (TileFormat::Fp8Block, 80)] {
         let found = schedule(ProblemShape::dense(4), format, panels, Limits::default());

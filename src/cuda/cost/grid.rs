@@ -41,6 +41,15 @@ impl<'a> Grid<'a> {
             }
             _ => steps * together,
         };
+        // Hopper's kernels skip the empty half of a wide tile at the end of the weights.
+        let is_half_empty = width == 256
+            && !gemm.kernel.is_mma()
+            && (gemm.weights.rows as usize).div_ceil(128) % 2 == 1;
+        let skipped = match stream_k {
+            None if is_half_empty => rounds / gemm.n_tiles(width) * k_tiles / 2,
+            _ => 0,
+        };
+        let (steps, sm_steps) = (steps - skipped, sm_steps - skipped);
         Self { gemm, partition, blocks, together, rounds, steps, sm_steps }
     }
 

@@ -80,8 +80,8 @@ struct CpuExperts {
   int32_t layer;
   int32_t token_count;
   int32_t row_bytes;
-  // Of the misses, so that the CPU and the bus end together.
-  float share;
+  // Of the misses, so that the CPU and the bus end together. It is in pinned memory, and may change.
+  Const<float> share;
 };
 
 // Turns the group of each tile from an expert into its slot, and lists the experts to be fetched.

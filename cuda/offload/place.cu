@@ -43,7 +43,11 @@ __global__ void __launch_bounds__(1024) place(const __grid_constant__ PlaceExper
   extern __shared__ Expert experts[];
   int* victims = reinterpret_cast<int*>(experts + p.experts);
   __shared__ int hits, misses, fetches;
-  if (threadIdx.x == 0) hits = misses = fetches = 0;
+  __shared__ float cpu_share;
+  if (threadIdx.x == 0) {
+    hits = misses = fetches = 0;
+    cpu_share = p.cpu.mailbox ? __ldcv(p.cpu.share) : 0;
+  }
   pdl_wait_and_launch_dependents();
 
   int tiles = *p.tile_count;
@@ -72,7 +76,7 @@ __global__ void __launch_bounds__(1024) place(const __grid_constant__ PlaceExper
     const int rank = rank_of(e, experts, p.experts, -1), victim = p.may_evict ? victims[rank] : -1;
     const float lead = victim >= 0 ? own.score - experts[victim].standing.score : 0;
     // The bus takes the best misses: as many as leave neither side waiting long for the other.
-    const int first_for_cpu = max(int((misses + 1) * (1 - p.cpu.share)), misses - kMailboxJobs);
+    const int first_for_cpu = max(int((misses + 1) * (1 - cpu_share)), misses - kMailboxJobs);
     experts[e].is_for_cpu = rank >= first_for_cpu && experts[e].has_one_row && lead < kWorthMoving;
     if (experts[e].is_for_cpu) return;
     if (lead > 0) {

@@ -86,8 +86,8 @@ pub struct CpuExperts {
     pub layer: i32,
     pub token_count: i32,
     pub row_bytes: i32,
-    /// Of the misses, so that the CPU and the bus end together.
-    pub share: f32,
+    /// Of the misses, so that the CPU and the bus end together. It is in pinned memory, and may change.
+    pub share: Const<f32>,
 }
 
 /// Turns the group of each tile from an expert into its slot, and lists the experts to be fetched.

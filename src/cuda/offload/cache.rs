@@ -1,10 +1,10 @@
 //! The GPU's side of offloaded experts: each layer's cache, and the staging buffers that they share.
 
+use super::balance::Balance;
 use super::division::{Demand, Division};
 use super::experts::{ARRAYS, CODE_ARRAYS, HostExperts};
 use super::fetch::Fetch;
 use super::service::Service;
-use crate::cpu::{self, Crew};
 use crate::cuda::abi::{self, Pointer};
 use crate::cuda::call::{Buffer, Call};
 use crate::cuda::mlp::Mlp;
@@ -13,9 +13,7 @@ use crate::cuda::weights::WIDEST_TILE;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::{CudaStream, result};
 use candle_core::{CudaDevice, DType, Device, Result, Tensor, bail};
-use half::bf16;
 use std::sync::Arc;
-use std::time::Instant;
 
 /// After each array. A GEMM's last tile reads row scales and biases for all of its width.
 const PADDING: usize = size_of::<f32>() * WIDEST_TILE;
@@ -45,8 +43,8 @@ pub(super) struct CachedLayer {
     pub slots: [Pointer; ARRAYS],
     /// The routed experts of the layers before it.
     pub first_standing: usize,
-    /// Of the misses of a call of a few tokens.
-    pub cpu_share: f32,
+    /// The pool whose share of the misses goes to the CPU, if that takes any of this layer's.
+    pub cpu_pool: Option<usize>,
     _memory: [Tensor; ARRAYS],
 }
 
@@ -135,7 +133,7 @@ impl Cache {
                 staging: (0..division.buffers).map(|buffer| buffer_start(buffer) - first).collect(),
                 slots,
                 first_standing: standings.len(),
-                cpu_share: 0.,
+                cpu_pool: None,
                 _memory: memory,
             });
             standings.extend((0..host.routed as i32).map(|seat| abi::Standing { seat, score: 0. }));
@@ -147,14 +145,16 @@ impl Cache {
             .w()?;
         let mut cache = Self { layers, bytes, standings: buffer, counters, service: None };
         if cpu_share != Some(0.) && cache.layers.iter().any(CachedLayer::suits_cpu) {
-            let (mut crew, mut of_pool) = (Crew::new(), vec![cpu_share; hosts.len()]);
+            let mut balances = Vec::<Balance>::new();
             let layers = cache.layers.iter_mut().zip(&demands);
-            for (layer, Demand { pool, .. }) in layers.filter(|(layer, _)| layer.suits_cpu()) {
-                let share = of_pool[*pool]
-                    .map_or_else(|| layer.measure_cpu_share(&stream, &mut crew), Ok)?;
-                (layer.cpu_share, of_pool[*pool]) = (share, Some(share));
+            for (layer, &Demand { pool, .. }) in layers.filter(|(layer, _)| layer.suits_cpu()) {
+                layer.cpu_pool = Some(pool);
+                if cpu_share.is_none() && balances.iter().all(|other| other.pool != pool) {
+                    balances.push(Balance::new(pool, layer, &stream)?);
+                }
             }
-            cache.service = Service::start(stream.context(), hosts, crew)?;
+            cache.service =
+                Service::start(stream.context(), hosts, cpu_share.unwrap_or(0.), balances)?;
         }
         Ok(cache)
     }
@@ -190,35 +190,6 @@ impl CachedLayer {
     fn suits_cpu(&self) -> bool {
         let has_kernel = self.host.cpu_job(0, (&[], 1.), &mut []).is_some();
         self.can_miss() && has_kernel && self.host.memory.mapped.is_some()
-    }
-
-    /// The CPU's rate over the sum of that and the bus's, for experts that come a few at a time.
-    fn measure_cpu_share(&self, stream: &CudaStream, crew: &mut Crew) -> Result<f32> {
-        const ROUNDS: usize = 5;
-        let (host, token) = (&self.host, vec![bf16::ONE; self.host.hidden()]);
-        let (mut outs, mut shares) = ([token.clone(), token.clone()], [0.; ROUNDS]);
-        for (round, share) in shares.iter_mut().enumerate() {
-            // Each round has other experts, which no cache of the CPU holds.
-            let experts = [2 * round, 2 * round + 1].map(|expert| expert % host.routed);
-            stream.synchronize().w()?;
-            let start = Instant::now();
-            let jobs = experts
-                .iter()
-                .zip(&mut outs)
-                .flat_map(|(&id, out)| host.cpu_job(id, (&token, 1.), out));
-            cpu::run_experts(crew, &mut jobs.collect::<Vec<_>>());
-            let on_cpu = start.elapsed().as_secs_f32();
-            for expert in experts {
-                // SAFETY: a layer that can miss has a staging slot, and the copy is awaited below.
-                unsafe {
-                    host.upload(stream, &self.slots, 0..CODE_ARRAYS, (expert, self.staging[0]))
-                }?;
-            }
-            stream.synchronize().w()?;
-            *share = 1. - on_cpu / start.elapsed().as_secs_f32();
-        }
-        shares.sort_by(f32::total_cmp);
-        Ok(shares[ROUNDS / 2])
     }
 
     /// Queues copies of the codes of all experts that are not in the cache into a staging buffer.

@@ -26,7 +26,7 @@ impl Fetch<'_> {
         plan: &abi::Plan,
         rows: Pointer,
     ) -> Result<Option<abi::CpuExperts>> {
-        let CachedLayer { host, mlp, cpu_share, .. } = &self.cache.layers[self.layer];
+        let CachedLayer { host, mlp, cpu_pool, .. } = &self.cache.layers[self.layer];
         let (tokens, start) = (plan.route.tokens as usize, call.read(x)?);
         let suits = tokens <= MAILBOX_TOKENS
             && tokens * (plan.route.top_k + plan.shared_experts) as usize <= MAILBOX_TILES
@@ -34,9 +34,8 @@ impl Fetch<'_> {
             && start.is_multiple_of(16)
             && host.hidden().is_multiple_of(8)
             && [&mlp.gate_up, &mlp.down].iter().all(|of| of.quantizer.is_one_term(x.dtype()));
-        let service =
-            self.cache.service.as_ref().filter(|_| suits && *cpu_share > 0. && !self.has_codes);
-        Ok(service.map(|service| abi::CpuExperts {
+        let service = self.cache.service.as_ref().filter(|_| suits && !self.has_codes);
+        Ok(service.zip(*cpu_pool).map(|(service, pool)| abi::CpuExperts {
             x: start,
             source_row: plan.source_row,
             row_weights: plan.row_weights,
@@ -46,8 +45,7 @@ impl Fetch<'_> {
             layer: self.layer as i32,
             token_count: tokens as i32,
             row_bytes: 2 * host.hidden() as i32,
-            share: *cpu_share,
-            ..service.args()
+            ..service.args(pool)
         }))
     }
 

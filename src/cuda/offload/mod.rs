@@ -7,6 +7,7 @@
 //! All layers share the staging buffers, and every call changes a cache. So calls and graphs take
 //! turns, on the host and on the GPU, whichever threads they come from.
 
+mod balance;
 mod cache;
 mod division;
 mod experts;

@@ -1,5 +1,6 @@
 //! The CPU's side of the mailbox: a thread that computes the experts that the GPU asks for.
 
+use super::balance::Balance;
 use super::experts::HostExperts;
 use super::host::HostMemory;
 use crate::cpu::{self, Crew, await_soon};
@@ -12,9 +13,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-/// The tokens follow the mailbox, and the results follow those.
+/// After the mailbox come the tokens, the results, and the CPU's share for each pool.
 const TOKENS_OFFSET: usize = size_of::<Mailbox>().next_multiple_of(256);
+
+/// Other programs may have had the cores when the CPU was timed, so while layers run it is timed
+/// again. The pause doubles from the first of these to the second.
+const PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(16)];
 
 /// It must outlive the GPU's requests.
 #[derive(Debug)]
@@ -29,46 +35,59 @@ pub(super) struct Service {
 struct Shared {
     memory: HostMemory,
     results_offset: usize,
+    shares_offset: usize,
     layers: Vec<Arc<HostExperts>>,
+    /// Since the CPU was last timed.
+    has_run: AtomicBool,
     is_over: AtomicBool,
 }
 
 impl Service {
-    /// `None` if the mailbox cannot be pinned.
+    /// `None` if the mailbox cannot be pinned. Each pool has `share`, or the most that its balance finds.
     pub fn start(
         context: &Arc<CudaContext>,
         layers: &[Arc<HostExperts>],
-        mut crew: Crew,
+        share: f32,
+        balances: Vec<Balance>,
     ) -> Result<Option<Self>> {
         let widest = layers.iter().map(|layer| layer.hidden()).max().unwrap_or(0);
         let row_bytes = (widest * size_of::<bf16>()).next_multiple_of(256);
         let results_offset = TOKENS_OFFSET + MAILBOX_TOKENS * row_bytes;
-        let memory = HostMemory::zeros(context, results_offset + MAILBOX_JOBS * row_bytes, true)?;
+        let shares_offset = results_offset + MAILBOX_JOBS * row_bytes;
+        let memory =
+            HostMemory::zeros(context, shares_offset + size_of::<f32>() * layers.len(), true)?;
         let Some(mapped) = memory.mapped else { return Ok(None) };
         let shared = Arc::new(Shared {
             memory,
             results_offset,
+            shares_offset,
             layers: layers.into(),
+            has_run: false.into(),
             is_over: false.into(),
         });
+        (0..layers.len()).for_each(|pool| shared.raise_share(pool, share));
+        let mut crew = Crew::new();
+        shared.rebalance(&balances, &mut crew)?;
         let (own, builder) =
             (shared.clone(), thread::Builder::new().name("candle-fp8-experts".into()));
-        let thread = builder.spawn(move || own.serve(&mut crew)).map_err(Error::wrap)?;
+        let thread = builder.spawn(move || own.serve(&balances, &mut crew)).map_err(Error::wrap)?;
         Ok(Some(Self { shared, mapped, thread: Some(thread) }))
     }
 
     /// Only its addresses are set.
-    pub fn args(&self) -> abi::CpuExperts {
+    pub fn args(&self, pool: usize) -> abi::CpuExperts {
         abi::CpuExperts {
             mailbox: self.mapped,
             tokens: self.mapped + TOKENS_OFFSET as Pointer,
             results: self.mapped + self.shared.results_offset as Pointer,
+            share: self.mapped + self.shared.share_offset(pool) as Pointer,
             ..Default::default()
         }
     }
 
     /// Says that requests will come soon. Fails if an earlier one has.
     pub fn wake(&self) -> Result<()> {
+        self.shared.has_run.store(true, Ordering::Relaxed);
         self.thread.iter().for_each(|thread| thread.thread().unpark());
         if self.shared.word(offset_of!(Mailbox, has_failed)).load(Ordering::Relaxed) != 0 {
             bail!(
@@ -90,18 +109,46 @@ impl Shared {
         unsafe { AtomicU32::from_ptr(self.at(offset)) }
     }
 
-    fn serve(&self, crew: &mut Crew) {
+    fn share_offset(&self, pool: usize) -> usize {
+        self.shares_offset + size_of::<f32>() * pool
+    }
+
+    fn raise_share(&self, pool: usize, share: f32) {
+        let word = self.word(self.share_offset(pool));
+        let highest = share.max(f32::from_bits(word.load(Ordering::Relaxed)));
+        word.store(highest.to_bits(), Ordering::Relaxed);
+    }
+
+    fn rebalance(&self, balances: &[Balance], crew: &mut Crew) -> Result<()> {
+        for balance in balances {
+            self.raise_share(balance.pool, balance.cpu_share(crew)?);
+        }
+        Ok(())
+    }
+
+    fn serve(&self, balances: &[Balance], crew: &mut Crew) {
         let (asked, answered) =
             (self.word(offset_of!(Mailbox, asked)), self.word(offset_of!(Mailbox, answered)));
+        let (mut timed, mut pause) = (Instant::now(), PAUSES[0]);
         loop {
             let (last, is_over) =
                 (answered.load(Ordering::Relaxed), || self.is_over.load(Ordering::Relaxed));
-            await_soon(|| asked.load(Ordering::Relaxed) != last || is_over());
+            let is_due = || self.has_run.load(Ordering::Relaxed) && timed.elapsed() > pause;
+            await_soon(|| asked.load(Ordering::Relaxed) != last || is_over() || is_due());
             if is_over() {
                 return;
             }
             let request = asked.load(Ordering::Acquire);
-            if catch_unwind(AssertUnwindSafe(|| self.answer(crew))).is_err() {
+            let work = || {
+                if request != last {
+                    self.answer(crew);
+                    return Ok(());
+                }
+                self.has_run.store(false, Ordering::Relaxed);
+                (timed, pause) = (Instant::now(), PAUSES[1].min(2 * pause));
+                self.rebalance(balances, crew)
+            };
+            if !matches!(catch_unwind(AssertUnwindSafe(work)), Ok(Ok(()))) {
                 self.word(offset_of!(Mailbox, has_failed)).store(1, Ordering::Relaxed);
             }
             answered.store(request, Ordering::Release);

@@ -129,7 +129,7 @@ DEVICE SharedBiases<kRows>& own_biases(const Gemm& p, const Ring<Stage>& ring) {
 template <int kRows>
 constexpr int kRegisters = kRows == 128 ? 128 : 168;
 
-template <class Format, int kRows, bool kPromoted, bool kMayStream>
+template <class Format, int kRows, bool kPromoted, bool kMayStream, bool kMayUpdate>
 __global__ void __maxnreg__(kRegisters<kRows>)
     gemm_a8(const __grid_constant__ Gemm p, const __grid_constant__ TensorMap map, int stages,
             const __grid_constant__ TensorMap output_map) {
@@ -150,7 +150,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
       prefetch_l1(row_scales_of(p, work, row));
     }
     if (p.out.bias) own_biases<kRows>(p, ring).fetch(p, work);
-    if (p.out.update.ranks) Epilogue::prefetch_update(p, work);
+    if (kMayUpdate && p.out.update.ranks) Epilogue::prefetch_update(p, work);
 
     float sums[kRows / 2] = {};
     fence_operands(sums);
@@ -170,7 +170,7 @@ __global__ void __maxnreg__(kRegisters<kRows>)
       }
       Epilogue epilogue(p, work, sums);
       epilogue.template scale<kRowScales>(token_scales, own_biases<kRows>(p, ring));
-      epilogue.add_update();
+      if constexpr (kMayUpdate) epilogue.add_update();
       epilogue.store(reinterpret_cast<StagedRow<kRows>*>(ring.end()), output_map);
     }
     report_finished(p, work, kConsumerWarps);
@@ -179,16 +179,19 @@ __global__ void __maxnreg__(kRegisters<kRows>)
 #endif
 }
 
+template <class Format, int kRows, bool... kOptions>
+constexpr auto kLaunch =
+    launch_pipeline<gemm_a8<Format, kRows, kOptions...>, A8Stage<Format, kRows>, TensorMap>;
+
 template <class Format, int kRows, bool kPromoted>
 cudaError_t launch_tile(const Gemm& p, const Queue& queue) {
   const int bias_bytes = p.out.bias ? kConsumerWarps * sizeof(SharedBiases<kRows>) : 0;
   TensorMap output_map{};
   if (is_staged(p) && !make_output_map<kRows>(output_map, p)) return cudaErrorInvalidValue;
-  using Stage = A8Stage<Format, kRows>;
-  const auto launch =
-      p.stream_k.share
-          ? launch_pipeline<gemm_a8<Format, kRows, kPromoted, true>, Stage, TensorMap>
-          : launch_pipeline<gemm_a8<Format, kRows, kPromoted, false>, Stage, TensorMap>;
+  // Even unused, the code for stream-K or for an update slows the main loop.
+  const auto launch = p.stream_k.share     ? kLaunch<Format, kRows, kPromoted, true, true>
+                      : p.out.update.ranks ? kLaunch<Format, kRows, kPromoted, false, true>
+                                           : kLaunch<Format, kRows, kPromoted, false, false>;
   return launch(p, queue, staging_bytes<kRows>(p) + bias_bytes, output_map);
 }
 

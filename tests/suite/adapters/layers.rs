@@ -2,7 +2,9 @@
 
 use super::{Lora, adapter_of};
 use crate::checkpoint::fixture::{Fixture, LAYER, MOE, Names, Way, fp8_block_config};
-use crate::layers::model::{BLOCK, CHANNEL, Expert, MAIN_SCHEMES, Matrix, product_bound, tokens};
+use crate::layers::model::{
+    BLOCK, CHANNEL, Expert, MAIN_SCHEMES, Matrix, Scheme, product_bound, tokens,
+};
 use crate::reference::silu;
 use crate::support::{
     Cases, DTYPES, ensure_close, ensure_refused, for_each_kernel, relative_error, values, views,
@@ -15,12 +17,13 @@ use candle_fp8::{
 };
 use candle_nn::Activation::Silu;
 use candle_nn::VarBuilder;
-use serde_json::json;
+use serde_json::{Value, json};
 
 on_every_device!(
     one_token_and_two_add_their_adapters,
     a_linear_layer_adds_its_adapters,
     an_update_joins_a_product_of_rounded_tokens,
+    an_update_joins_short_and_long_rows_with_one_scale,
     each_part_of_a_fused_layer_has_its_own,
     an_mlp_adapts_each_projection_and_its_shards_add_up,
     a_graph_follows_every_change,
@@ -95,15 +98,28 @@ fn adds_its_adapters(counts: &[usize], device: &Device) -> Result<()> {
     cases.finish()
 }
 
+fn an_update_joins_a_product_of_rounded_tokens(device: &Device) -> Result<()> {
+    joins_the_product(fp8_block_config(), BLOCK, (584, 256), device)
+}
+
+/// The tensor cores keep the whole sum of a short row, and only parts of a long one's.
+fn an_update_joins_short_and_long_rows_with_one_scale(device: &Device) -> Result<()> {
+    let config = json!({"quant_method": "fp8", "activation_scheme": "dynamic"});
+    [256, 65 * 128]
+        .into_iter()
+        .try_for_each(|cols| joins_the_product(config.clone(), CHANNEL, (264, cols), device))
+}
+
 /// On Hopper the FP8 product adds the update itself. The layer's own output is taken as it is, since
 /// its rounding would hide an error of the update.
-fn an_update_joins_a_product_of_rounded_tokens(device: &Device) -> Result<()> {
-    let (size, count) = ((584, 256), 150);
-    let fixture = Fixture::new(fp8_block_config()).with_layer(
-        LAYER,
-        &Matrix::random(BLOCK, size.0, size.1, 0)?,
-        Names::DeepSeek,
-    )?;
+fn joins_the_product(
+    config: Value,
+    scheme: Scheme,
+    size: (usize, usize),
+    device: &Device,
+) -> Result<()> {
+    let matrix = Matrix::random(scheme, size.0, size.1, 0)?;
+    let fixture = Fixture::of_layer(config, &matrix, Names::DeepSeek)?;
     let (adapters, quant, vb) = open(&fixture, DType::BF16, device)?;
     let layer = QuantLinear::load(
         size.1,
@@ -112,7 +128,7 @@ fn an_update_joins_a_product_of_rounded_tokens(device: &Device) -> Result<()> {
         vb.pp(LAYER),
     )?;
     let (x, lora) =
-        (tokens(count, size.1, DType::BF16)?.to_device(device)?, Lora::random(size, 40, 0)?);
+        (tokens(150, size.1, DType::BF16)?.to_device(device)?, Lora::random(size, 40, 0)?);
     let adapter = adapter_of(&[(LAYER, &lora)])?;
     for_each_kernel(device, || {
         let mut y = values(&layer.forward_as(&x, DType::F32)?)?;

@@ -41,42 +41,6 @@ struct Tokens {
   int32_t terms;
 };
 
-// A LoRA's `inner up^T`, in BF16, with ranks that are padded as in `LowRank`.
-struct LowRankUpdate {
-  // `[rows, ranks]`
-  Const<void> inner;
-  // `[ranks / RANK_CHUNK, padded_rows, RANK_CHUNK]`, with room for the whole of the last tile. Of
-  // every 16 rows the even ones come first.
-  Const<void> up;
-  int32_t ranks;
-  int32_t padded_rows;
-};
-
-struct Output {
-  Mut<void> data;
-  // `[groups, 64 * panels]` and one tile more, or null.
-  Const<float> bias;
-  // `[groups]`, or null.
-  Const<float> alpha;
-  // A factor for each row of the GEMM, or null. Like `alpha`, it comes before the bias.
-  Const<float> row_weights;
-  // With `Type::E4M3`, where the output is the next GEMM's `Tokens`.
-  Mut<float> block_scales;
-  // `[groups]` counters of finished warps, zero at the start. Only with `completed`.
-  Mut<uint32_t> finished;
-  // `[groups]`, or null. An entry goes up by one when its group is written.
-  Mut<uint32_t> completed;
-  // Added after the bias, by `fp8_gemm_a8` alone.
-  LowRankUpdate update;
-  Type dtype;
-  // If gated, it combines each even weight row with the odd one after it.
-  Activation activation;
-  // The rule for the scales of `Type::E4M3`, and the largest magnitude that they cover.
-  Rounding rounding;
-  float amax_bound;
-  int32_t rows;
-};
-
 // Consecutive rows of one group: as many as a thread block, or a pair of them, multiplies at once.
 struct alignas(16) Tile {
   int32_t group;
@@ -125,6 +89,42 @@ struct Schedule {
   int32_t pdl_delay;
 };
 
+// A LoRA's `inner up^T`, in BF16, with ranks that are padded as in `LowRank`.
+struct LowRankUpdate {
+  // `[rows, ranks]`
+  Const<void> inner;
+  // `[ranks / RANK_CHUNK, padded_rows, RANK_CHUNK]`, with room for the whole of the last tile. Of
+  // every 16 rows the even ones come first.
+  Const<void> up;
+  int32_t ranks;
+  int32_t padded_rows;
+};
+
+struct Output {
+  Mut<void> data;
+  // `[groups, 64 * panels]` and one tile more, or null.
+  Const<float> bias;
+  // `[groups]`, or null.
+  Const<float> alpha;
+  // A factor for each row of the GEMM, or null. Like `alpha`, it comes before the bias.
+  Const<float> row_weights;
+  // With `Type::E4M3`, where the output is the next GEMM's `Tokens`.
+  Mut<float> block_scales;
+  // `[groups]` counters of finished warps, zero at the start. Only with `completed`.
+  Mut<uint32_t> finished;
+  // `[groups]`, or null. An entry goes up by one when its group is written.
+  Mut<uint32_t> completed;
+  Type dtype;
+  // If gated, it combines each even weight row with the odd one after it.
+  Activation activation;
+  // The rule for the scales of `Type::E4M3`, and the largest magnitude that they cover.
+  Rounding rounding;
+  float amax_bound;
+  int32_t rows;
+  // Added after the bias, by `fp8_gemm_a8` alone.
+  LowRankUpdate update;
+};
+
 // Stream-K: the tiles that do not fill a whole wave are laid end to end, and each cluster of blocks
 // takes an equal share of their K tiles.
 struct StreamK {
@@ -146,8 +146,9 @@ struct StreamK {
 struct Gemm {
   Weights weights;
   Tokens tokens;
-  Output out;
   Schedule schedule;
+  // From its `update` on, most kernels read nothing, which spares a miss of the constant cache.
+  Output out;
   StreamK stream_k;
 };
 

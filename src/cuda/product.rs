@@ -245,7 +245,7 @@ impl Product {
             promoted: (tokens.block_scales != 0 || !may_truncate).into(),
             ..schedule
         };
-        let args = abi::Gemm { weights, tokens, out, schedule, stream_k };
+        let args = abi::Gemm { weights, tokens, schedule, out, stream_k };
         // SAFETY: the weights live as long as `self`, and the caller vouches for the rest.
         unsafe { call.launch(kernel.launcher(), &args) }
     }

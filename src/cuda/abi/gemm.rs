@@ -74,8 +74,6 @@ pub struct Output {
     pub finished: Mut<u32>,
     /// `[groups]`, or null. An entry goes up by one when its group is written.
     pub completed: Mut<u32>,
-    /// Added after the bias, by `fp8_gemm_a8` alone.
-    pub update: LowRankUpdate,
     pub dtype: Type,
     /// If gated, it combines each even weight row with the odd one after it.
     pub activation: Activation,
@@ -83,6 +81,8 @@ pub struct Output {
     pub rounding: Rounding,
     pub amax_bound: f32,
     pub rows: i32,
+    /// Added after the bias, by `fp8_gemm_a8` alone.
+    pub update: LowRankUpdate,
 }
 
 #[repr(C)]
@@ -151,8 +151,9 @@ pub struct StreamK {
 pub struct Gemm {
     pub weights: Weights,
     pub tokens: Tokens,
-    pub out: Output,
     pub schedule: Schedule,
+    /// From its `update` on, most kernels read nothing, which spares a miss of the constant cache.
+    pub out: Output,
     pub stream_k: StreamK,
 }
 
